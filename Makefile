@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The protobuf compiler pins an old protobuf, so it has an environment of its own.
+PROTOC := .venv/protoc
+
+.PHONY: demo test lint test-gpu bench proto
+
+$(BIN)/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(PROTOC)/.installed: proto/requirements.txt
+	$(PYTHON) -m venv $(PROTOC)
+	$(PROTOC)/bin/pip install --quiet --requirement proto/requirements.txt
+	touch $@
+
+demo: $(BIN)/.installed
+	@PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
+
+lint: $(BIN)/.installed $(PROTOC)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	sh scripts/generate_protos.sh $(PROTOC) --check
+
+test: lint
+	$(BIN)/pytest --numprocesses 2
+
+test-gpu: $(BIN)/.installed
+	$(BIN)/pytest -m gpu -rs
+
+bench: $(BIN)/.installed
+	$(BIN)/python benchmarks/run.py
+
+proto: $(PROTOC)/.installed
+	sh scripts/generate_protos.sh $(PROTOC)

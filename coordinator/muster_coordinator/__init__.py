@@ -1,0 +1,1 @@
+"""Decides: plans, verdicts and the life of each job."""

@@ -1,0 +1,1 @@
+"""From an inventory and measurements to a plan. Pure functions throughout."""

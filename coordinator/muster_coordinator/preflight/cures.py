@@ -1,0 +1,182 @@
+"""The search for variables under which the rehearsal passes.
+
+A failed trial can cost a whole deadline and a passed one only seconds. So the search follows the
+symptom while there is one, then tries every cure at once, and takes away each that is not needed.
+
+It is written as a plain procedure over `trial`, and replayed from the start each time: it runs
+until it needs a result that is not known yet, and that is the next rehearsal.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from muster_coordinator import signs
+from muster_coordinator.preflight import p2p
+from muster_coordinator.preflight.subset import links_among
+from muster_proto import hardware_pb2 as hw
+
+Env = dict[str, str]
+
+NVLS = "NCCL_NVLS_ENABLE"
+CUMEM_HOST = "NCCL_CUMEM_HOST_ENABLE"
+GPUDIRECT = "NCCL_NET_GDR_LEVEL"
+SHM = "NCCL_SHM_DISABLE"
+INFINIBAND = "NCCL_IB_DISABLE"
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+# Those that cost the most speed come first, and are the first to be taken away again.
+CURES = {SHM: "1", INFINIBAND: "1", p2p.DISABLE: "1", GPUDIRECT: "0", NVLS: "0", CUMEM_HOST: "0"}
+
+_FOR_SYMPTOM = {
+    "nvls-failed": [NVLS],
+    "cumem-host": [CUMEM_HOST, SHM],
+    "shm-too-small": [SHM],
+    "p2p-unsupported": [CUMEM_HOST, p2p.DISABLE],
+    "ib-gpudirect": [GPUDIRECT, INFINIBAND],
+    "ib-memlock": [INFINIBAND],
+    "ib-retry-exceeded": [INFINIBAND],
+}
+# No variable mends these.
+_HOPELESS = {
+    "gpu-ecc",
+    "gpu-lost",
+    "gpu-xid",
+    "cuda-oom",
+    "driver-mismatch",
+    "fabric-manager",
+    "nccl-version",
+    "duplicate-gpu",
+}
+
+
+@dataclass(frozen=True)
+class Search:
+    """Either `env` is to be rehearsed next, or the search is `over`, and None means it failed."""
+
+    env: Env | None
+    over: bool
+    # The known results that it went through, in order.
+    trials: list[hw.Rehearsal]
+
+
+class _Untried(Exception):
+    def __init__(self, env: Env) -> None:
+        self.env = env
+
+
+def search(
+    machine: hw.Machine,
+    gpus: Sequence[int],
+    planned: Env,
+    users_env: Mapping[str, str],
+    known: Sequence[hw.Rehearsal],
+) -> Search:
+    used: list[hw.Rehearsal] = []
+
+    def trial(env: Env) -> hw.Rehearsal:
+        for result in reversed(known):
+            if list(result.gpus) == list(gpus) and dict(result.env) == env:
+                if result not in used:
+                    used.append(result)
+                return result
+        raise _Untried(env)
+
+    try:
+        return Search(_find(machine, gpus, planned, users_env, trial), True, used)
+    except _Untried as untried:
+        return Search(untried.env, False, used)
+
+
+def passed(result: hw.Rehearsal) -> bool:
+    return result.outcome == hw.REHEARSAL_OUTCOME_PASSED
+
+
+def _find(
+    machine: hw.Machine,
+    gpus: Sequence[int],
+    planned: Env,
+    users_env: Mapping[str, str],
+    trial: Callable[[Env], hw.Rehearsal],
+) -> Env | None:
+    if trial(planned).outcome == hw.REHEARSAL_OUTCOME_WRONG_GPU:
+        uuids = {gpu.index: gpu.uuid for gpu in machine.gpus}
+        planned = planned | {VISIBLE: ",".join(uuids[index] for index in gpus)}
+
+    links = links_among(machine.links, gpus)
+    reach = p2p.reach_of({**users_env, **planned})
+    reach = p2p.EVERYWHERE if reach is None else reach
+    in_use = sorted({d for k in links if p2p.offers_p2p(k) and (d := p2p.distance(k)) <= reach})
+    ours = {name for name in CURES if name not in users_env and name not in planned}
+    if p2p.chosen_by_user(users_env):
+        ours.discard(p2p.DISABLE)
+
+    def attempt(cures: set[str]) -> hw.Rehearsal:
+        return trial(_with(planned, cures))
+
+    cures = _passing_cures(ours, ours & _could_matter(machine, links, bool(in_use)), attempt)
+    if cures is None:
+        return None
+    for name in CURES:
+        if name in cures and passed(attempt(cures - {name})):
+            cures = cures - {name}
+    if p2p.DISABLE in cures:
+        # Keep what P2P can be kept. The farthest level in use is the one that failed.
+        for level in reversed(in_use[:-1]):
+            env = _with(planned, cures - {p2p.DISABLE}) | p2p.settings_for(level)
+            if passed(trial(env)):
+                return env
+    return _with(planned, cures)
+
+
+def _with(planned: Env, cures: set[str]) -> Env:
+    env = planned | {name: CURES[name] for name in cures}
+    if p2p.DISABLE in env:
+        env.pop(p2p.LEVEL, None)
+    return env
+
+
+def _could_matter(machine: hw.Machine, links: list[hw.Link], uses_p2p: bool) -> set[str]:
+    if not links:
+        return set()
+    names = {SHM, CUMEM_HOST}
+    if uses_p2p:
+        names.add(p2p.DISABLE)
+    if any(link.path == hw.PATH_NVL for link in links):
+        names.add(NVLS)
+    # Unread ports may exist.
+    if any(port.active for port in machine.infiniband) or not machine.infiniband_read:
+        names |= {INFINIBAND, GPUDIRECT}
+    return names
+
+
+def _passing_cures(
+    allowed: set[str], relevant: set[str], attempt: Callable[[set[str]], hw.Rehearsal]
+) -> set[str] | None:
+    cures: set[str] = set()
+    while not passed(result := attempt(cures)):
+        symptoms = signs.recognise(result.detail)
+        never_began = result.outcome in (
+            hw.REHEARSAL_OUTCOME_NOT_STARTED,
+            hw.REHEARSAL_OUTCOME_WRONG_GPU,
+        )
+        if never_began or _HOPELESS & set(symptoms):
+            return None
+        named = [n for code in symptoms for n in _FOR_SYMPTOM.get(code, ()) if n in allowed - cures]
+        silent = result.outcome != hw.REHEARSAL_OUTCOME_ERROR
+        if named:
+            cures = cures | {named[0]}
+        elif silent and p2p.DISABLE in relevant - cures:
+            # A hang or wrong bytes with no message is most often P2P.
+            cures = cures | {p2p.DISABLE}
+        elif relevant - cures:
+            cures = cures | relevant
+        else:
+            # Without SHM, NCCL falls back on the network, which can fail for reasons of its own.
+            gentler = cures - {SHM}
+            differs = (result.outcome, set(symptoms)) != _symptom(attempt(set()))
+            return gentler if differs and passed(attempt(gentler)) else None
+    return cures
+
+
+def _symptom(result: hw.Rehearsal) -> tuple[int, set[str]]:
+    return result.outcome, set(signs.recognise(result.detail))

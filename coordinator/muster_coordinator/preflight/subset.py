@@ -1,0 +1,122 @@
+"""Choosing the best set of GPUs.
+
+In order, a set is better if it has no faulty pair, if its GPUs are of one model, if its slowest
+pair is faster, if it has fewer faulty pairs, and if it cuts less bandwidth away from the GPUs that
+stay free. The lowest numbers settle a tie.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from muster_coordinator.preflight import p2p
+from muster_proto import hardware_pb2 as hw
+from muster_proto.links import FAULTY, ends, nominal_gbps, nominal_host_gbps
+
+# Every set is tried up to this many, which covers any request on 16 GPUs.
+EXACT_SETS = math.comb(16, 8)
+# Measured speeds this close count as equal, or noise would decide every choice.
+SAME_SPEED = 0.92
+
+
+class _Kind(NamedTuple):
+    """All that matters about a pair. A machine has few kinds, so sets can share their score."""
+
+    faulty: bool
+    mixed_models: bool
+    distance: int
+    speed: float
+    host_speed: float
+
+
+def links_among(links: Iterable[hw.Link], gpus: Iterable[int]) -> list[hw.Link]:
+    chosen = set(gpus)
+    return [link for link in links if link.pair.a in chosen and link.pair.b in chosen]
+
+
+def host_speed(link: hw.Link) -> float:
+    return link.host_gbps or nominal_host_gbps(link)
+
+
+def speed(link: hw.Link) -> float:
+    """The best that the pair does safely."""
+    if link.state in FAULTY or not p2p.offers_p2p(link):
+        return host_speed(link)
+    return link.direct_gbps or nominal_gbps(link)
+
+
+def best_subset(gpus: Sequence[hw.Gpu], links: Iterable[hw.Link], count: int) -> list[int]:
+    kinds = _kinds(gpus, links_among(links, (gpu.index for gpu in gpus)))
+    pool = sorted(gpu.index for gpu in gpus)
+    while math.comb(len(pool), count) > EXACT_SETS:
+        pool.remove(_worst_connected(pool, kinds))
+    return _search(pool, kinds, count)
+
+
+def _kinds(gpus: Sequence[hw.Gpu], links: list[hw.Link]) -> dict[tuple[int, int], _Kind]:
+    models = {gpu.index: gpu.model for gpu in gpus}
+    rounded, top = {}, math.inf
+    for value in sorted({f(k) for k in links for f in (speed, host_speed)}, reverse=True):
+        top = top if value >= SAME_SPEED * top else value
+        rounded[value] = top
+    kinds = {}
+    for link in links:
+        a, b = ends(link)
+        kinds[a, b] = kinds[b, a] = _Kind(
+            link.state in FAULTY,
+            models[a] != models[b],
+            p2p.distance(link),
+            rounded[speed(link)],
+            rounded[host_speed(link)],
+        )
+    return kinds
+
+
+def _worst_connected(pool: list[int], kinds: dict[tuple[int, int], _Kind]) -> int:
+    def badness(gpu: int) -> tuple[int, int, float, int]:
+        own = [kinds[gpu, other] for other in pool if other != gpu]
+        faults, mixed = sum(k.faulty for k in own), sum(k.mixed_models for k in own)
+        return faults, mixed, -sum(k.speed for k in own), gpu
+
+    return max(pool, key=badness)
+
+
+def _search(pool: list[int], kinds: dict[tuple[int, int], _Kind], count: int) -> list[int]:
+    """Walk all sets depth first, carrying each score forward instead of computing it anew."""
+    listed = sorted(set(kinds.values()))
+    bit_of = {kind: 1 << place for place, kind in enumerate(listed)}
+    rows = [[kinds.get((a, b)) for b in pool] for a in pool]
+    bits = [[bit_of[k] if k else 0 for k in row] for row in rows]
+    # Whole numbers, so that equal sets tie exactly. A fault outweighs any bandwidth.
+    speeds = [[round(k.speed * 100) if k else 0 for k in row] for row in rows]
+    fault = 1 + 2 * sum(map(sum, speeds))
+    joining = [
+        [fault * bool(k and k.faulty) - 2 * s for k, s in zip(row, speed_row, strict=True)]
+        for row, speed_row in zip(rows, speeds, strict=True)
+    ]
+    alone = [sum(row) for row in speeds]
+
+    @functools.cache
+    def quality(present: int) -> tuple[bool, bool, float]:
+        inside = [kind for kind, bit in bit_of.items() if present & bit]
+        barred = min((k.distance for k in inside if k.faulty), default=math.inf)
+        slowest = min((k.speed if k.distance < barred else k.host_speed for k in inside), default=0)
+        return barred < math.inf, any(k.mixed_models for k in inside), -slowest
+
+    best: tuple[tuple[bool, bool, float], float, list[int]] = (True, True, math.inf), math.inf, []
+
+    def extend(chosen: list[int], start: int, present: int, cost: int) -> None:
+        nonlocal best
+        if len(chosen) == count:
+            best = min(best, (quality(present), cost, chosen))
+            return
+        for new in range(start, len(pool) - count + len(chosen) + 1):
+            new_present, new_cost, new_bits, new_costs = present, cost, bits[new], joining[new]
+            for old in chosen:
+                new_present |= new_bits[old]
+                new_cost += new_costs[old]
+            extend([*chosen, new], new + 1, new_present, new_cost + alone[new])
+
+    extend([], 0, 0, 0)
+    return [pool[place] for place in best[2]]

@@ -1,0 +1,41 @@
+"""gRPC options for every channel and server."""
+
+import os
+
+# gRPC's fork handlers crash a share of the children started while a call is active. They are
+# only needed to use gRPC after a fork, which Muster never does. Read when grpc is imported.
+_defaults = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "ERROR"}
+_added = {name: value for name, value in _defaults.items() if name not in os.environ}
+os.environ.update(_added)
+
+import grpc  # noqa: E402
+
+MAX_MESSAGE_BYTES = 16 << 20
+
+CHANNEL_OPTIONS = (
+    # https_proxy would divert even loopback calls.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+)
+SERVER_OPTIONS = (
+    # Two servers would otherwise share one port in silence.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+)
+
+
+def private_channel(socket_path: str) -> grpc.aio.Channel:
+    """A channel over a Unix socket, which its folder's permissions protect."""
+    return grpc.aio.insecure_channel(f"unix:{socket_path}", CHANNEL_OPTIONS)
+
+
+def private_server(socket_path: str) -> grpc.aio.Server:
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    server.add_insecure_port(f"unix:{socket_path}")
+    return server
+
+
+def users_environment() -> dict[str, str]:
+    """This process's environment without what was added above, which jobs must not inherit."""
+    return {name: value for name, value in os.environ.items() if name not in _added}

@@ -1,0 +1,25 @@
+"""The meaning of a job's fields."""
+
+from muster_proto import job_pb2
+
+EXIT_CODES = {
+    job_pb2.JOB_STATE_SUCCEEDED: 0,
+    job_pb2.JOB_STATE_FAILED: 1,
+    job_pb2.JOB_STATE_REJECTED: 3,
+    job_pb2.JOB_STATE_HUNG: 4,
+    job_pb2.JOB_STATE_TIMED_OUT: 5,
+    job_pb2.JOB_STATE_CANCELLED: 7,
+}
+
+
+def has_ended(job: job_pb2.JobInfo) -> bool:
+    return job.state in EXIT_CODES
+
+
+def exit_code(job: job_pb2.JobInfo) -> int:
+    return 128 + job.signal if job.HasField("signal") else EXIT_CODES[job.state]
+
+
+def environment_of(spec: job_pb2.JobSpec) -> dict[str, str]:
+    entries = (entry.decode(errors="surrogateescape").partition("=") for entry in spec.environment)
+    return {name: value for name, _, value in entries}

@@ -1,0 +1,47 @@
+"""Small pieces of wording."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text that cannot drive a terminal, and that protobuf accepts."""
+    return _CONTROLS.sub("\ufffd", _ESCAPES.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Such as "0-3, 6, 7", so that 64 ranks read as easily as 2."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """Such as "rank 1" or "ranks 0-3"."""
+    unique = set(numbers)
+    return f"{noun}{'' if len(unique) == 1 else 's'} {spans(unique)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else ".")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def settings(env: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in sorted(env.items()))
