@@ -1,0 +1,3 @@
+from muster.main import main
+
+main()

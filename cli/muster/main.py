@@ -1,0 +1,49 @@
+"""The `muster` command. Subcommands load on demand, so that none pays for another's imports."""
+
+import importlib
+import io
+import sys
+
+import click
+
+COMMANDS = {
+    "run": "Check the GPUs, launch a job on them and watch it.",
+    "doctor": "Check this machine and show what a job would get.",
+    "diagnose": "Explain saved logs and the output of NVIDIA's tools.",
+    "ps": "List jobs.",
+    "status": "Show how a job stands.",
+    "logs": "Print a job's output.",
+    "stacks": "Show where a running job's ranks stand.",
+    "wait": "Wait for a job to end, and exit with its code.",
+    "cancel": "Stop a job.",
+    "report": "Show a job's report.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"muster.commands.{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="gpu-muster", message="muster %(version)s")
+def muster() -> None:
+    """Launch PyTorch jobs on GPUs that were seen working, and learn why they hang or crash."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    muster(prog_name="muster")

@@ -1,0 +1,94 @@
+"""GPUs, their pair matrix, and a plan."""
+
+from collections.abc import Iterator
+
+from muster.render.terminal import styled
+from muster_coordinator.preflight.health import fault_of
+from muster_proto import hardware_pb2 as hw
+from muster_proto import text
+from muster_proto.job_pb2 import Attempt, AttemptNode
+from muster_proto.links import cell_of, ends
+
+# The word, for output without colour, and the colour.
+LINK_LOOKS = {
+    hw.LINK_STATE_GOOD: ("ok", "green"),
+    hw.LINK_STATE_SLOW: ("SLOW", "yellow"),
+    hw.LINK_STATE_CORRUPT: ("CORRUPT", "red"),
+    hw.LINK_STATE_HUNG: ("HUNG", "red"),
+    hw.LINK_STATE_NOT_ADVERTISED: ("no-p2p", "blue"),
+    hw.LINK_STATE_UNKNOWN: ("?", None),
+}
+
+
+def gpu_lines(machine: hw.Machine) -> Iterator[str]:
+    for gpu in machine.gpus:
+        facts = [
+            gpu.model or "unknown model",
+            f"{gpu.memory_bytes / 2**30:.0f} GiB" if gpu.memory_bytes else "",
+            gpu.bus_id,
+            f"NUMA {gpu.numa_node}" if gpu.HasField("numa_node") else "",
+        ]
+        if fault := fault_of(gpu):
+            state = styled(fault.code, "red")
+        else:
+            state = styled("busy", "yellow") if gpu.holders else styled("free", "green")
+        yield f"{styled(f'GPU {gpu.index}  ' + ', '.join(filter(None, facts)))}  {state}"
+
+
+def link_cell(link: hw.Link) -> str:
+    state = LINK_LOOKS[link.state][0]
+    if link.state == hw.LINK_STATE_GOOD and link.HasField("direct_gbps"):
+        state = f"{link.direct_gbps:.1f}" if link.direct_gbps < 100 else f"{link.direct_gbps:.0f}"
+    return f"{cell_of(link)} {state}"
+
+
+def matrix_lines(machine: hw.Machine) -> Iterator[str]:
+    if not machine.links:
+        return
+    links = {pair: link for link in machine.links for pair in (ends(link), ends(link)[::-1])}
+    indices = [gpu.index for gpu in machine.gpus]
+    width = max(len(link_cell(link)) for link in machine.links) + 2
+    yield " " * 8 + "".join(f"GPU {index}".ljust(width) for index in indices).rstrip()
+    for row in indices:
+        cells = []
+        for column in indices:
+            link = links.get((row, column))
+            cell = link_cell(link) if link else "-"
+            cells.append(
+                styled(cell, link and LINK_LOOKS[link.state][1]) + " " * (width - len(cell))
+            )
+        yield (f"GPU {row}".ljust(8) + "".join(cells)).rstrip()
+    yield styled("A number is the pair's direct speed in GB/s; ? means not tested.", dim=True)
+
+
+def describe_node(node: AttemptNode) -> str:
+    """Such as "2 ranks on GPUs 0, 1 (GeForce GTX 1080 Ti) with NCCL_P2P_DISABLE=1"."""
+    ranks = text.counted(node.ranks, "rank") + " on " if node.ranks else ""
+    if not node.gpus:
+        return f"{ranks}the CPU"
+    models = sorted(
+        {gpu.model for gpu in node.machine.gpus if gpu.index in node.gpus and gpu.model}
+    )
+    simulated = "simulated " if node.machine.simulated else ""
+    return (
+        f"{ranks}{simulated}{text.numbered('GPU', node.gpus)}"
+        + (f" ({', '.join(models)})" if models else "")
+        + (f" with {text.settings(node.env)}" if node.env else "")
+    )
+
+
+def plan_lines(attempt: Attempt) -> Iterator[str]:
+    """The choice, its reason, and what the rehearsal showed."""
+    for node in attempt.nodes:
+        where = f"{node.name}: " if len(attempt.nodes) > 1 else ""
+        yield f"{styled('plan:', bold=True)} {styled(where + describe_node(node))}"
+        yield styled(f"  why: {node.reason}")
+    env = attempt.nodes[0].env
+    for result in attempt.rehearsals:
+        if result.outcome == hw.REHEARSAL_OUTCOME_PASSED and dict(result.env) == dict(env):
+            facts = [
+                ", ".join(result.transports),
+                f"bus bandwidth {result.bus_gbps:.1f} GB/s" if result.bus_gbps else "",
+                "cached" if result.cached else "",
+            ]
+            yield styled(f"  rehearsal: passed ({'; '.join(filter(None, facts))})")

@@ -1,0 +1,36 @@
+"""Writing to the terminal."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from muster_proto.text import printable
+
+
+def styled(text: str, colour: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
+    """Untrusted text, made harmless and then coloured. Colour is dropped off a terminal."""
+    text = printable(text)
+    return click.style(text, fg=colour, bold=bold or None, dim=dim or None) if text else text
+
+
+def say(message: str) -> None:
+    """One of Muster's own messages."""
+    tell([f"{styled('muster:', 'cyan')} {printable(message)}"])
+
+
+def tell(lines: Iterable[str]) -> None:
+    # A closed terminal must not stop a job's teardown or its report.
+    with contextlib.suppress(OSError):
+        show(lines, err=True)
+
+
+def show(lines: Iterable[str], *, err: bool = False) -> None:
+    click.echo("\n".join(lines), err=err, color=False if os.environ.get("NO_COLOR") else None)
+
+
+def show_json(data: Any) -> None:
+    click.echo(json.dumps(data, indent=2))
