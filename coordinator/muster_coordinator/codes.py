@@ -21,10 +21,12 @@ class Code:
     kind: Kind
     meaning: str
     remedy: str
-    # Regular expressions for one line of a log.
+    # Regular expressions for one message of a log; see readers.lines.phrase for their rules.
     signs: tuple[str, ...] = ()
     # Reported from a log only when nothing else explains it.
     symptom: bool = False
+    # Signs that a healthy job can show too, so that they explain no failure.
+    hints: tuple[str, ...] = ()
 
 
 P2P_CURE = (
@@ -32,7 +34,10 @@ P2P_CURE = (
     "the firmware, or a newer driver."
 )
 _P2P = f"Avoid the pair, or keep NCCL from using P2P on it. {P2P_CURE}"
-_XID = r"Xid \([^)]*\): "
+_XID = r"Xid \([^)]{0,40}\): "
+# What follows the name of NCCL's source file, on which the meaning of these depends.
+_CUDA_FAILURE = r"[:\d]*(?:\([^)]{0,60}\))?(?:NCCL WARN)? Cuda failure"
+_INVALID_ARGUMENT = _CUDA_FAILURE + r"[\d'\"]*invalid argument"
 
 # NVIDIA's catalogue, for the Xids that take a GPU out of use.
 FATAL_XIDS = {
@@ -46,6 +51,10 @@ FATAL_XIDS = {
 
 def _xids(code: str) -> str:
     return _XID + f"({'|'.join(str(x) for x, c in FATAL_XIDS.items() if c == code)})\\b"
+
+
+def _cuda_errors(numbers: str) -> tuple[str, ...]:
+    return rf"Cuda failure (?:{numbers})\b", rf"CUDA error:? (?:{numbers})\b"
 
 
 CODES: dict[str, Code] = {
@@ -126,7 +135,8 @@ CODES: dict[str, Code] = {
         Kind.SETUP,
         "the NVSwitch fabric is not set up",
         "Start nvidia-fabricmanager, in the same version as the driver.",
-        (r"system not yet initialized", r"(?:Error|error|failure) 802\b"),
+        (r"system not yet initialized", r"cudaErrorSystemNotReady", r"Error 802:",
+         *_cuda_errors("802")),
     ),
     "gpu-mig": Code(
         Kind.SETUP,
@@ -173,14 +183,16 @@ CODES: dict[str, Code] = {
         "the NCCL library does not fit torch, the GPU or the other ranks",
         "Install the NCCL that your torch was built for, or a newer one, on every node, and check "
         "that LD_LIBRARY_PATH holds no other.",
-        (r"undefined symbol: nccl", r"Mismatched NCCL version", r"exceeds device/fn maxSharedMem"),
+        (r"undefined symbol: nccl", r"Mismatched NCCL version", r"exceeds device/fn maxSharedMem",
+         # With a real size, this was a regression in NCCL.
+         r"attaching to shared memory segment[^()]{0,80}\(size [1-9]"),
     ),
     "cumem-host": Code(
         Kind.SETUP,
         "NCCL's cuMem host buffers do not work here, however much of /dev/shm is free",
         "Set NCCL_CUMEM_HOST_ENABLE=0.",
-        (r"attaching to shared memory segment.*\(size 0\)",
-         r"transport/shm\.cc.*Cuda failure.*invalid argument"),
+        (r"attaching to shared memory segment[^()]{0,80}\(size 0\)",
+         rf"transport/shm\.cc{_INVALID_ARGUMENT}"),
     ),
     "shm-too-small": Code(
         Kind.SETUP,
@@ -189,20 +201,22 @@ CODES: dict[str, Code] = {
         "spares NCCL's share, and fewer loader workers spare theirs.",
         (r"failed to extend /dev/shm/nccl-", r"posix_fallocate failed",
          r"Error while creating shared memory segment", r"Unexpected bus error",
-         r"killed by signal: Bus error", r"unable to (?:write to file </torch_|allocate shared mem)",
-         r"shmutils\.cc.*Cuda failure.*invalid argument"),
+         r"killed by signal: Bus error", r"unable to write to file </torch_",
+         r"unable to allocate shared mem",
+         rf"(?:shmutils\.cc|shm\.h){_INVALID_ARGUMENT}"),
     ),
     "nvls-failed": Code(
         Kind.SETUP,
         "NVLink SHARP (NVLS) does not work",
         "Set NCCL_NVLS_ENABLE=0. Resetting the GPUs or rebooting is the lasting cure.",
-        (r"transport/nvls\.cc.*Cuda failure", r"Failed to bind NVLink SHARP"),
+        (rf"nvls\.cc{_CUDA_FAILURE}", r"Failed to bind NVLink SHARP"),
     ),
     "p2p-unsupported": Code(
         Kind.SETUP,
         "CUDA refused peer access between two GPUs",
         "No cure is confirmed. Try NCCL_P2P_DISABLE=1, at most eight GPUs, or a newer driver.",
-        (r"peer access is not supported", r"peer mapping resources exhausted"),
+        (r"peer access is not supported", r"peer mapping resources exhausted",
+         *_cuda_errors("217|711")),
     ),
     "duplicate-gpu": Code(
         Kind.SETUP,
@@ -216,7 +230,7 @@ CODES: dict[str, Code] = {
         "InfiniBand cannot pin enough memory",
         "Make memlock unlimited inside the job: ulimit -l unlimited, LimitMEMLOCK=infinity, or "
         "docker run --ulimit memlock=-1.",
-        (r"ibv_reg_mr(?:_iova2)? failed",),
+        (r"ibv_reg_mr(?:_iova2)?(?:\(\))? failed",),
     ),
     "ib-gpudirect": Code(
         Kind.SETUP,
@@ -229,7 +243,7 @@ CODES: dict[str, Code] = {
         "an InfiniBand or RoCE peer did not answer",
         "On RoCE, set your site's NCCL_IB_GID_INDEX. Otherwise check the cable, the switch and "
         "whether the peer had already died.",
-        (r"Got completion.*(?:with error 12\b|status=12\b|RETRY_EXC_ERR)",),
+        (r"Got completion.*(?:with error 12\b|status=12\b|WC_RETRY_EXC_ERR)",),
     ),
     "ib-port-down": Code(
         Kind.SETUP,
@@ -241,9 +255,11 @@ CODES: dict[str, Code] = {
         "ranks use a network interface on which they cannot reach each other",
         "Name the right one on each node in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. Gloo takes "
         "exact names, with no ^ or =.",
-        (r"socketStartConnect.*fail", r"connectFullMesh failed.*remote=\[127\.",
-         r"Unable to find address for", r"no socket interface found",
-         r"NCCL INFO (?:Bootstrap ?:|NET/Socket :) Using (?:\[0\])?(?:veth|docker)"),
+        (r"socketStartConnect.{0,80}(?:fail|exceeded)",
+         r"connectFullMesh failed.*remote=\[?(?:127\.|::1\])",
+         r"Unable to find address for", r"no socket interface found"),
+        hints=(r"Bootstrap : Using (?:\S{0,200}?\[\d+\])?(?:veth|docker)",
+               r"NET/Socket : Using (?:\S{0,200}?\[\d+\])?(?:veth|docker)"),
     ),
     "address-in-use": Code(
         Kind.SETUP,
@@ -260,14 +276,14 @@ CODES: dict[str, Code] = {
         Kind.CRASH,
         "a GPU ran out of memory",
         "Use a smaller batch, and look for another process on that GPU.",
-        (r"CUDA out of memory", r"CUDA error: out of memory", r"Cuda failure.*'out of memory'"),
+        (r"CUDA out of memory", r"CUDA error: out of memory", r"Cuda failure \d*'out of memory'"),
     ),
     "host-oom": Code(
         Kind.CRASH,
         "the kernel killed a process because memory ran out",
         "Use fewer loader workers, load less into each rank, or ask for more memory.",
-        (r"[Oo]ut of memory: Kill(?:ed)? process \d+", r"Detected \d+ oom[-_]kill event",
-         r"oom-kill:constraint="),
+        (r"[Oo]ut of memory: Kill(?:ed)? process \d+", r"Killed process \d+ \(.*\),? total-vm:",
+         r"Detected \d+ oom[-_]kill event", r"oom-kill:constraint="),
     ),
     "unused-parameters": Code(
         Kind.CRASH,
@@ -280,14 +296,16 @@ CODES: dict[str, Code] = {
         "ranks entered different collectives, or the same one with different sizes",
         "Make every rank call the same collectives in the same order, with the same shapes and "
         "the same NCCL settings.",
-        (r"op\.preamble\.length <= op\.nbytes", r"[Mm]essage truncated",
+        (r"op\.preamble\.length <= op\.nbytes", r"[Mm]essage truncated : rec",
+         r"(?:NCCL|NET/).*[Mm]essage truncated",
          r"Detected mismatch between collectives on ranks"),
     ),
     "launcher-hangup": Code(
         Kind.CRASH,
         "the terminal closed and took the launcher with it",
         "Run the job inside tmux, or under a scheduler.",
-        (r"Received (?:1|Signals\.SIGHUP) death signal",),
+        (r"Received (?:1|Signals\.SIGHUP) death signal",
+         r"SignalException: Process \d+ got signal: 1\b"),
     ),
     "rank-crashed": Code(
         Kind.CRASH,
@@ -298,6 +316,16 @@ CODES: dict[str, Code] = {
         Kind.CRASH,
         "a signal ended a rank",
         "Find what sent the signal. SIGKILL often means that host memory ran out: look in dmesg.",
+    ),
+    "peer-lost": Code(
+        Kind.CRASH,
+        "the log shows only what followed from another process's failure",
+        "Give `muster diagnose` the logs of every rank and node together, and their dmesg.",
+    ),
+    "cuda-error": Code(
+        Kind.CRASH,
+        "a CUDA call failed, for no reason that Muster knows",
+        "Look for an Xid in dmesg, and run `muster doctor` on that machine.",
     ),
     "launch-failed": Code(
         Kind.CRASH,
@@ -361,6 +389,23 @@ CODES: dict[str, Code] = {
         "--gpus 0 on a machine with GPUs runs on the CPU",
         "--gpus is a count. To choose GPU 0, use CUDA_VISIBLE_DEVICES=0 with --gpus 1.",
     ),
+    "harmless-warning": Code(
+        Kind.NOTICE,
+        "NCCL found no InfiniBand library or network plugin, which is harmless",
+        "Nothing, unless the job was meant to use InfiniBand or that plugin.",
+        hints=(r"Failed to open libibverbs", r"No plugin found"),
+    ),
+    "output-incomplete": Code(
+        Kind.NOTICE,
+        "a saved file lacks part of the output",
+        "Save the whole output, or run `muster doctor` on the machine.",
+    ),
+    "unrecognised": Code(
+        Kind.NOTICE,
+        "a file holds nothing that Muster recognises",
+        "Muster reads job logs, dmesg, `nvidia-smi topo -m` and `-p2p r`, p2pBandwidthLatencyTest "
+        "and simpleP2P. A job's log says more with NCCL_DEBUG=INFO.",
+    ),
     "simulated": Code(
         Kind.NOTICE,
         "the GPUs are simulated, and the ranks run on the CPU",
@@ -370,10 +415,14 @@ CODES: dict[str, Code] = {
 
 # What a rank says when another has already failed. Never a cause while a cause is present.
 CONSEQUENCES = (
-    r"Connection (?:closed|reset) by (?:remote )?peer",
+    r"Connection closed by peer",
+    # A download can be reset too, and that is the rank's own failure.
+    r"(?:[Gg]loo|NCCL|c10d|RuntimeError|Dist[A-Za-z]+Error).*Connection reset by peer",
     r"closed by remote peer",
     r"remote process exited",
     r"ChildFailedError",
-    r"gloo.*(?:Broken pipe|Socket closed|Socket unexpectedly closed)",
-    r"Failed to recv, got 0 bytes",
+    r"(?:[Gg]loo|DistNetworkError).*Broken pipe",
+    r"gloo.*Socket (?:unexpectedly )?closed",
+    r"[Ff]ailed to recv, got 0 bytes",
+    r"NCCL communicator was aborted",
 )

@@ -1,55 +1,61 @@
 """Recognising the table's failures, and Python tracebacks, in a process's output."""
 
-import functools
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from muster_coordinator.codes import CODES, CONSEQUENCES
-from muster_proto.finding_pb2 import Frame
+from muster_coordinator.readers.lines import Found, Text, phrase, squeezed
+from muster_coordinator.readers.tracebacks import read_tracebacks
 from muster_proto.watch_pb2 import Failure
 
-MAX_LINE = 2000
-
-_TRACEBACK = "Traceback (most recent call last):"
-_FRAME = re.compile(r'\s+File "(.+)", line (\d{1,9})(?:, in (.+))?')
+# As in a traceback's line of source: `if "CUDA out of memory" in str(error):`.
+_ONLY_MENTIONED = re.compile(r"""\.?["'](?:not)?in(?:str\(|repr\(|e\b|err|exc|msg|message)""")
 
 
-@functools.cache
-def _signs() -> dict[str, re.Pattern[str]]:
-    return {name: re.compile("|".join(code.signs)) for name, code in CODES.items() if code.signs}
+class Sighting(NamedTuple):
+    code: str
+    found: Found
+    hint: bool
+
+
+def sightings(text: Text) -> Iterator[Sighting]:
+    """Every sign in the text, in the table's order. Words that show one code show no other."""
+    claimed: set[int] = set()
+    for name, code in CODES.items():
+        for sign in (*code.signs, *code.hints):
+            for found in text.find(sign):
+                span = range(*found.match.span())
+                if claimed.isdisjoint(span) and not _ONLY_MENTIONED.match(
+                    found.match.string, span.stop
+                ):
+                    claimed.update(span)
+                    yield Sighting(name, found, sign in code.hints)
 
 
 def recognise(output: str) -> dict[str, str]:
     """The first line that shows each code, causes first. Symptoms only if there is no cause."""
-    lines = [line[:MAX_LINE] for line in output.splitlines()]
-    found = {}
-    for code, sign in _signs().items():
-        if line := next(filter(sign.search, lines), None):
-            found[code] = line.strip()
-    return {code: line for code, line in found.items() if not CODES[code].symptom} or found
+    text = Text(output)
+    first: dict[str, Found] = {}
+    for code, found, hint in sorted(sightings(text), key=lambda seen: seen.found.match.start()):
+        if not hint:
+            first.setdefault(code, found)
+    lines = {code: text.quote(first[code]) for code in CODES if code in first}
+    return {code: line for code, line in lines.items() if not CODES[code].symptom} or lines
 
 
 def is_consequence(message: str) -> bool:
-    return re.search("|".join(CONSEQUENCES), message[:MAX_LINE]) is not None
+    message = squeezed(message)
+    return any(phrase(pattern).search(message) for pattern in CONSEQUENCES)
 
 
 def tracebacks(output: str) -> list[Failure]:
-    """Each whole traceback in the output, whatever prefix its lines carry."""
-    lines = output.splitlines()
-    failures = []
-    for start, first in enumerate(lines):
-        if not first.endswith(_TRACEBACK):
-            continue
-        prefix = first.removesuffix(_TRACEBACK)
-        failure, kept = Failure(), [_TRACEBACK]
-        for line in lines[start + 1 :]:
-            if not line.startswith(prefix):
-                continue  # another rank's
-            line = line.removeprefix(prefix)
-            kept.append(line)
-            if frame := _FRAME.fullmatch(line):
-                failure.frames.append(Frame(file=frame[1], line=int(frame[2]), function=frame[3]))
-            elif line[:1].strip():
-                failure.message, failure.traceback = line[:MAX_LINE], "\n".join(kept)
-                failures.append(failure)
-                break
-    return failures
+    """Each whole traceback in the output, whatever prefix its lines carry.
+
+    Left out are those that Python printed and went on from, such as a thread's or a destructor's.
+    """
+    return [
+        Failure(message=found.message, traceback="\n".join(found.lines), frames=found.frames)
+        for found in read_tracebacks(Text(output).lines)
+        if not found.ignored
+    ]

@@ -1,0 +1,1 @@
+"""Readers of saved output. They are given bytes and open nothing; `diagnosis` joins them."""
