@@ -256,6 +256,13 @@ def test_another_ranks_next_line_is_no_part_of_an_exception():
     assert codes(traceback("RuntimeError: Connection closed\nby peer", "")) == ["peer-lost"]
 
 
+def test_a_traceback_cut_at_either_end_is_still_reported():
+    whole = traceback("KeyError: 1", "[rank1]: ").splitlines(True)
+    for part in (whole[1:], whole[-1:], whole[:-1]):
+        assert blame("".join(part)) == [("rank-crashed", [1])]
+    assert blame('  File "/srv/train.py", line 3, in main\n    save()\nEpoch: 4\n') == []
+
+
 def test_a_traceback_that_the_job_survived_is_not_why_it_failed():
     early = traceback("ValueError: bad sample", "[rank0]: ") + CHATTER * 600
     assert [(f.code, f.severity) for f in findings(early)] == [("rank-crashed", WARNING)]

@@ -57,5 +57,5 @@ def tracebacks(output: str) -> list[Failure]:
     return [
         Failure(message=found.message, traceback="\n".join(found.lines), frames=found.frames)
         for found in read_tracebacks(Text(output).lines)
-        if not found.ignored
+        if found.message and not found.ignored
     ]

@@ -213,7 +213,8 @@ def _crash(crashes: list[_Raised], exits: list[Exit]) -> Finding:
 
 def _raised(raised: _Raised, rank: int | None, severity: Severity.ValueType) -> Finding:
     traceback = raised.traceback
-    summary = f"{_who([rank])} failed{frames.at(traceback.frames)}: {traceback.message[:200]}"
+    message = traceback.message[:200] or "the traceback is cut short"
+    summary = f"{_who([rank])} failed{frames.at(traceback.frames)}: {message}"
     lines = [line[:MAX_QUOTE] for line in traceback.lines]
     return finding(
         "rank-crashed",
@@ -284,6 +285,11 @@ def _symptoms(logs: Sequence[Log], exits: list[Exit], own: list[_Raised]) -> lis
         ]
     if consequences:
         return [finding("peer-lost", ERROR, evidence=_evidence(consequences))]
+    for log in logs:
+        if cut := log.unfinished:
+            found = _raised(_Raised(log, cut), cut.rank, WARNING)
+            found.remedy = "Add the rest of the log: a traceback's last line names the error."
+            return [found]
     if own:
         found = _raised(own[0], own[0].traceback.rank, WARNING)
         found.remedy = "The log goes on long after this, so the job caught the error or restarted."

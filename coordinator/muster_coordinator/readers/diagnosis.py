@@ -54,6 +54,7 @@ def read(name: str, chunks: Iterable[bytes]) -> Saved:
             for reading in reader(text, name):
                 if len(saved.readings) < MAX_READINGS and reading not in saved.readings:
                     saved.readings.append(reading)
+        del text  # or two passages would be in memory at once
     return saved
 
 

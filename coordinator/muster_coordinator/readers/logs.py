@@ -85,6 +85,7 @@ class Log:
     # Those that leave the GPU in use, by number.
     xids: dict[int, Seen] = field(default_factory=dict)
     tracebacks: list[Traceback] = field(default_factory=list)
+    unfinished: Traceback | None = None
     exits: list[Exit] = field(default_factory=list)
     # The processes that the launcher itself ended.
     closed: set[int] = field(default_factory=set)
@@ -109,7 +110,13 @@ class Log:
         self._read_signs(text)
         self._read_endings(text)
         self._read_tracebacks(text)
-        if self.ranks or self.exits or self.tracebacks or _JOB.search(text.plain):
+        if (
+            self.ranks
+            or self.exits
+            or self.tracebacks
+            or self.unfinished
+            or _JOB.search(text.plain)
+        ):
             self.kinds.add("job log")
         if _KERNEL.search(text.plain):
             self.kinds.add("kernel log")
@@ -163,12 +170,16 @@ class Log:
                 self.ranks.update(() if rank is None else [rank])
 
     def _read_tracebacks(self, text: Text) -> None:
+        found = [traceback for traceback in read_tracebacks(text.lines) if not traceback.ignored]
         known = {(traceback.first.number, traceback.rank) for traceback in self.tracebacks}
         self.tracebacks += [
             traceback
-            for traceback in read_tracebacks(text.lines)
-            if not traceback.ignored and (traceback.first.number, traceback.rank) not in known
+            for traceback in found
+            if traceback.message and (traceback.first.number, traceback.rank) not in known
         ]
+        # Only the last passage's counts, since the others end where the file goes on.
+        cut = (t for t in found if t.frames and not t.message and HEADING in t.first.body)
+        self.unfinished = next(cut, None)
         # Of too many, the earliest are those that the job survived.
         size = sum(len(traceback.lines) for traceback in self.tracebacks)
         while size > MAX_TRACEBACK_LINES:

@@ -159,7 +159,7 @@ def _stalls(
                 finding(
                     "p2p-hang",
                     ERROR if stall.direct else WARNING,
-                    f"{reading.tool} stalled {'in' if stall.direct else 'after'} direct copies, "
+                    f"the test stalled {'in' if stall.direct else 'after'} direct copies, "
                     "unless the text was cut, and its output does not say on which pair",
                     remedy="`muster doctor` finds the pair. Until then, set NCCL_P2P_DISABLE=1. "
                     + P2P_CURE,

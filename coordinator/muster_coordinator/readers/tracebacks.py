@@ -10,12 +10,14 @@ HEADING = "Traceback (most recent call last):"
 # An exception's message can run on, and NCCL's gives its reason last.
 MESSAGE_LINES = 5
 MAX_LINES = 600
+# A frame this early in a text is the rest of a traceback whose heading was cut off.
+FIRST_LINES = 4
 
 _FRAME = re.compile(r'File\s*"([^"]+)",\s*line\s*(\d{1,9})(?:,\s*in\s*(\S+))?')
 _FRAME_START = re.compile(r'\s*File(?: "|\s*$)')
 _NAME = re.compile(r"(?:[\w<>]+\.)*(?:_?[A-Z]\w*[a-z]\w*|\w*error|timeout)(?::(?: |$)|\s*$)")
 _SURELY_A_NAME = re.compile(r"[\w.]*(?:Error|Exception|Interrupt)(?::|\s*$)")
-_ANOTHER_ERROR = re.compile(r"(?!nccl)[\w.]*Error: ")
+_ERROR = re.compile(r"(?!nccl)[\w.]*Error: ")
 _CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was the direct)")
 _NOT_FATAL = re.compile(r"Exception ignored|--- Logging error ---|Exception in thread")
 # How mp.spawn and torchrun's banner introduce a rank's traceback.
@@ -41,11 +43,12 @@ class Traceback:
 class _Reader:
     """Follows one traceback, line by line."""
 
-    def __init__(self, traceback: Traceback, lead: str) -> None:
+    def __init__(self, traceback: Traceback, lead: str, headless: bool = False) -> None:
         self.traceback = traceback
         # Text before the heading may be a prefix of every line, with a changing time in it.
         self.lead = lead
         self._shape = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", lead[-200:]))))
+        self._headless = headless
         self._frame_indent = 0
         self._wrapped_frame = ""
         self._over = False
@@ -59,7 +62,7 @@ class _Reader:
                 self._over
                 or len(traceback.sequel) == MESSAGE_LINES
                 or line.begins_message
-                or bool(_ANOTHER_ERROR.match(body))
+                or bool(_ERROR.match(body))
             )
             if not self._over:
                 traceback.sequel.append(body)
@@ -88,6 +91,8 @@ class _Reader:
         return bool(self._wrapped_frame) or line.number == self.traceback.last_line + 1
 
     def _is_message(self, words: str, indent: int) -> bool:
+        if self._headless:
+            return bool(_ERROR.match(words))
         # Indentation tells a message from source code, but a paste can lose it.
         if indent < self._frame_indent:
             return bool(_NAME.match(words))
@@ -95,13 +100,13 @@ class _Reader:
 
 
 def read_tracebacks(lines: list[Line]) -> list[Traceback]:
-    """Those that reach their message, in the order in which they began."""
+    """In the order in which they began. One that was cut short has no message."""
     begun: list[Traceback] = []
     readers: dict[str, list[_Reader]] = {}
     before: dict[str, str] = {}
     owner: int | None = None
     latest: _Reader | None = None
-    for line in lines:
+    for place, line in enumerate(lines):
         own = readers.get(line.speaker, [])
         lead, heading, _ = line.body.partition(HEADING)
         if heading:
@@ -122,9 +127,20 @@ def read_tracebacks(lines: list[Line]) -> list[Traceback]:
             owner = None
         elif latest and latest.awaits_rest(line):
             latest.take(line)
+        elif not own and _lacks_heading(line, place):
+            begun.append(Traceback(line, line.rank, False, None))
+            latest = _Reader(begun[-1], "", headless=True)
+            readers[line.speaker] = [latest]
+            latest.take(line)
         elif own:
             led = (r for r in reversed(own) if r.lead and line.body.startswith(r.lead))
             latest = next(led, own[-1])
             latest.take(line)
         before[line.speaker] = line.body
-    return [traceback for traceback in begun if traceback.message]
+    return begun
+
+
+def _lacks_heading(line: Line, place: int) -> bool:
+    if place < FIRST_LINES and _FRAME_START.match(line.body):
+        return True
+    return bool(line.speaker and line.rank is not None and _ERROR.match(line.body))
