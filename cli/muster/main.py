@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import signal
 import sys
 
 import click
@@ -30,6 +31,12 @@ class _Commands(click.Group):
         module = importlib.import_module(f"muster.commands.{cmd_name}")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

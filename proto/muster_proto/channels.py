@@ -8,7 +8,7 @@ _defaults = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "ERROR"}
 _added = {name: value for name, value in _defaults.items() if name not in os.environ}
 os.environ.update(_added)
 
-import grpc  # noqa: E402
+import grpc as grpc  # noqa: E402 (others import it from here, so that this comes first)
 
 MAX_MESSAGE_BYTES = 16 << 20
 

@@ -23,7 +23,7 @@ M = TypeVar("M", bound=Message)
 def to_json(message: Message) -> Any:
     if isinstance(message, Pair):
         return [message.a, message.b]
-    result = {}
+    result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if _is_map(field):

@@ -262,6 +262,7 @@ class AttemptStatus(google.protobuf.message.Message):
     GPUS_FIELD_NUMBER: builtins.int
     SAMPLE_FIELD_NUMBER: builtins.int
     STACK_REQUESTS_FIELD_NUMBER: builtins.int
+    DUMPED_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     step: builtins.int
@@ -276,6 +277,8 @@ class AttemptStatus(google.protobuf.message.Message):
     sample: builtins.int
     """Grows with each fresh look at the ranks."""
     stack_requests: builtins.int
+    dumped: builtins.bool
+    """The stop order's stacks are in `ranks`."""
     @property
     def machine(self) -> muster_proto.hardware_pb2.Machine:
         """After a survey or a probe."""
@@ -312,10 +315,11 @@ class AttemptStatus(google.protobuf.message.Message):
         gpus: collections.abc.Iterable[muster_proto.hardware_pb2.Gpu] | None = ...,
         sample: builtins.int = ...,
         stack_requests: builtins.int = ...,
+        dumped: builtins.bool = ...,
         exit: muster_proto.watch_pb2.Exit | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exit", b"exit", "machine", b"machine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "claim_lost", b"claim_lost", "command", b"command", "done", b"done", "error", b"error", "exit", b"exit", "gpus", b"gpus", "machine", b"machine", "ranks", b"ranks", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "claim_lost", b"claim_lost", "command", b"command", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "gpus", b"gpus", "machine", b"machine", "ranks", b"ranks", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 
@@ -324,6 +328,22 @@ class Job(google.protobuf.message.Message):
     """A job as the coordinator keeps it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class QuarantineEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     INFO_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
@@ -336,6 +356,8 @@ class Job(google.protobuf.message.Message):
     HEALING_FIELD_NUMBER: builtins.int
     RAN_S_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
+    UID_FIELD_NUMBER: builtins.int
+    QUARANTINE_FIELD_NUMBER: builtins.int
     gpu_ceiling: builtins.int
     """A range's upper end, lowered when no setting makes that many GPUs work."""
     post_mortem: builtins.bool
@@ -344,6 +366,8 @@ class Job(google.protobuf.message.Message):
     """The latest attempt probes afresh, after a stall or a hardware error."""
     ran_s: builtins.float
     """Time spent with ranks launched, over all attempts, for the time limit."""
+    uid: builtins.str
+    """Random. Attempt ids begin with it."""
     @property
     def info(self) -> muster_proto.job_pb2.JobInfo: ...
     @property
@@ -362,11 +386,15 @@ class Job(google.protobuf.message.Message):
 
     @property
     def remembered(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.hardware_pb2.Rehearsal]:
-        """Rehearsals from the worker's cache."""
+        """Every rehearsal known to the latest attempt, from the worker's cache or its own."""
 
     @property
     def verdict(self) -> muster_proto.finding_pb2.Finding:
         """The verdict that is stopping the attempt, until the last stacks arrive."""
+
+    @property
+    def quarantine(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """GPUs that the next survey takes out of use: the reason, by UUID."""
 
     def __init__(
         self,
@@ -382,9 +410,11 @@ class Job(google.protobuf.message.Message):
         healing: builtins.bool = ...,
         ran_s: builtins.float = ...,
         verdict: muster_proto.finding_pb2.Finding | None = ...,
+        uid: builtins.str = ...,
+        quarantine: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_gpu_ceiling", b"_gpu_ceiling", "gpu_ceiling", b"gpu_ceiling", "info", b"info", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_gpu_ceiling", b"_gpu_ceiling", "assignments", b"assignments", "attempts", b"attempts", "findings", b"findings", "gpu_ceiling", b"gpu_ceiling", "healing", b"healing", "info", b"info", "post_mortem", b"post_mortem", "ran_s", b"ran_s", "remembered", b"remembered", "spec", b"spec", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_gpu_ceiling", b"_gpu_ceiling", "assignments", b"assignments", "attempts", b"attempts", "findings", b"findings", "gpu_ceiling", b"gpu_ceiling", "healing", b"healing", "info", b"info", "post_mortem", b"post_mortem", "quarantine", b"quarantine", "ran_s", b"ran_s", "remembered", b"remembered", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_gpu_ceiling", b"_gpu_ceiling"]) -> typing.Literal["gpu_ceiling"] | None: ...
 
 global___Job = Job

@@ -203,6 +203,7 @@ class Heartbeat(google.protobuf.message.Message):
     SENTINEL_THREAD_FIELD_NUMBER: builtins.int
     FINISHED_AT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    LEFT_AT_FIELD_NUMBER: builtins.int
     beat: builtins.int
     """Grows with every heartbeat."""
     rank: builtins.int
@@ -251,6 +252,10 @@ class Heartbeat(google.protobuf.message.Message):
 
     @property
     def failure(self) -> global___Failure: ...
+    @property
+    def left_at(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.finding_pb2.Frame]:
+        """Where it called destroy_process_group."""
+
     def __init__(
         self,
         *,
@@ -278,9 +283,10 @@ class Heartbeat(google.protobuf.message.Message):
         sentinel_thread: builtins.int = ...,
         finished_at: builtins.float | None = ...,
         failure: global___Failure | None = ...,
+        left_at: collections.abc.Iterable[muster_proto.finding_pb2.Frame] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "call", b"call", "failure", b"failure", "finished_at", b"finished_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_threads", b"awaited_threads", "awaits_children", b"awaits_children", "beat", b"beat", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "nccl", b"nccl", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "still", b"still", "torch", b"torch", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_threads", b"awaited_threads", "awaits_children", b"awaits_children", "beat", b"beat", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "left_at", b"left_at", "nccl", b"nccl", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "still", b"still", "torch", b"torch", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_finished_at", b"_finished_at"]) -> typing.Literal["finished_at"] | None: ...
 
 global___Heartbeat = Heartbeat
@@ -365,9 +371,7 @@ class Exit(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     OUTPUT_TAIL_FIELD_NUMBER: builtins.int
-    CGROUP_OOM_KILLS_FIELD_NUMBER: builtins.int
-    NODE_OOM_KILLS_FIELD_NUMBER: builtins.int
-    OOM_KILLED_PIDS_FIELD_NUMBER: builtins.int
+    OOM_KILLS_FIELD_NUMBER: builtins.int
     UNKILLABLE_PIDS_FIELD_NUMBER: builtins.int
     code: builtins.int
     """Of torchrun or the --exec command. Absent if the shim was lost."""
@@ -375,13 +379,8 @@ class Exit(google.protobuf.message.Message):
     """Why the command could not run, or what became of the shim."""
     output_tail: builtins.str
     """The end of the output that belongs to no one rank."""
-    cgroup_oom_kills: builtins.int
-    """Processes killed for memory meanwhile, in the job's cgroup and on the whole node."""
-    node_oom_kills: builtins.int
-    @property
-    def oom_killed_pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Ranks' processes that the kernel's log names as killed for memory."""
-
+    oom_kills: builtins.int
+    """How many processes the kernel killed for memory in the attempt's last seconds."""
     @property
     def unkillable_pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Processes that outlived SIGKILL, stuck in the kernel."""
@@ -392,13 +391,11 @@ class Exit(google.protobuf.message.Message):
         code: builtins.int | None = ...,
         error: builtins.str = ...,
         output_tail: builtins.str = ...,
-        cgroup_oom_kills: builtins.int = ...,
-        node_oom_kills: builtins.int = ...,
-        oom_killed_pids: collections.abc.Iterable[builtins.int] | None = ...,
+        oom_kills: builtins.int = ...,
         unkillable_pids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_code", b"_code", "code", b"code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_code", b"_code", "cgroup_oom_kills", b"cgroup_oom_kills", "code", b"code", "error", b"error", "node_oom_kills", b"node_oom_kills", "oom_killed_pids", b"oom_killed_pids", "output_tail", b"output_tail", "unkillable_pids", b"unkillable_pids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_code", b"_code", "code", b"code", "error", b"error", "oom_kills", b"oom_kills", "output_tail", b"output_tail", "unkillable_pids", b"unkillable_pids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_code", b"_code"]) -> typing.Literal["code"] | None: ...
 
 global___Exit = Exit

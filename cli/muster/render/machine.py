@@ -1,6 +1,7 @@
 """GPUs, their pair matrix, and a plan."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from muster.render.terminal import styled
 from muster_coordinator.preflight.health import fault_of
@@ -39,7 +40,7 @@ def link_cell(link: hw.Link) -> str:
     state = LINK_LOOKS[link.state][0]
     if link.state == hw.LINK_STATE_GOOD and link.HasField("direct_gbps"):
         state = f"{link.direct_gbps:.1f}" if link.direct_gbps < 100 else f"{link.direct_gbps:.0f}"
-    return f"{cell_of(link)} {state}"
+    return f"{cell_of(link)} {state}" if link.path else state
 
 
 def matrix_lines(machine: hw.Machine) -> Iterator[str]:
@@ -92,3 +93,33 @@ def plan_lines(attempt: Attempt) -> Iterator[str]:
                 "cached" if result.cached else "",
             ]
             yield styled(f"  rehearsal: passed ({'; '.join(filter(None, facts))})")
+
+
+def host_lines(name: str, machine: hw.Machine) -> Iterator[str]:
+    gpus = text.counted(len(machine.gpus), "simulated GPU" if machine.simulated else "GPU")
+    hidden = (
+        f", and {machine.hidden_gpus} outside CUDA_VISIBLE_DEVICES" if machine.hidden_gpus else ""
+    )
+    yield styled(f"{name}: {gpus}{hidden}", bold=True)
+    if machine.simulated or not machine.gpus:
+        return
+
+    def setting(field: Literal["iommu", "acs"]) -> str:
+        if any(getattr(gpu, field) for gpu in machine.gpus):
+            return "on"
+        return "off" if all(gpu.HasField(field) for gpu in machine.gpus) else "unknown"
+
+    memlock = "unlimited" if machine.memlock_bytes < 0 else f"{machine.memlock_bytes >> 10} KiB"
+    shm = (
+        f"{machine.shm_free_bytes >> 20} MiB free"
+        if machine.HasField("shm_free_bytes")
+        else "unknown"
+    )
+    yield styled(
+        f"driver {machine.driver or 'unknown'}, IOMMU {setting('iommu')}, ACS {setting('acs')}, "
+        f"/dev/shm {shm}, memlock {memlock}"
+    )
+    for port in machine.infiniband:
+        yield styled(
+            f"{port.name}: {port.link_layer}, {port.rate if port.active else 'not active'}"
+        )

@@ -116,9 +116,8 @@ def _cpu_plan(spec: JobSpec, machine: hw.Machine) -> Plan:
 def _too_few(fewest: int, machine: hw.Machine) -> Finding:
     have = str(len(machine.gpus) or "none")
     if machine.hidden_gpus:
-        have = (
-            f"{len(machine.gpus) + machine.hidden_gpus}, of which CUDA_VISIBLE_DEVICES shows {have}"
-        )
+        total = len(machine.gpus) + machine.hidden_gpus
+        have = f"{total}, of which CUDA_VISIBLE_DEVICES shows {have}"
     summary = f"the job needs {text.counted(fewest, 'GPU')}, and this machine has {have}"
     if machine.visibility_error:
         code = "gpu-mig" if "MIG" in machine.visibility_error else "visible-devices"
@@ -135,7 +134,7 @@ def _unsafe_settings(links: list[hw.Link], env: Mapping[str, str]) -> Iterator[F
         yield finding(
             "unsafe-setting",
             WARNING,
-            f"your {own} leaves P2P on between GPUs {health.pair_list(exposed)}, where it is faulty",
+            f"your {own} leaves P2P on for the faulty GPUs {health.pair_list(exposed)}",
             remedy=f"Unset it, and Muster will use {safe}.",
             pairs=map(ends, exposed),
         )
@@ -165,11 +164,12 @@ def _reason(
             parts.append("P2P stays on for the nearer pairs")
     elif links:
         slowest = min(links, key=speed)
-        facts = [cell_of(slowest)]
+        facts = [cell_of(slowest)] if slowest.path else []
         if not p2p.offers_p2p(slowest):
-            facts.append("no P2P offered")
+            facts.append("without P2P")
         elif slowest.HasField("direct_gbps"):
-            facts.append(f"{slowest.direct_gbps:.1f} GB/s, bytes checked")
+            facts.append(f"{slowest.direct_gbps:.1f} GB/s")
+            facts += ["bytes checked"] if slowest.HasField("probed_at") else []
         else:
             facts.append("not probed")
         which = "the link" if len(links) == 1 else "the slowest link"
@@ -186,4 +186,4 @@ def _reason(
             parts.append(f"{text.numbered('GPU', indices)} {state}")
     if spec.skip_preflight:
         parts.append("nothing was tested now")
-    return "; ".join(parts) or "it is free and shows no fault"
+    return "; ".join(parts) or "it shows no fault"

@@ -86,7 +86,7 @@ def _describe(group: list[Reading], log_findings: Sequence[Finding], gpus: int |
             remedy = "Ask for fewer."
             described.findings.append(finding("too-few-gpus", ERROR, summary, remedy=remedy))
         else:
-            reason = _for_saved_output(plan.reason)
+            reason = plan.reason
             node = AttemptNode(gpus=plan.gpus, env=plan.env, ranks=plan.ranks, reason=reason)
             described.plans.append(node)
     described.unproven = list(_unproven(group, machine, numbers, bool(suspects)))
@@ -194,20 +194,6 @@ def _usable(machine: hw.Machine) -> int:
 def _usual_counts(machine: hw.Machine) -> list[int]:
     usable = _usable(machine)
     return [count for count in (2, 4, 8) if count < usable] + ([usable] if usable else [])
-
-
-def _for_saved_output(reason: str) -> str:
-    """The planner speaks of its own probes, which compare bytes and see who uses a GPU."""
-    for live, saved in (
-        (", bytes checked", ""),
-        ("is ?, no P2P offered", "offers no P2P"),
-        ("is ?, not probed", "is unknown"),
-        ("is ?, ", "runs at "),
-        (", not probed", ""),
-        ("is free and shows no fault", "shows no fault"),
-    ):
-        reason = reason.replace(live, saved)
-    return reason
 
 
 def _unproven(

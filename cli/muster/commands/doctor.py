@@ -1,0 +1,105 @@
+import asyncio
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from muster.errors import FOUND_ERROR, BadInput
+from muster.flags import options_from
+from muster.foreground import signals_to
+from muster.job_spec import build_spec
+from muster.local import hardware_for, local_cluster, scratch_folder
+from muster.render.checkup import checkup_json
+from muster.render.findings import findings_lines
+from muster.render.machine import gpu_lines, host_lines, matrix_lines, plan_lines
+from muster.render.progress import ActivityLine
+from muster.render.terminal import show, show_json, styled, tell
+from muster_coordinator.findings import ERROR
+from muster_proto import job_pb2, specs
+from muster_proto.contract_json import to_json
+from muster_proto.job_pb2 import JobSpec, Report
+from muster_proto.node_pb2 import Placement
+from muster_worker.hardware import Hardware
+from muster_worker.launching import placement_env
+
+
+@click.command()
+@click.option("--gpus", metavar="N", help="Plan for N, MIN:MAX or all. Default: every usable GPU.")
+@click.option("--quick", is_flag=True, help="Only the inventory, and what earlier probes found.")
+@click.option("--retest", is_flag=True, help="Forget every earlier result, and probe again.")
+@click.option(
+    "--export", is_flag=True, help="Print the plan as shell exports, for your own launcher."
+)
+@click.option("--share-gpus", is_flag=True, help="Let the plan use GPUs that others are using.")
+@click.option("--python", metavar="PATH", help="The interpreter whose torch does the probing.")
+@click.option("--simulate", type=Path, metavar="FILE", help="Use the GPUs of a machine file.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+def doctor(
+    gpus: str | None,
+    quick: bool,
+    retest: bool,
+    export: bool,
+    share_gpus: bool,
+    python: str | None,
+    simulate: Path | None,
+    as_json: bool,
+) -> None:
+    """Check this machine's GPUs and their links, and show what a job would get."""
+    if export and as_json:
+        raise BadInput("--export and --json cannot be used together")
+    if quick and retest:
+        raise BadInput("--quick probes nothing, so it cannot --retest")
+    # "auto" gives each usable GPU a rank, and keeps PET_* variables out of it.
+    flags = {"gpus": gpus, "python": python, "share_gpus": share_gpus, "no_preflight": quick}
+    options = options_from(flags | {"nproc_per_node": "auto", "nnodes": "1", "node_rank": "0"})
+    hardware = hardware_for(simulate)
+    spec = build_spec(options, (), needs_torch=not quick)
+    spec.purpose, spec.retest, spec.rank_per_cpu = job_pb2.PURPOSE_DOCTOR, retest, False
+    with scratch_folder() as scratch:
+        report = asyncio.run(_examine(spec, hardware, scratch))
+    if report.job.state == job_pb2.JOB_STATE_CANCELLED:
+        sys.exit(specs.exit_code(report.job))
+
+    node = report.plan.nodes[0]
+    planned = report.job.state == job_pb2.JOB_STATE_SUCCEEDED
+    if export:
+        tell(_lines(report, planned))
+        if planned:
+            env = placement_env(Placement(gpus=node.gpus, env=node.env))
+            marker = ["# simulated"] if report.job.simulated else []
+            show([f"export {name}={shlex.quote(value)}" for name, value in env.items()] + marker)
+        sys.exit(0 if planned else FOUND_ERROR)
+    if as_json:
+        plan = {"gpus": list(node.gpus), "env": dict(node.env), "reason": node.reason}
+        show_json(
+            checkup_json(report.findings, node.machine)
+            | {
+                "simulated": report.job.simulated,
+                "plan": plan if planned else None,
+                "rehearsals": [to_json(result) for result in report.plan.rehearsals],
+            }
+        )
+    else:
+        show(_lines(report, planned))
+    sys.exit(FOUND_ERROR if any(found.severity == ERROR for found in report.findings) else 0)
+
+
+async def _examine(spec: JobSpec, hardware: Hardware, scratch: Path) -> Report:
+    line = ActivityLine(every_pair=True)
+    async with local_cluster("doctor", hardware, scratch, scratch) as cluster:
+        job_id = await cluster.submit(spec)
+        with signals_to(cluster, job_id):
+            return await cluster.follow(job_id, lambda report: line.show(report.job.activity))
+
+
+def _lines(report: Report, planned: bool) -> Iterator[str]:
+    node = report.plan.nodes[0]
+    sections = [
+        [*host_lines(node.name, node.machine), *gpu_lines(node.machine)],
+        list(matrix_lines(node.machine)),
+        list(findings_lines(report.findings, full=True)) or [styled("No fault found.", "green")],
+        list(plan_lines(report.plan)) if planned else [styled("No plan works.", "red")],
+    ]
+    yield "\n\n".join("\n".join(section) for section in sections if section)

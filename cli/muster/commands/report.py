@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import click
+
+from muster import history
+from muster.errors import BadInput
+from muster.render.report import report_lines
+from muster.render.terminal import show, show_json
+from muster.report_file import check_destination, read_report, write_report
+from muster_proto.contract_json import to_json
+
+
+@click.command()
+@click.argument("job_or_file")
+@click.option("-o", "--output", type=Path, metavar="FILE", help="Write it as .json or .html.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+def report(job_or_file: str, output: Path | None, as_json: bool) -> None:
+    """Show the whole report of a job, or a saved one. `last` means the newest job."""
+    is_file = Path(job_or_file).is_file() or "." in job_or_file or "/" in job_or_file
+    found = read_report(Path(job_or_file)) if is_file else history.find(job_or_file).report()
+    if output:
+        check_destination(output)
+        try:
+            write_report(found, output)
+        except OSError as error:
+            raise BadInput(f"cannot write {output}: {error.strerror}") from error
+    if as_json:
+        show_json(to_json(found))
+    elif not output:
+        show(report_lines(found, full=True))

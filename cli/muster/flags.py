@@ -1,0 +1,69 @@
+"""The options' model as command-line flags, spelt in every way that torchrun accepts."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+import pydantic
+
+from muster.errors import BadInput
+from muster.options import JobOptions, TorchrunOptions, flag
+from muster_proto.yaml_file import explain
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
+_VARIABLES = {name: f"PET_{name.upper()}" for name in TorchrunOptions.model_fields}
+# torchrun takes any unique beginning of its options, such as --nproc.
+_ABBREVIATIONS = sorted(flag(name)[2:] for name in TorchrunOptions.model_fields)
+
+
+class JobCommand(click.Command):
+    """Everything after SCRIPT is the script's."""
+
+    allow_interspersed_args = False
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        known = {name.lstrip("-") for option in self.get_params(ctx) for name in option.opts}
+
+        def spell(name: str) -> str:
+            name = name.replace("_", "-")
+            longer = [option for option in _ABBREVIATIONS if option.startswith(name)]
+            return longer[0] if name not in known and len(longer) == 1 and len(name) > 1 else name
+
+        ctx.token_normalize_func = spell
+        return super().parse_args(ctx, args)
+
+
+def job_flags(command: F) -> F:
+    fields = JobOptions.model_fields
+    for name in sorted(fields, key=lambda name: name in _VARIABLES)[::-1]:
+        field = fields[name]
+        kind: dict[str, Any] = (
+            {"is_flag": True} if field.annotation is bool else {"metavar": field.title}
+        )
+        command = click.option(
+            flag(name),
+            *([_SHORT[name]] if name in _SHORT else []),
+            name,
+            multiple=name == "env",
+            help=field.description,
+            hidden=not field.description,
+            **kind,
+        )(command)
+    return command
+
+
+def options_from(flags: dict[str, Any]) -> JobOptions:
+    given = {name: value for name, value in flags.items() if value not in (None, False, ())}
+    inherited = {name: os.environ[v] for name, v in _VARIABLES.items() if os.environ.get(v)}
+    try:
+        return JobOptions.model_validate(inherited | given)
+    except pydantic.ValidationError as invalid:
+        error = invalid.errors()[0]
+        problem = explain(error, JobOptions)
+        if error["loc"]:
+            name = str(error["loc"][0])
+            problem = f"{flag(name) if name in given else _VARIABLES[name]}: {problem}"
+        raise BadInput(problem) from invalid

@@ -1,0 +1,100 @@
+"""Choosing the job's interpreter, and learning which torch it has without importing it."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from muster.errors import BadInput
+
+OLDEST_TORCH = (1, 10)  # the first with torchrun
+OLDEST_PYTHON = (3, 8)
+ANSWER_S = 120
+
+# Any Python can run this, so that even one that is too old can say so.
+_DESCRIBE = """
+import json, os, sys
+facts = {"python": list(sys.version_info[:2])}
+if sys.version_info >= (3, 8):
+    import importlib.util
+    sys.path[:] = [entry for entry in sys.path if entry]
+    spec = importlib.util.find_spec("torch")
+    if spec and spec.origin:
+        folder, names = os.path.dirname(spec.origin), {}
+        try:
+            exec(open(os.path.join(folder, "version.py")).read(), names)
+        except OSError:
+            import torch
+            names = {"__version__": torch.__version__}
+        nccl = sorted(n for n in os.listdir(folder + "/..") if n.startswith("nvidia_nccl"))
+        facts.update(torch=str(names["__version__"]), build=[folder, names.get("git_version"), nccl])
+print("\\n" + json.dumps(facts))
+"""
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    path: str
+    # Differs whenever torch or its NCCL does.
+    torch_build: str
+
+
+class _NoTorch(BadInput):
+    pass
+
+
+def choose(requested: str | None, env: Mapping[str, str]) -> Interpreter:
+    if requested:
+        folder = os.path.join(requested, "bin", "python")
+        path = shutil.which(folder if os.path.isdir(requested) else requested, path=env.get("PATH"))
+        if path is None:
+            raise BadInput(f"--python: there is no interpreter at {requested}")
+        return describe(os.path.abspath(path), env)
+    prefix = env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX")
+    if prefix and os.access(active := os.path.join(prefix, "bin", "python"), os.X_OK):
+        try:
+            return describe(active, env)
+        except _NoTorch:
+            pass
+    return describe(sys.executable, env)
+
+
+def describe(path: str, env: Mapping[str, str]) -> Interpreter:
+    try:
+        answer = subprocess.run(
+            [path, "-c", _DESCRIBE],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=ANSWER_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it does not answer"
+        raise BadInput(f"cannot run the interpreter {path}: {reason}") from error
+    try:
+        facts = json.loads(
+            next(n for n in answer.stdout.splitlines() if n.startswith(b'{"python"'))
+        )
+    except (StopIteration, ValueError):
+        said = answer.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise BadInput(f"{path} is not a working Python" + (f": {said}" if said else "")) from None
+    if tuple(facts["python"]) < OLDEST_PYTHON:
+        raise _NoTorch(
+            f"{path} is Python {_dotted(facts['python'])}, older than {_dotted(OLDEST_PYTHON)}"
+        )
+    if "torch" not in facts:
+        raise _NoTorch(f"{path} has no torch; install it there, or name another with --python")
+    if tuple(map(int, re.findall(r"\d+", facts["torch"])[:2])) < OLDEST_TORCH:
+        raise BadInput(
+            f"{path} has torch {facts['torch']}, which is too old: "
+            f"torchrun came with {_dotted(OLDEST_TORCH)}"
+        )
+    return Interpreter(path, json.dumps([facts["torch"], *facts["build"]]))
+
+
+def _dotted(version: Sequence[int]) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,136 @@
+"""From a job's options and its command to the spec that is submitted."""
+
+import math
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from muster import interpreter
+from muster.errors import BadInput
+from muster.options import PASSED_TO_TORCHRUN, JobOptions, parse_range
+from muster_proto import job_pb2, text
+from muster_proto.channels import users_environment
+from muster_proto.job_pb2 import GpuRequest, JobSpec
+
+
+def build_spec(options: JobOptions, command: Sequence[str], *, needs_torch: bool = True) -> JobSpec:
+    """Raises BadInput for whatever can be known to be wrong before anything starts."""
+    try:
+        workdir = os.getcwd()
+    except OSError as error:
+        raise BadInput("the current folder no longer exists") from error
+    env = users_environment() | options.env
+    launcher = _launcher(options)
+    if command:
+        command = [_check_script(command[0], launcher), *command[1:]]
+    spec = JobSpec(
+        name=text.printable(options.name or _default_name(command, launcher)),
+        command=map(os.fsencode, command),
+        workdir=os.fsencode(workdir),
+        launcher=launcher,
+        pass_local_rank=options.pass_local_rank,
+        torchrun_options=_torchrun_options(options),
+        preferred_port=_preferred_port(options),
+        gpus=_gpu_request(options),
+        ranks_per_node=_ranks(options),
+        rank_per_cpu=options.nproc_per_node in ("cpu", "auto"),
+        share_gpus=options.share_gpus,
+        wait_for_gpus=options.wait,
+        priority=options.priority,
+        skip_preflight=options.no_preflight,
+        max_restarts=options.max_restarts,
+        hang_timeout_s=options.hang_timeout,
+        busy_timeout_s=options.busy_timeout,
+        time_limit_s=None if options.time == math.inf else options.time,
+        shutdown_timeout_s=options.shutdown_timeout,
+        only_warn=options.on_hang == "warn",
+    )
+    if needs_torch:
+        chosen = interpreter.choose(options.python, env)
+        spec.python, spec.torch_build = chosen.path, chosen.torch_build
+        if launcher in (job_pb2.LAUNCHER_EXEC, job_pb2.LAUNCHER_PROGRAM):
+            # `python` in a wrapper must find the interpreter that preflight tested.
+            env["PATH"] = _path_with(chosen.path, env)
+            if command and not shutil.which(command[0], path=env["PATH"]):
+                raise BadInput(f"there is no program {command[0]}")
+    spec.environment.extend(os.fsencode(f"{name}={value}") for name, value in env.items())
+    return spec
+
+
+def _path_with(python: str, env: Mapping[str, str]) -> str:
+    path, folder = env.get("PATH", os.defpath), os.path.dirname(python)
+    return path if folder in path.split(os.pathsep) else os.pathsep.join([folder, path])
+
+
+def _launcher(options: JobOptions) -> job_pb2.Launcher.ValueType:
+    if options.exec:
+        return job_pb2.LAUNCHER_EXEC
+    if options.no_python and not options.run_path:
+        return job_pb2.LAUNCHER_PROGRAM
+    return job_pb2.LAUNCHER_MODULE if options.module else job_pb2.LAUNCHER_SCRIPT
+
+
+def _check_script(script: str, launcher: job_pb2.Launcher.ValueType) -> str:
+    if launcher == job_pb2.LAUNCHER_MODULE:
+        if not re.fullmatch(r"[\w.-]+", script) or script.endswith(".py"):
+            raise BadInput(f"-m takes a module's name, such as package.train, not {script}")
+    elif launcher == job_pb2.LAUNCHER_SCRIPT:
+        if not os.path.exists(script):
+            hint = "; to run a command, put --exec before it" if shutil.which(script) else ""
+            raise BadInput(f"there is no script {script}{hint}")
+        if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
+            raise BadInput(f"{script} is a folder, not a script")
+        if not os.access(script, os.R_OK):
+            raise BadInput(f"you may not read {script}")
+        return f"./{script}" if script.startswith("-") else script
+    elif os.path.isfile(script) and not shutil.which(script):
+        if not os.access(script, os.X_OK):
+            raise BadInput(
+                f"{script} is not executable; run chmod +x on it, or name its interpreter"
+            )
+        return f"./{script}"
+    return script
+
+
+def _default_name(command: Sequence[str], launcher: job_pb2.Launcher.ValueType) -> str:
+    if not command:
+        return "doctor"
+    if launcher == job_pb2.LAUNCHER_MODULE:
+        return command[0]
+    return Path(next((word for word in command if word.endswith(".py")), command[0])).stem
+
+
+def _torchrun_options(options: JobOptions) -> list[str]:
+    given = {name: getattr(options, name) for name in PASSED_TO_TORCHRUN}
+    return [
+        f"--{name}" if value is True else text.printable(f"--{name}={value}")
+        for name, value in given.items()
+        if value
+    ]
+
+
+def _preferred_port(options: JobOptions) -> int:
+    port = re.search(r":(\d{1,5})$", options.rdzv_endpoint or "")
+    return options.master_port or (int(port[1]) % 65536 if port else 0)
+
+
+def _gpu_request(options: JobOptions) -> GpuRequest:
+    ranks = options.nproc_per_node
+    if options.gpus == "all" or (options.gpus is None and ranks == "gpu"):
+        return GpuRequest(kind=GpuRequest.KIND_ALL)
+    if options.gpus is not None:
+        low, high = parse_range(options.gpus)
+        return GpuRequest(min=low, max=high)
+    if ranks == "cpu":
+        return GpuRequest()
+    count = int(ranks) if ranks and ranks.isdigit() else 0
+    return GpuRequest(kind=GpuRequest.KIND_DEFAULT, min=count or 1, max=count)
+
+
+def _ranks(options: JobOptions) -> int:
+    ranks = options.nproc_per_node
+    if ranks is None:
+        return 1 if options.gpus is None else 0
+    return int(ranks) if ranks.isdigit() else 0

@@ -1,0 +1,99 @@
+"""A coordinator and a worker inside this process, joined by gRPC on a private socket."""
+
+import asyncio
+import contextlib
+import shutil
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from muster import places
+from muster.errors import BadInput
+from muster_coordinator.cluster import Cluster
+from muster_coordinator.service import Coordinator
+from muster_proto import channels, service_pb2_grpc
+from muster_proto.job_pb2 import JobSpec, Report
+from muster_proto.service_pb2 import FollowRequest, SubmitRequest
+from muster_proto.yaml_file import FileError
+from muster_worker.attempt import Settings
+from muster_worker.hardware import Hardware
+from muster_worker.hardware.nvidia import Nvidia
+from muster_worker.worker import Worker
+
+if TYPE_CHECKING:
+    from muster_proto.service_pb2_grpc import JobsAsyncStub
+
+
+def hardware_for(machine_file: Path | None) -> Hardware:
+    if machine_file is None:
+        return Nvidia()
+    from muster_worker.hardware.simulated import Simulated
+
+    try:
+        return Simulated(machine_file)
+    except FileError as error:
+        raise BadInput(str(error)) from error
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    scratch = places.make_scratch()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class LocalCluster:
+    jobs: "JobsAsyncStub"
+    worker: Worker
+    socket_path: str
+    serving: "asyncio.Task[None]"
+
+    async def submit(self, spec: JobSpec) -> str:
+        return (await self.jobs.Submit(SubmitRequest(spec=spec))).job_id
+
+    async def follow(self, job_id: str, on_report: Callable[[Report], None]) -> Report:
+        """Returns the last report."""
+
+        async def read() -> Report:
+            async for response in self.jobs.Follow(FollowRequest(job_id=job_id)):
+                on_report(response.report)
+            return response.report
+
+        reading = asyncio.create_task(read())
+        try:
+            await asyncio.wait([reading, self.serving], return_when=asyncio.FIRST_COMPLETED)
+            if not reading.done():
+                self.serving.result()
+                raise RuntimeError("the worker stopped before the job ended")
+            return reading.result()
+        finally:
+            reading.cancel()
+
+
+@contextlib.asynccontextmanager
+async def local_cluster(
+    job_id: str, hardware: Hardware, scratch: Path, logs: Path
+) -> AsyncIterator[LocalCluster]:
+    """For one job. When the block ends, so has every process that was started for it."""
+    path = str(scratch / "socket")
+    coordinator = Coordinator(Cluster(lambda: job_id))
+    server = channels.private_server(path)
+    coordinator.serve_on(server)
+    await server.start()
+    name = socket.gethostname().partition(".")[0]
+    worker = Worker(Settings(name, hardware, scratch, places.cache_folder(), logs, attached=True))
+    async with channels.private_channel(path) as channel:
+        tasks = [asyncio.create_task(c) for c in (worker.serve(channel), coordinator.keep_time())]
+        try:
+            yield LocalCluster(service_pb2_grpc.JobsStub(channel), worker, path, tasks[0])  # type: ignore[arg-type]
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            # A moment for other commands that follow this job to get its last report.
+            await server.stop(grace=0.5)

@@ -1,0 +1,204 @@
+"""A job's options. This one model gives the flags, their checks and the job's spec."""
+
+import math
+import re
+import signal
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1}
+_AMOUNT = r"(\d+(?:\.\d+)?) ?(min|[dhms])"
+
+
+def parse_duration(value: object) -> float:
+    """Seconds; infinity for "off"."""
+    text = str(value).strip().lower()
+    if text in ("off", "inf"):
+        return math.inf
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    if re.fullmatch(f"(?:{_AMOUNT} ?)+", text):
+        return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_AMOUNT, text))
+    # As in Slurm: M:S, H:M:S, D-H, D-H:M and D-H:M:S.
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::[0-5]?\d){0,2})", text):
+        parts = [int(part) for part in match[2].split(":")]
+        scales = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+        return int(match[1] or 0) * 86400.0 + sum(
+            p * s for p, s in zip(parts, scales, strict=False)
+        )
+    raise ValueError(f"'{value}' is not a duration such as 90, 90s, 2h, 1:30:00, 1-12:00:00 or off")
+
+
+def _not_zero(seconds: float) -> float:
+    if seconds == 0:
+        raise ValueError("0 would end the job at once; use 'off' for no limit")
+    return seconds
+
+
+def parse_range(value: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", value)
+    if not match:
+        raise ValueError(f"'{value}' is not a count such as 2, or a range such as 2:4")
+    low, high = int(match[1]), int(match[2] or match[1])
+    if low > high or low == 0 < high:
+        raise ValueError(f"the range '{value}' must rise, from 1 or more")
+    return low, high
+
+
+def _check_gpus(value: str) -> str:
+    if re.fullmatch(r"\d+(, ?\d+)+", value):
+        raise ValueError(
+            f"this is a count, not a list. To choose GPUs, set CUDA_VISIBLE_DEVICES={value} "
+            f"and use --gpus {value.count(',') + 1}"
+        )
+    if value != "all":
+        parse_range(value)
+    return value
+
+
+def _check_nnodes(value: str) -> str:
+    if parse_range(value)[0] != 1:
+        raise ValueError("Muster runs a job on one node, so this must be 1")
+    return value
+
+
+def _matching(pattern: str, wanted: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"'{value}' is not {wanted}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _check_signals(value: str) -> str:
+    for name in value.split(","):
+        if name.strip() not in signal.Signals.__members__:
+            raise ValueError(f"'{name}' is not a signal such as SIGUSR1")
+    return value
+
+
+def _parse_env(value: object) -> object:
+    if isinstance(value, list | tuple):
+        if bad := [entry for entry in value if not re.match(r"[^=\0]+=", str(entry))]:
+            raise ValueError(f"'{bad[0]}' is not NAME=value")
+        return dict(str(entry).split("=", 1) for entry in value)
+    return value
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Limit = Annotated[Duration, AfterValidator(_not_zero)]
+Streams = Annotated[
+    str, _matching(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", "0 to 3, or a list such as 0:1,1:2")
+]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+def _option(help: str, metavar: str = "", default: object = None) -> Any:
+    return Field(default, description=help, title=metavar or None)
+
+
+class TorchrunOptions(BaseModel):
+    """torchrun's own, each of which a PET_* variable can set."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    nproc_per_node: (
+        Annotated[str, _matching(r"[1-9]\d{0,3}|auto|cpu|gpu", "1 or more, auto, cpu or gpu")]
+        | None
+    ) = _option("Ranks on each node. Default: one for each GPU.", "N")
+    max_restarts: Count = _option("Restarts after a hang or a crash.", "N", 0)
+    module: bool = _option("SCRIPT is a module, as for python -m.", default=False)
+    no_python: bool = _option("SCRIPT is a program, run as it is.", default=False)
+    shutdown_timeout: Duration | None = _option(
+        "From SIGTERM to SIGKILL. Default: 30 s, or 2 s after a hang or a crash.", "TIME"
+    )
+    master_port: Annotated[int, Field(ge=0, le=65535)] | None = _option(
+        "Used if it is free; by default Muster picks a port.", "PORT"
+    )
+
+    # torchrun gets these as they are.
+    role: str | None = None
+    log_dir: str | None = None
+    redirects: Streams | None = None
+    tee: Streams | None = None
+    local_ranks_filter: Annotated[str, _matching(r"(\d+(,\d+)*)?", "a list such as 0,1")] | None = (
+        None
+    )
+    rdzv_id: str | None = None
+    monitor_interval: Annotated[float, Field(gt=0)] | None = None
+    event_log_handler: str | None = None
+    duplicate_stdout_filters: str | None = None
+    duplicate_stderr_filters: str | None = None
+    logs_specs: str | None = None
+    numa_binding: Literal["node", "socket", "exclusive", "core-complex"] | None = None
+    virtual_local_rank: bool = False
+
+    # Muster arranges the rendezvous, the start and the signals itself.
+    nnodes: Annotated[str, AfterValidator(_check_nnodes)] = "1"
+    node_rank: Annotated[int, Field(ge=0, le=0)] = 0
+    standalone: bool = False
+    master_addr: str | None = None
+    local_addr: str | None = None
+    rdzv_backend: str | None = None
+    rdzv_endpoint: str | None = None
+    rdzv_conf: str | None = None
+    start_method: Literal["spawn", "fork", "forkserver"] | None = None
+    run_path: bool = False
+    signals_to_handle: Annotated[str, AfterValidator(_check_signals)] | None = None
+
+
+PASSED_TO_TORCHRUN = (
+    "role", "log_dir", "redirects", "tee", "local_ranks_filter", "rdzv_id", "monitor_interval",
+    "event_log_handler", "duplicate_stdout_filters", "duplicate_stderr_filters", "logs_specs",
+    "numa_binding", "virtual_local_rank",
+)  # fmt: skip
+
+
+class JobOptions(TorchrunOptions):
+    gpus: Annotated[str, AfterValidator(_check_gpus)] | None = _option(
+        "How many GPUs: N, MIN:MAX or all. 0 runs on the CPU.", "N"
+    )
+    share_gpus: bool = _option("Accept GPUs that others are using, unprobed.", default=False)
+    wait: bool = _option("Wait for busy GPUs to become free.", default=False)
+    exec: bool = _option("SCRIPT is a command that starts its own ranks.", default=False)
+    pass_local_rank: bool = _option("Add --local_rank=N to the script's arguments.", default=False)
+    hang_timeout: Limit | None = _option(
+        "Kill after waiting this long for an idle rank. Default: 120 s.", "TIME"
+    )
+    busy_timeout: Limit | None = _option(
+        "The same for a busy rank. Default: 30 min, or the group's timeout if longer.", "TIME"
+    )
+    on_hang: Literal["kill", "warn"] = _option("With warn, no hang is killed.", "kill|warn", "kill")
+    time: Limit | None = _option("Stop the job after it has run this long.", "TIME")
+    env: Annotated[dict[str, str], BeforeValidator(_parse_env)] = _option(
+        "Set a variable for the job. May be repeated.", "NAME=VALUE", {}
+    )
+    python: str | None = _option(
+        "The job's interpreter. Default: the active environment's if it has torch.", "PATH"
+    )
+    name: str | None = _option("Default: the script's name.", "NAME")
+    priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] = _option(
+        "Higher goes first in a queue.", "N", 0
+    )
+    no_preflight: bool = _option("Skip the probes and the rehearsal.", default=False)
+    no_audit: bool = False
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "JobOptions":
+        for first, second in (
+            ("module", "no_python"),
+            ("exec", "module"),
+            ("exec", "no_python"),
+            ("exec", "pass_local_rank"),
+        ):
+            if getattr(self, first) and getattr(self, second):
+                raise ValueError(f"{flag(first)} and {flag(second)} cannot be used together")
+        if self.gpus == "0" and self.nproc_per_node == "gpu":
+            raise ValueError("--nproc-per-node gpu needs GPUs, and --gpus 0 asks for none")
+        return self
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")

@@ -1,0 +1,61 @@
+"""Telling the user what is new in each report of a job that is under way."""
+
+import contextlib
+import shutil
+import sys
+
+import click
+
+from muster.render.findings import finding_lines
+from muster.render.machine import plan_lines
+from muster.render.terminal import say, styled, tell
+from muster_proto.job_pb2 import Report
+from muster_proto.text import printable
+
+
+class ActivityLine:
+    """One line that is rewritten on a terminal. Elsewhere each activity is said once."""
+
+    def __init__(self, *, every_pair: bool) -> None:
+        self._every_pair = every_pair
+        self._said: set[str] = set()
+        self._shown = ""
+
+    def show(self, activity: str) -> None:
+        if not sys.stderr.isatty():
+            wanted = self._every_pair or not activity.startswith(("probing GPUs", "checking that"))
+            # A holder's memory changes all the time, and is no news.
+            gist = activity.partition(" (")[0]
+            if activity and wanted and gist not in self._said:
+                self._said.add(gist)
+                say(activity)
+        elif activity != self._shown:
+            line = printable(f"muster: {activity}")[: shutil.get_terminal_size().columns - 1]
+            self._shown = activity
+            with contextlib.suppress(OSError):
+                click.echo(
+                    "\r\x1b[K" + (styled(line, dim=True) if activity else ""), nl=False, err=True
+                )
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._activity = ActivityLine(every_pair=False)
+        self._findings: set[tuple[int, int, str]] = set()
+        self._attempts = 0
+
+    def update(self, report: Report) -> None:
+        lines: list[str] = []
+        for found in report.findings:
+            if (key := (found.attempt, found.severity, found.summary)) not in self._findings:
+                self._findings.add(key)
+                lines += finding_lines(found)
+        for attempt in report.attempts[self._attempts :]:
+            if attempt.number > 1:
+                lines.append(styled(f"restarting: attempt {attempt.number}", bold=True))
+            lines += plan_lines(attempt)
+        self._attempts = len(report.attempts)
+        if lines:
+            self._activity.show("")
+            tell(lines)
+        self._activity.show(report.job.activity)

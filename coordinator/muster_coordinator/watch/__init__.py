@@ -1,0 +1,1 @@
+"""From observations of ranks to verdicts. Time is passed in."""

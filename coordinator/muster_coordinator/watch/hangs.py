@@ -1,0 +1,183 @@
+"""When to name a stall and when to kill it. A false kill costs more than a late one.
+
+| Evidence                                                  | Action                       |
+| Proof: a mismatch, a cycle, or a member that has exited   | kill at once                 |
+| Idle: nothing that could end the wait shows any activity  | kill at the hang timeout     |
+| Busy: something does                                      | kill at the busy timeout     |
+| Nobody waits; a debugger; a suspended job; stale samples  | never kill                   |
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from muster_coordinator import frames
+from muster_coordinator.findings import ERROR, NOTE, WARNING, finding
+from muster_coordinator.watch import verdicts
+from muster_coordinator.watch.stalls import Stall, find_stall
+from muster_coordinator.watch.waits import QUIET_S, has_gone, is_fresh, is_waiting
+from muster_proto import text, watch_pb2
+from muster_proto.finding_pb2 import Finding
+from muster_proto.job_pb2 import JobSpec
+from muster_proto.watch_pb2 import RankObservation
+
+HANG_TIMEOUT_S = 120.0
+BUSY_TIMEOUT_S = 1800.0
+NAME_AFTER_S = 10.0
+JOB_IDLE_S = 600.0
+# A longer gap between samples means that Muster did not run, and counts as no more than this.
+LONGEST_STEP_S = 1.0
+MAX_NOTES = 20
+
+
+@dataclass
+class Assessment:
+    notes: list[Finding] = field(default_factory=list)
+    # The reason to kill the attempt now.
+    verdict: Finding | None = None
+
+
+class Watch:
+    """One attempt's stopwatches. Losing them only delays a verdict, so they are not stored."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._hang_s = spec.hang_timeout_s if spec.HasField("hang_timeout_s") else HANG_TIMEOUT_S
+        self._busy_s = spec.busy_timeout_s if spec.HasField("busy_timeout_s") else None
+        self._only_warn = spec.only_warn
+        self._sample = 0
+        self._last: float | None = None
+        self._progress: dict[int, tuple[int, int]] = {}
+        self._frozen: dict[int, float] = {}
+        self._waited: dict[int, float] = {}
+        self._said: set[tuple[str, str]] = set()
+        # The longest recent stall, for when PyTorch's own timeout ends it first.
+        self.last_stall: Stall | None = None
+
+    def is_new(self, sample: int) -> bool:
+        """Whether this sample has not been seen yet. A repeated one must not count as time."""
+        new, self._sample = sample != self._sample, sample
+        return new
+
+    def observe(self, observations: Sequence[RankObservation], now: float) -> Assessment:
+        """Judge one fresh sample of every rank."""
+        step = 0.0 if self._last is None else min(max(now - self._last, 0.0), LONGEST_STEP_S)
+        self._last = now
+        ranks = {rank.rank: rank for rank in observations}
+        live = [rank for rank in observations if not has_gone(rank)]
+        if _is_paused(live):
+            self.pause()
+            return Assessment()
+        self._count(observations, step)
+        stall = find_stall(ranks, self._waited, self._frozen)
+        if stall is None:
+            return Assessment(self._idle_job(live))
+        if self.last_stall is None or len(live) == len(observations):
+            self.last_stall = self._longer(stall)
+        return self._assess(stall)
+
+    def pause(self) -> None:
+        """Start every stopwatch again, as after a time when nothing could be known."""
+        self._progress.clear()
+
+    def all_blocked_for(self, observations: Sequence[RankObservation]) -> float:
+        """For how long every remaining rank has waited in communication."""
+        live = [r.rank for r in observations if r.state != watch_pb2.PROCESS_STATE_EXITED]
+        return min((self._waited.get(number, 0.0) for number in live), default=0.0)
+
+    def _longer(self, stall: Stall) -> Stall:
+        """Ranks time out one by one, and what the last of them still see misleads."""
+        old = self.last_stall
+        fewer = old is not None and set(stall.waits) < set(old.waits) and stall.waited_s >= QUIET_S
+        return old if old and fewer else stall
+
+    def _count(self, observations: Sequence[RankObservation], step: float) -> None:
+        waited = {}
+        for rank in observations:
+            progress = rank.pid, rank.heartbeat.progress
+            moved = self._progress.get(rank.rank) != progress
+            self._progress[rank.rank] = progress
+            self._frozen[rank.rank] = 0.0 if moved else self._frozen[rank.rank] + step
+            if is_waiting(rank):
+                waited[rank.rank] = 0.0 if moved else self._waited.get(rank.rank, -step) + step
+        self._waited = waited
+
+    def _assess(self, stall: Stall) -> Assessment:
+        timeouts = [wait.timeout_s for waits in stall.waits.values() for wait in waits]
+        busy_s = max(BUSY_TIMEOUT_S, *timeouts) if self._busy_s is None else self._busy_s
+        busy = stall.idle_s < self._idle_after(stall)
+        over = stall.idle_s >= self._hang_s or (busy and stall.waited_s >= busy_s)
+        if stall.proven or over:
+            if not self._only_warn:
+                return Assessment(verdict=verdicts.verdict(stall, ERROR))
+            if self._first_time(stall, "over"):
+                return Assessment([verdicts.verdict(stall, WARNING)])
+        elif stall.idle_s >= NAME_AFTER_S:
+            if self._first_time(stall, "idle"):
+                limit = self._limit(self._hang_s, "idle", "--hang-timeout")
+                return Assessment([verdicts.slow_note(stall, limit)])
+        elif busy and stall.waited_s >= NAME_AFTER_S and self._first_time(stall, "busy"):
+            limit = self._limit(busy_s, "waiting", "--busy-timeout")
+            return Assessment([verdicts.slow_note(stall, limit)])
+        return Assessment()
+
+    def _idle_after(self, stall: Stall) -> float:
+        """A rank that has been quiet for this much of the wait no longer counts as busy."""
+        return min(NAME_AFTER_S, stall.waited_s / 2)
+
+    def _limit(self, seconds: float, state: str, option: str) -> str:
+        if self._only_warn or math.isinf(seconds):
+            return "the job is left running"
+        return f"the job is killed after {text.duration(seconds)} {state} ({option})"
+
+    def _first_time(self, stall: Stall, kind: str) -> bool:
+        """Once for each source line at which ranks wait."""
+        places = {frames.at(stall.ranks[number].heartbeat.stack) for number in stall.waits}
+        keys = {(kind, place) for place in places}
+        if keys <= self._said or sum(k[0] == kind for k in self._said) >= MAX_NOTES:
+            return False
+        self._said |= keys
+        return True
+
+    def _idle_job(self, live: list[RankObservation]) -> list[Finding]:
+        idle_s = min((min(r.idle_s, self._frozen[r.rank]) for r in live), default=0)
+        if idle_s < JOB_IDLE_S or ("job", "") in self._said:
+            return []
+        self._said.add(("job", ""))
+        summary = f"no rank has shown any activity for {text.duration(idle_s)}"
+        return [finding("job-idle", WARNING, summary, stacks=verdicts.stacks(live))]
+
+
+def _is_paused(live: list[RankObservation]) -> bool:
+    debugged = any(
+        rank.state == watch_pb2.PROCESS_STATE_TRACED
+        or (rank.heartbeat.interactive and (is_fresh(rank) or rank.idle_s >= QUIET_S))
+        for rank in live
+    )
+    return debugged or all(rank.state == watch_pb2.PROCESS_STATE_STOPPED for rank in live)
+
+
+def unwatched(observations: Sequence[RankObservation], *, ended: bool) -> list[Finding]:
+    """Ranks that use torch out of the sentinel's sight; at the end, those that never used it."""
+    hidden = [r.rank for r in observations if r.has_torch and not r.HasField("heartbeat")]
+    blind = [r for r in observations if r.heartbeat.joined and not r.heartbeat.recorder]
+    plain = [r.rank for r in observations if not r.has_torch and not r.heartbeat.torch]
+    findings = []
+    if hidden:
+        summary = f"{text.numbered('rank', hidden)} never checked in, so hangs there go unseen"
+        findings.append(finding("rank-unwatched", WARNING, summary, ranks=hidden))
+    if blind and ended:
+        findings.append(
+            finding(
+                "rank-unwatched",
+                NOTE,
+                f"torch {blind[0].heartbeat.torch} has no flight recorder for this backend, so "
+                "hangs are found from stacks at the hang timeout, and none is proven",
+                remedy="Use torch 2.5 or newer with NCCL, or 2.8 or newer with Gloo.",
+                ranks=[rank.rank for rank in blind],
+            )
+        )
+    if plain and ended:
+        summary = f"{text.numbered('rank', plain)} never imported torch, so had nothing to watch"
+        remedy = "Nothing, if that is intended."
+        findings.append(finding("rank-unwatched", NOTE, summary, remedy=remedy, ranks=plain))
+    return findings

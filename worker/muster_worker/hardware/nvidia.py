@@ -1,0 +1,80 @@
+"""This machine's real GPUs."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+
+from muster_proto import text
+from muster_proto.hardware_pb2 import Gpu, Machine
+from muster_worker.hardware import sysfs
+from muster_worker.hardware.holders import describe_process
+
+# Without persistence mode, the driver takes seconds to wake each GPU.
+INVENTORY_S = 60.0
+IMPATIENT_S = 3.0
+
+
+class Nvidia:
+    simulated = False
+    identity = "nvidia"
+    simulation: dict[str, Any] | None = None
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+
+    async def inventory(self, *, patient: bool = True) -> Machine:
+        limit_s = INVENTORY_S if patient else IMPATIENT_S
+        async with contextlib.aclosing(_read_nvml()) as lines:
+            try:
+                fields = await asyncio.wait_for(anext(lines), limit_s)
+            except asyncio.TimeoutError:
+                fields = {"driver_error": f"NVML did not answer in {text.duration(limit_s)}"}
+            except StopAsyncIteration:
+                fields = {"driver_error": "the process that reads NVML crashed"}
+        if fields.pop("no_library", False) and sysfs.has_unserved_gpu(self._root):
+            fields["driver_error"] = "there is an NVIDIA GPU, but no libnvidia-ml.so.1"
+        machine = json_format.ParseDict(fields, Machine())
+        for gpu in machine.gpus:
+            for holder in gpu.holders:
+                holder.MergeFrom(describe_process(holder.pid))
+        sysfs.describe_host(machine, self._root)
+        return machine
+
+    async def health(self, indices: Sequence[int]) -> AsyncGenerator[list[Gpu], None]:
+        async with contextlib.aclosing(_read_nvml(*map(str, indices))) as lines:
+            async for fields in lines:
+                yield list(
+                    json_format.ParseDict(fields, Machine(), ignore_unknown_fields=True).gpus
+                )
+
+
+async def _read_nvml(*arguments: str) -> AsyncGenerator[dict[str, Any], None]:
+    process = subprocess.Popen(
+        [sys.executable, "-m", "muster_worker.hardware.nvml", *arguments],
+        cwd="/",  # nothing in the user's folder may shadow a module
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    reader = asyncio.StreamReader(limit=16 << 20)
+    try:
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), process.stdout
+        )
+        with contextlib.closing(transport):
+            async for line in reader:
+                if line.startswith(b"{"):
+                    yield json.loads(line)
+    finally:
+        process.kill()
+        # A process that is blocked in the driver outlives SIGKILL, so nothing waits for it here.
+        threading.Thread(target=process.wait, daemon=True).start()

@@ -1,0 +1,67 @@
+"""A machine file's GPUs. This is their inventory; programs/simulated.py has the copies."""
+
+import asyncio
+import hashlib
+import os
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
+from typing import Any
+
+from muster_proto import hardware_pb2 as hw
+from muster_proto.links import ends, nominal_gbps, nominal_host_gbps
+from muster_worker.hardware.machine_file import GpuFault, read_machine_file
+
+
+class Simulated:
+    simulated = True
+
+    def __init__(self, path: Path) -> None:
+        """Raises FileError."""
+        self._file = read_machine_file(path)
+        # Runs that name the same file share its GPUs. An edit makes it another machine.
+        seed = f"{path.resolve()!r} {self._file.model_dump_json()}"
+        self.identity = hashlib.sha256(seed.encode()).hexdigest()[:24]
+        self._uuids = [
+            f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.identity} {index}')}"
+            for index in range(len(self._file.links))
+        ]
+        for fault in self._file.faults:
+            fault.when_exists = fault.when_exists and os.path.abspath(fault.when_exists)
+        self.simulation: dict[str, Any] | None = {
+            "uuids": self._uuids,
+            "faults": [fault.model_dump() for fault in self._file.faults],
+            "links": [
+                {
+                    "pair": ends(link),
+                    "path": link.path,
+                    "advertised": link.advertised,
+                    "direct_gbps": nominal_gbps(link),
+                    "host_gbps": nominal_host_gbps(link),
+                }
+                for link in self._file.pairs()
+            ],
+        }
+
+    async def inventory(self, *, patient: bool = True) -> hw.Machine:
+        machine = hw.Machine(simulated=True, driver="simulated", links=self._file.pairs())
+        machine.cpus = len(os.sched_getaffinity(0))
+        memory = int(self._file.memory_gib * 2**30)
+        for index, name in enumerate(self._uuids):
+            machine.gpus.add(index=index, uuid=name, model=self._file.model, memory_bytes=memory)
+        for fault in self._file.faults:
+            begun = not fault.when_exists or os.path.exists(fault.when_exists)
+            for index in fault.gpus if begun and isinstance(fault, GpuFault) else ():
+                gpu = machine.gpus[index]
+                if fault.kind == "gpu-busy":
+                    gpu.holders.add(command="a simulated process", memory_bytes=memory // 2)
+                elif fault.kind == "gpu-ecc":
+                    gpu.uncorrected_errors = 1
+                else:
+                    gpu.lost = "it has fallen off the bus"
+        return machine
+
+    async def health(self, indices: Sequence[int]) -> AsyncGenerator[list[hw.Gpu], None]:
+        while True:
+            yield [gpu for gpu in (await self.inventory()).gpus if gpu.index in indices]
+            await asyncio.sleep(0.1)

@@ -1,0 +1,78 @@
+"""The command and the variables that start a job's ranks."""
+
+import os
+from pathlib import Path
+
+from muster_proto import job_pb2
+from muster_proto.job_pb2 import JobSpec
+from muster_proto.node_pb2 import Assignment, Placement
+from muster_proto.specs import environment_of
+from muster_worker import sentinel
+from muster_worker.sentinel.muster_sentinel import FOLDER, OWNER
+from muster_worker.supervised import Event
+
+# Reading the recorder holds the GIL in proportion to its size.
+RECORDER_ENTRIES = "256"
+
+
+def placement_env(placement: Placement) -> dict[str, str]:
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, placement.gpus))}
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if placement.gpus else {}
+    return visible | order | dict(placement.env)
+
+
+def arguments(assignment: Assignment, port: int) -> list[str]:
+    """torchrun's arguments, or for --exec the user's whole command."""
+    spec = assignment.spec
+    script, *script_arguments = map(os.fsdecode, spec.command)
+    if spec.launcher == job_pb2.LAUNCHER_EXEC:
+        return [script, *script_arguments]
+    # Every torchrun knows the spellings with underscores.
+    options = [
+        "--nnodes=1",
+        f"--nproc_per_node={assignment.launch.ranks}",
+        "--rdzv_backend=static",
+        f"--rdzv_id={assignment.job_id}",
+        "--master_addr=127.0.0.1",
+        f"--master_port={port}",
+        "--max_restarts=0",  # Muster counts them, and plans each afresh
+        "--monitor_interval=0.02",
+        *spec.torchrun_options,
+        *{job_pb2.LAUNCHER_MODULE: ["--module"], job_pb2.LAUNCHER_PROGRAM: ["--no_python"]}.get(
+            spec.launcher, []
+        ),
+    ]
+    local_rank = ["--local_rank=${local_rank}"] if spec.pass_local_rank else []
+    return [*options, script, *local_rank, *script_arguments]
+
+
+def shown_command(spec: JobSpec, arguments: list[str]) -> list[str]:
+    if spec.launcher == job_pb2.LAUNCHER_EXEC:
+        return arguments
+    return [spec.python, "-m", "torch.distributed.run", *arguments]
+
+
+def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
+    spec, users = assignment.spec, environment_of(assignment.spec)
+    path = [str(Path(sentinel.__file__).parent), users.get("PYTHONPATH", "")]
+    env: dict[str, str | None] = {
+        **placement_env(assignment.launch.placement),
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        FOLDER: str(work),
+        OWNER: None,
+        "MUSTER_JOB_ID": assignment.job_id,
+    }
+    sizes = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+    size = next((users[name] for name in sizes if users.get(name, "0") != "0"), RECORDER_ENTRIES)
+    env.update(dict.fromkeys(sizes, size))
+    rank_env = {
+        "TORCHELASTIC_RESTART_COUNT": str(assignment.attempt_number - 1),
+        "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),
+    }
+    if spec.launcher == job_pb2.LAUNCHER_EXEC:
+        env.update(rank_env)
+    else:
+        # Muster has read them already, and torchrun would apply them a second time.
+        env.update(dict.fromkeys(name for name in users if name.startswith("PET_")))
+        rank_env.update({name: value for name, value in users.items() if name.startswith("PET_")})
+    return {"arguments": arguments(assignment, port), "env": env, "rank_env": rank_env}

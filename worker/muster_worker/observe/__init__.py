@@ -1,0 +1,1 @@
+"""Looking at running ranks, from their heartbeats and from /proc."""

@@ -1,0 +1,20 @@
+"""Becomes the user's own command, for --exec."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from .channel import Channel, take_order
+
+
+def main(channel: Channel) -> int:
+    command = take_order(channel)["arguments"]
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)  # Python ignores them, and exec would keep that
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127

@@ -1,0 +1,80 @@
+"""Runs torchrun, and tells the shim of each rank's start, output and exit.
+
+torchrun starts ranks through subprocess.Popen in every version, so that is where this looks in.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import subprocess
+import threading
+import time
+import warnings
+from typing import Any
+
+from .channel import Channel, take_order
+from .system import die_with_parent, open_stream
+
+
+class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before Python 3.9
+    channel: Channel
+    order: dict[str, Any]
+    running: set[int] = set()  # noqa: RUF012
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._is_rank = "TORCHELASTIC_RUN_ID" in (options.get("env") or ())
+        if not self._is_rank:
+            super().__init__(*args, **options)
+            return
+        options["env"].update(self.order["rank_env"])
+        # Streams that --tee or --redirects has not taken. Each rank has its own, so that its last
+        # words are known to be its own.
+        streams = {
+            number: open_stream(number in self.order["terminals"])
+            for number, name in ((1, "stdout"), (2, "stderr"))
+            if options.get(name) is None
+        }
+        for number, (_, writer) in streams.items():
+            options["stdout" if number == 1 else "stderr"] = writer
+        options["preexec_fn"] = die_with_parent
+        super().__init__(*args, **options)
+        rank = int(options["env"]["RANK"])
+        started = {"event": "started", "rank": rank, "pid": self.pid, "streams": list(streams)}
+        self.channel.send(started, [reader for reader, _ in streams.values()])
+        for ends in streams.values():
+            for fd in ends:
+                os.close(fd)
+        self.running.add(self.pid)
+        threading.Thread(target=self._report_exit, args=(rank,), daemon=True).start()
+
+    def _report_exit(self, rank: int) -> None:
+        code = self.wait()
+        self.channel.send({"event": "exited", "rank": rank, "code": code, "at": time.time()})
+        self.running.discard(self.pid)
+
+    def poll(self) -> int | None:
+        # The shim owns teardown. If torchrun saw a failure first, it would signal the other ranks
+        # too, and a script's checkpoint handler would run twice.
+        return None if self._is_rank and self.running else super().poll()
+
+
+def main(channel: Channel) -> int:
+    subprocess.Popen = _Rank  # type: ignore[misc]
+    gc.disable()  # the import makes no garbage, and collecting it costs a tenth of the time
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # each rank will give the same ones
+        from torch.distributed import run
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    gc.freeze()
+    gc.enable()
+    if "LOGLEVEL" not in os.environ:
+        logging.disable(logging.ERROR)  # Muster reports the failure, without torchrun's banner
+
+    _Rank.channel, _Rank.order = channel, take_order(channel)
+    try:
+        run.run(run.parse_args(_Rank.order["arguments"]))
+    except ChildFailedError:
+        return 1
+    return 0

@@ -1,0 +1,133 @@
+"""Copies a random pattern between GPUs and compares it on the CPU.
+
+The worker holds the deadlines and kills this process if one passes. After any error it exits,
+because a CUDA error can poison every later call.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .channel import Channel, begin_phase, take_order
+from .devices import Devices, devices_for
+
+# Each GPU holds one buffer of this size, and half as much again during a strided copy.
+BUFFER_BYTES = 16 << 20
+# Tried first, to learn how long the whole buffer may take.
+FIRST_BYTES = 256 << 10
+COPY_S = 5.0
+
+
+class _WrongBytes(Exception):
+    pass
+
+
+class _Probe:
+    def __init__(self, channel: Channel, devices: Devices) -> None:
+        self._channel, self._devices = channel, devices
+        self._pattern = torch.randint(1, 2**31 - 1, (BUFFER_BYTES // 4,), dtype=torch.int32)
+        self._poison = ~self._pattern
+        self._buffers: dict[int, torch.Tensor] = {}
+        self.phase = "context"
+
+    def open(self, gpu: int) -> None:
+        if gpu in self._buffers:
+            return
+        self._channel.send({"event": "opening", "gpu": gpu})
+        self._begin("context", None)
+        buffer = self._poison.to(self._devices.device(gpu), copy=True)
+        self._staging = self._devices.pinned(self._pattern)
+        # Loading the copy kernel can mean compiling it, which no copy's deadline should cover.
+        buffer[:1024:2].copy_(buffer[1024:2048:2])
+        self._devices.synchronize(gpu)
+        self._buffers[gpu] = buffer
+
+    def alone(self, gpu: int) -> dict[str, Any]:
+        self._begin("alone", COPY_S)
+        source, target = self._buffers[gpu].chunk(2)
+        self._checked_copy((gpu, gpu), source, target, None)
+        return {}
+
+    def pair(self, a: int, b: int, width_files: list[str]) -> dict[str, Any]:
+        if not self._devices.offers_p2p(a, b):
+            return {"advertised": False}
+        ways = ((a, b), (b, a))
+        host = [self._speed(way, "host") for way in ways]
+        widths = [_read_width(file) for file in width_files]  # before the link idles again
+        direct = [self._speed(way, "direct") for way in ways]
+        for source, target in ways:
+            # A strided copy runs a kernel on peer memory, as NCCL does.
+            self._begin("direct", COPY_S + 20 * FIRST_BYTES / (min(direct) * 1e9))
+            views = [self._buffers[gpu][: FIRST_BYTES // 4 : 2] for gpu in (source, target)]
+            self._checked_copy((source, target), views[0], views[1], None)
+        return {"advertised": True, "host_gbps": host, "direct_gbps": direct, "widths": widths}
+
+    def _speed(self, way: tuple[int, int], route: str) -> float:
+        def copy(size: int, allow_s: float) -> float:
+            self._begin(route, allow_s)
+            source, target = (self._buffers[gpu][: size // 4] for gpu in way)
+            through = self._staging[: size // 4] if route == "host" else None
+            return self._checked_copy(way, source, target, through)
+
+        first_s = copy(FIRST_BYTES, COPY_S)
+        expected_s = first_s * BUFFER_BYTES / FIRST_BYTES
+        if expected_s > 1:
+            return FIRST_BYTES / first_s / 1e9  # it crawls, and the whole would tell no more
+        return BUFFER_BYTES / copy(BUFFER_BYTES, COPY_S + 10 * expected_s) / 1e9
+
+    def _checked_copy(
+        self,
+        way: tuple[int, int],
+        source: torch.Tensor,
+        target: torch.Tensor,
+        through: torch.Tensor | None,
+    ) -> float:
+        expected = self._pattern[: len(source)]
+        source.copy_(expected)
+        target.copy_(self._poison[: len(source)])  # or an earlier copy could pass for this one
+        seconds = self._devices.copy(way, source, target, through)
+        arrived = target.cpu()
+        if not torch.equal(arrived, expected):
+            wrong = int((arrived != expected).sum())
+            raise _WrongBytes(f"{wrong} of {len(expected)} words arrived changed")
+        return seconds
+
+    def _begin(self, phase: str, allow_s: float | None) -> None:
+        self.phase = phase
+        begin_phase(self._channel, phase, allow_s)
+
+
+def _read_width(file: str) -> int | None:
+    try:
+        with open(file) as source:
+            return int(source.read())
+    except (OSError, ValueError):
+        return None
+
+
+def main(channel: Channel) -> int:
+    """Carry out the order's checks: each is one GPU alone, or a pair."""
+    order = take_order(channel)
+    torch.set_num_threads(1)
+    probe = _Probe(channel, devices_for(order))
+    for check in order["checks"]:
+        channel.send({"event": "began"})
+        try:
+            for gpu in check:
+                probe.open(gpu)
+            if len(check) == 1:
+                result = probe.alone(check[0])
+            else:
+                result = probe.pair(
+                    check[0], check[1], [order["gpus"][g]["width_file"] for g in check]
+                )
+        except _WrongBytes as wrong:
+            result = {"wrong": str(wrong), "phase": probe.phase}
+        except Exception as error:
+            message = str(error).strip().partition("\n")[0][:500] or type(error).__name__
+            channel.send({"event": "result", "error": message, "phase": probe.phase})
+            return 1
+        channel.send(dict(result, event="result"))
+    return 0

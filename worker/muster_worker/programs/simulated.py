@@ -1,0 +1,106 @@
+"""The lowest layer on a simulated machine: a single copy, and a gate on each collective.
+
+Its hangs really block and its corruption really changes bytes. Nothing above it sees the faults.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import time
+from typing import Any
+
+import torch
+
+from .devices import Devices
+
+# NCCL's levels with the paths that each admits, and its old numbers for them.
+_LEVELS = {"LOC": 0, "NVL": 1, "PIX": 2, "PXB": 3, "PHB": 5, "SYS": 6}
+_LEVELS.update({"0": 0, "1": 2, "2": 3, "3": 5, "4": 6})
+
+
+class SimulatedDevices(Devices):
+    backend = "gloo"
+
+    def __init__(self, simulation: dict[str, Any], gpus: list[dict[str, Any]]) -> None:
+        self._simulation = simulation
+        self._gpus = gpus
+
+    def device(self, gpu: int) -> torch.device:
+        return torch.device("cpu")
+
+    def select(self, gpu: int) -> None:
+        pass
+
+    def uuid(self, gpu: int) -> str | None:
+        name = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[gpu]
+        return str(self._simulation["uuids"][int(name)]) if name.isdigit() else name
+
+    def pinned(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(like)
+
+    def offers_p2p(self, a: int, b: int) -> bool:
+        return bool(self._link(a, b)["advertised"])
+
+    def synchronize(self, *gpus: int) -> None:
+        pass
+
+    def copy(
+        self,
+        gpus: tuple[int, int],
+        source: torch.Tensor,
+        target: torch.Tensor,
+        through: torch.Tensor | None = None,
+    ) -> float:
+        target.copy_(source)
+        size = source.numel() * source.element_size()
+        if gpus[0] == gpus[1]:
+            return size / 500e9
+        if through is not None:
+            return size / float(self._link(*gpus)["host_gbps"] * 1e9)
+        return self._carry(gpus, target, size)
+
+    def finish_collective(self, gpu: int, result: torch.Tensor) -> None:
+        size = result.numel() * result.element_size()
+        for fault in self._faults("collective-error", "collective-hang"):
+            cure = fault["cured_by"]
+            cured = cure and all(os.environ.get(name) == value for name, value in cure.items())
+            if not cured and len(self._gpus) >= fault["min_gpus"] and size >= fault["min_bytes"]:
+                if fault["kind"] == "collective-hang":
+                    print(fault["message"], flush=True)
+                    threading.Event().wait()
+                raise RuntimeError(fault["message"] or "NCCL error: unhandled system error")
+        disabled = os.environ.get("NCCL_P2P_DISABLE") == "1"
+        reach = 0 if disabled else _LEVELS.get(os.environ.get("NCCL_P2P_LEVEL", ""), _LEVELS["SYS"])
+        for pair in itertools.combinations(range(len(self._gpus)), 2):
+            if gpu in pair and self.offers_p2p(*pair) and self._link(*pair)["path"] <= reach:
+                self._carry(pair, result, size)
+
+    def _carry(self, gpus: tuple[int, int], data: torch.Tensor, size: int) -> float:
+        """What a direct transfer does to the data, and how long it takes."""
+        link = self._link(*gpus)
+        seconds = size / float(link["direct_gbps"] * 1e9)
+        for fault in self._faults("p2p-hang", "p2p-corrupt", "p2p-slow"):
+            if link["pair"] not in fault["pairs"]:
+                continue
+            if fault["kind"] == "p2p-corrupt":
+                data[len(data) // 2 :] = 0
+            elif fault["kind"] == "p2p-hang" or fault["ratio"] == 0:
+                threading.Event().wait()
+            else:
+                seconds = size / (fault["ratio"] * link["host_gbps"] * 1e9)
+                time.sleep(seconds)
+        return seconds
+
+    def _link(self, a: int, b: int) -> dict[str, Any]:
+        pair = sorted(self._gpus[gpu]["index"] for gpu in (a, b))
+        return dict(next(link for link in self._simulation["links"] if link["pair"] == pair))
+
+    def _faults(self, *kinds: str) -> list[dict[str, Any]]:
+        return [
+            fault
+            for fault in self._simulation["faults"]
+            if fault["kind"] in kinds
+            and (fault["when_exists"] is None or os.path.exists(fault["when_exists"]))
+        ]

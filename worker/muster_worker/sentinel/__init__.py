@@ -1,0 +1,1 @@
+"""The only folder that is added to a job's PYTHONPATH."""

@@ -1,0 +1,15 @@
+"""Reports from inside a rank.
+
+It runs in the job's interpreter, so it uses the standard library of Python 3.8 and whatever torch
+the script has already imported. It adds no collective, draws no random number, never blocks the
+rank and never raises into it.
+"""
+
+# The folder for heartbeats and stack dumps.
+FOLDER = "MUSTER_RANKS"
+# "pid:identity" of the process that took this environment's rank, which its children then leave.
+OWNER = "MUSTER_RANK_OWNER"
+# SIGRTMIN + 7 makes a process write its stacks. Scripts and libraries leave it alone.
+DUMP_SIGNAL = 41
+# While this file is in the folder, heartbeats carry the stack even if the rank makes progress.
+WANT_STACKS = "want-stacks"

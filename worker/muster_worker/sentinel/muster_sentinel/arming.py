@@ -1,0 +1,140 @@
+"""Deciding which processes are ranks.
+
+Every Python process of the job is armed, and most stay dormant: loader workers, compilers and
+helpers. A process wakes if a launcher gave it a rank of its own, or when it joins a process group.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import functools
+import importlib
+import os
+import sys
+
+from . import DUMP_SIGNAL, FOLDER, OWNER
+
+TYPE_CHECKING = False  # importing typing would slow every process's start
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any, Callable
+
+    from .heartbeat import Sentinel
+
+_sentinel: Sentinel | None = None
+
+
+def arm() -> None:
+    if FOLDER not in os.environ:
+        return
+    os.register_at_fork(after_in_child=_forget)
+    sys.meta_path.insert(
+        0,
+        _AfterImport(
+            {
+                "torch.distributed.distributed_c10d": _hook_c10d,
+                "torch.multiprocessing.spawn": _hook_spawn,
+            }
+        ),
+    )
+    owner, _, identity = os.environ.get(OWNER, "").partition(":")
+    rank = os.environ.get("RANK", "")
+    if rank.isdigit() and (identity != _identity() or owner == str(os.getpid())):
+        _wake(int(rank))
+    elif owner.isdigit():
+        # A stuck loader worker's stack is part of its rank's verdict.
+        dumps = os.open(f"{os.environ[FOLDER]}/{owner}.stacks", os.O_WRONLY | os.O_APPEND)
+        faulthandler.register(DUMP_SIGNAL, dumps)
+
+
+def _identity() -> str:
+    return ",".join(os.environ.get(name, "") for name in ("RANK", "TORCHELASTIC_ERROR_FILE"))
+
+
+def _forget() -> None:
+    global _sentinel
+    _sentinel = None
+
+
+def _wake(rank: int) -> Sentinel:
+    global _sentinel
+    if _sentinel is None:
+        heartbeat = importlib.import_module(".heartbeat", __package__)
+        _sentinel = heartbeat.Sentinel(os.environ[FOLDER], rank)
+        os.environ[OWNER] = f"{os.getpid()}:{_identity()}"
+    return _sentinel
+
+
+def _safely(action: Callable[[], object]) -> None:
+    try:  # noqa: SIM105
+        action()
+    except Exception:
+        pass
+
+
+def _hook_c10d(c10d: Any) -> None:
+    init, destroy = c10d.init_process_group, c10d.destroy_process_group
+
+    @functools.wraps(init)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        _safely(lambda: _wake(-1).joining(args, kwargs))
+        result = init(*args, **kwargs)
+        _safely(lambda: _wake(-1).joined(c10d.get_rank(), c10d.get_world_size()))
+        return result
+
+    @functools.wraps(destroy)
+    def destroy_process_group(group: Any = None) -> Any:
+        if group is None or group is c10d.GroupMember.WORLD:
+            caller = sys._getframe(1)
+            _safely(lambda: _sentinel.leaving(caller) if _sentinel else None)
+        return destroy(group)
+
+    c10d.init_process_group, c10d.destroy_process_group = init_process_group, destroy_process_group
+
+
+def _hook_spawn(spawn: Any) -> None:
+    """mp.spawn catches its children's exceptions, which would otherwise go unseen."""
+    wrap = spawn._wrap
+
+    @functools.wraps(wrap)
+    def _wrap(function: Any, index: int, *rest: Any) -> Any:
+        def run(*args: Any) -> None:
+            _safely(lambda: _wake(index))
+            try:
+                function(*args)
+            except Exception as error:
+                _safely(functools.partial(_finish, error))
+                raise
+            _safely(functools.partial(_finish, None))
+
+        return wrap(run, index, *rest)
+
+    spawn._wrap = _wrap
+
+
+def _finish(error: BaseException | None) -> None:
+    if _sentinel:
+        _sentinel.finish(error)
+
+
+class _AfterImport:
+    """An import hook that lets the usual finders do the work, and then edits the module."""
+
+    def __init__(self, hooks: dict[str, Callable[[ModuleType], None]]) -> None:
+        self._hooks = hooks
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._hooks:
+            return None
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        spec: Any = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # some loaders serve many modules
+                    _safely(lambda: self._hooks[name](module))
+
+            spec.loader.exec_module = exec_module
+        return spec

@@ -1,0 +1,162 @@
+"""The thread that writes a rank's heartbeats. The fields are those of Heartbeat in watch.proto."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from types import FrameType
+from typing import Any
+
+from . import DUMP_SIGNAL, WANT_STACKS, main_thread, record
+from .recorder import Recorder
+
+TICK_S = 0.25
+# Reading entries holds the GIL for a few milliseconds, so ordinary long steps are spared it.
+TICKS_BEFORE_DUMP = 3
+
+
+class Sentinel:
+    def __init__(self, folder: str, rank: int) -> None:
+        self._pid = os.getpid()
+        self._want_stacks = os.path.join(folder, WANT_STACKS)
+        stem = os.path.join(folder, str(self._pid))
+        self._fd = os.open(stem + record.SUFFIX, os.O_WRONLY | os.O_CREAT, 0o600)
+        dumps = os.open(stem + record.DUMP_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(DUMP_SIGNAL, dumps)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(dumps)
+
+        self._lasting: dict[str, Any] = {"rank": rank, "progress": 0}
+        self._latest: dict[str, Any] = {}
+        self._beat = 0
+        self._recorder = Recorder()
+        self._position: object = None
+        self._frozen_ticks = 0
+        self._main_ident = threading.main_thread().ident
+        self._over = False
+        self._ticking = threading.Lock()
+        self._write()
+        atexit.register(self._at_exit)
+        # Not a threading.Thread, which scripts that join all threads would find.
+        _thread.start_new_thread(self._run, ())
+
+    def joining(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = dict(
+            zip(("backend", "init_method", "timeout", "world_size", "rank"), args), **kwargs
+        )
+        for field, variable in (("rank", "RANK"), ("world_size", "WORLD_SIZE")):
+            value = given.get(field, -1)
+            if not isinstance(value, int) or value < 0:
+                value = int(os.environ.get(variable, self._lasting.get(field, 0)))
+            self._lasting[field] = value
+        self._change(joining=True, joined=False, left=False)
+
+    def joined(self, rank: int, world_size: int) -> None:
+        self._change(joined=True, rank=rank, world_size=world_size)
+
+    def leaving(self, caller: FrameType) -> None:
+        self._change(left=True, left_at=main_thread.describe(main_thread.walk(caller)))
+
+    def finish(self, error: BaseException | None) -> None:
+        """The script's own code has ended."""
+        if error is not None and "failure" not in self._lasting:
+            self._lasting["failure"] = _describe_failure(error)
+        self._lasting.setdefault("finished_at", time.time())
+        self._write()
+
+    def _change(self, **fields: Any) -> None:
+        self._lasting.update(fields, progress=self._lasting["progress"] + 1)
+        self._latest = {}
+        self._write()
+
+    def _write(self) -> None:
+        self._beat += 1
+        torch = sys.modules.get("torch")
+        self._lasting["torch"] = torch and str(vars(torch).get("__version__", "importing"))
+        record.write(self._fd, self._beat, {**self._lasting, **self._latest})
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        # A thread that is inside torch when the interpreter shuts down aborts the process.
+        self._over = True
+        self._ticking.acquire(timeout=1)
+        with contextlib.suppress(Exception):
+            self.finish(_uncaught())
+
+    def _run(self) -> None:
+        # Signals must interrupt the script's thread, as they would without this one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        self._lasting["sentinel_thread"] = _thread.get_native_id()
+        while True:
+            time.sleep(TICK_S)
+            with self._ticking, contextlib.suppress(Exception):
+                if self._over:
+                    return
+                self._tick()
+
+    def _tick(self) -> None:
+        in_group = self._lasting.get("joined") and not self._lasting.get("left")
+        if in_group and self._recorder.poll():
+            self._lasting.update(self._recorder.abilities(), progress=self._lasting["progress"] + 1)
+            self._frozen_ticks, self._position = 0, None
+            if not os.path.exists(self._want_stacks):
+                self._latest = {}
+                self._write()
+                return
+        self._frozen_ticks += 1
+
+        frames = main_thread.walk(sys._current_frames().get(self._main_ident or 0))
+        position = [(frame.f_code, frame.f_lasti) for frame in frames]
+        still, self._position = position == self._position, position
+        fields = main_thread.observe(frames, still, self._lasting)
+        del frames  # they keep the script's tensors alive
+
+        if in_group:
+            # Until the entries are in, a wait would be taken for one that the recorder misses.
+            calling = "call" in fields
+            if self._recorder.needs_dump(calling):
+                if self._frozen_ticks < TICKS_BEFORE_DUMP:
+                    fields["still"] = False
+                else:
+                    self._latest = dict(fields, dumping=self._recorder.nccl, still=False)
+                    self._write()
+                    self._recorder.dump(calling)
+            fields.update(self._recorder.observe(calling))
+        self._latest = fields
+        error = None if fields.get("interactive") else _uncaught()
+        if error is not None:
+            self.finish(error)
+        self._write()
+
+
+def _uncaught() -> BaseException | None:
+    """The exception that ended the script. Test runners and prompts set these variables too."""
+    trace = getattr(sys, "last_traceback", None)
+    if trace is None or trace.tb_frame.f_globals.get("__name__") not in ("__main__", "runpy"):
+        return None
+    return getattr(sys, "last_value", None) if trace.tb_frame.f_back is None else None
+
+
+def _describe_failure(error: BaseException) -> dict[str, Any]:
+    lines = traceback.format_exception(type(error), error, error.__traceback__)
+    places = list(traceback.walk_tb(error.__traceback__))[-main_thread.MAX_FRAMES :]
+    only = traceback.format_exception_only(type(error), error)
+    # A syntax error begins with the place and ends with the message.
+    message = only[-1] if isinstance(error, SyntaxError) else "".join(only)
+    frames = [main_thread.frame_fields(frame, line) for frame, line in places]
+    if isinstance(error, SyntaxError) and error.filename:
+        frames.append({"file": main_thread.clean(error.filename), "line": error.lineno or 0})
+    return {
+        "message": main_thread.clean(message.strip()[:4000]),
+        "traceback": main_thread.clean("".join(lines).rstrip()[-12000:]),
+        "frames": frames,
+    }

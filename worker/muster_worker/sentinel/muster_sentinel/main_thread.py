@@ -1,0 +1,216 @@
+"""What the main thread's stack says that it is doing."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import sys
+import threading
+from types import CodeType, FrameType
+from typing import Any
+
+from .recorder import c10d, members
+
+MAX_FRAMES = 80
+
+_HERE = os.path.dirname(__file__)
+_STDLIB = os.path.dirname(os.__file__)
+
+_COLLECTIVES = (
+    "init_process_group", "new_group", "send", "recv", "barrier", "monitored_barrier",
+    "all_gather", "_all_gather", "all_reduce", "all_to_all", "batch_isend_irecv", "broadcast",
+    "gather", "irecv", "isend", "reduce", "_reduce_scatter", "scatter", "split_group",
+)  # fmt: skip
+_DDP_COLLECTIVES = {
+    "_verify_param_shape_across_processes",
+    "_sync_params_and_buffers",
+    "_distributed_broadcast_coalesced",
+}
+# Native calls in which the host blocks on an earlier collective.
+_BLOCKING = {
+    "wait", "wait_tensor", "_rebuild_buckets", "synchronize", "_cuda_synchronize",
+    "item", "cpu", "tolist", "numpy", "to", "float", "int", "bool",
+}  # fmt: skip
+_NETWORK_CALLS = {"recv", "recv_into", "recvfrom", "sendall", "sendfile", "connect", "accept"}
+_NETWORK_FILES = (
+    "/socket.py",
+    "/ssl.py",
+    "/http/client.py",
+    "/asyncio/base_events.py",
+    "/grpc/_channel.py",
+)
+_DEBUGGERS = (
+    "/bdb.py",
+    "/pdb.py",
+    "/pydevd.py",
+    "/debugpy/server/api.py",
+    "/IPython/terminal/embed.py",
+)
+_PROMPTS = {"input", "getpass", "unix_getpass", "interact", "_distributed_breakpoint", "breakpoint"}
+_CHILD_FILES = (
+    "/utils/data/dataloader.py",
+    "/subprocess.py",
+    "/concurrent/futures/_base.py",
+    "/joblib/parallel.py",
+)
+_POOL_FILES = ("/concurrent/futures/thread.py", "/multiprocessing/pool.py")
+
+
+def walk(frame: FrameType | None) -> list[FrameType]:
+    """Outermost first, without the sentinel's own wrappers."""
+    frames: list[FrameType] = []
+    while frame is not None and len(frames) < 4 * MAX_FRAMES:
+        if not frame.f_code.co_filename.startswith(_HERE):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def clean(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def frame_fields(frame: FrameType, line: int | None) -> dict[str, Any]:
+    code = frame.f_code
+    return {"file": clean(code.co_filename[-400:]), "line": line or 0, "function": code.co_name}
+
+
+def describe(frames: list[FrameType]) -> list[dict[str, Any]]:
+    # The user's own code is at the outer end, and the stuck call at the inner one.
+    half = MAX_FRAMES // 2
+    shown = frames if len(frames) <= MAX_FRAMES else frames[:half] + frames[-half:]
+    return [frame_fields(frame, frame.f_lineno) for frame in shown]
+
+
+def observe(frames: list[FrameType], still: bool, rank: dict[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {"stack": describe(frames), "still": still}
+    if not frames:
+        return fields
+    files = [frame.f_code.co_filename for frame in frames]
+    owner, callee = native_call(frames[-1].f_code, frames[-1].f_lasti) if still else ("", "")
+    fields.update(
+        sleeping=callee == "sleep",
+        interactive=_is_interactive(frames, owner, callee),
+        in_network_call=(callee in _NETWORK_CALLS and "/torch/" not in files[-1])
+        or any(file.endswith(_NETWORK_FILES) for file in files[-3:]),
+        awaits_children=owner == "os"
+        or any(file.endswith(_CHILD_FILES) or "/multiprocessing/" in file for file in files[-8:]),
+        awaited_threads=_awaited_threads(frames) if still else [],
+    )
+    call = _call(frames, owner, callee, rank) if rank.get("joining") else None
+    if call:
+        fields["call"] = call
+    return fields
+
+
+def _is_interactive(frames: list[FrameType], owner: str, callee: str) -> bool:
+    if callee in _PROMPTS or owner == "stdin":
+        return True
+    # A debugger that started the script has frames outside it too, and those mean nothing.
+    return any(
+        frame.f_code.co_name in _PROMPTS
+        or (
+            frame.f_code.co_filename.endswith(_DEBUGGERS)
+            and frame.f_code.co_name not in ("run", "main", "_exec", "<module>")
+        )
+        for frame in frames
+    )
+
+
+def _call(
+    frames: list[FrameType], owner: str, callee: str, rank: dict[str, Any]
+) -> dict[str, Any] | None:
+    inner = frames[-1].f_code
+    if "/torch/distributed/" in inner.co_filename:
+        for frame in frames:
+            code = frame.f_code
+            if code.co_filename.endswith("distributed_c10d.py") and code.co_name.startswith(
+                _COLLECTIVES
+            ):
+                return _collective_call(frame, rank)
+    if inner.co_name in _DDP_COLLECTIVES:
+        return {"name": "broadcast", "communicates": True}
+    if "/torch/autograd/" in inner.co_filename and "backward" in inner.co_name:
+        # With no recorder, a backward pass that stands still is the only sign of DDP's wait.
+        blind = not rank.get("recorder") and rank.get("world_size", 0) > 1
+        return {"name": "backward", "communicates": blind}
+    in_stdlib = inner.co_filename.startswith(_STDLIB) and "-packages/" not in inner.co_filename
+    if callee in _BLOCKING and owner != "os" and not in_stdlib:
+        # Gloo records nothing of the isend or irecv that a wait() may be for.
+        return {"name": callee, "communicates": callee == "wait" and not rank.get("left")}
+    return None
+
+
+def _collective_call(frame: FrameType, rank: dict[str, Any]) -> dict[str, Any]:
+    name, arguments = frame.f_code.co_name, dict(frame.f_locals)
+    name = {"send_object_list": "send", "recv_object_list": "recv"}.get(name, name)
+    group = arguments.get("group") or c10d().GroupMember.WORLD
+    timeout = arguments.get("timeout")
+    if name == "init_process_group":
+        peers = list(range(rank.get("world_size", 0)))
+    elif name == "new_group":
+        peers = [r for r in arguments.get("ranks") or () if isinstance(r, int)]
+    else:
+        peers = members(group)
+        timeout = timeout or _timeout_of(group)
+    if name in ("send", "recv"):
+        side = "dst" if name == "send" else "src"
+        if isinstance(arguments.get(side), int):
+            peers = [arguments[side]]
+        elif isinstance(arguments.get(f"group_{side}"), int):
+            places = c10d()._pg_group_ranks.get(group, {})
+            peers = [r for r, place in places.items() if place == arguments[f"group_{side}"]]
+    seconds = timeout.total_seconds() if timeout and hasattr(timeout, "total_seconds") else 0
+    return {"name": name, "communicates": True, "peers": peers, "timeout_s": seconds}
+
+
+def _timeout_of(group: Any) -> Any:
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
+def _awaited_threads(frames: list[FrameType]) -> list[int]:
+    """The thread being joined, or the pool threads behind a future."""
+    for frame in frames[-6:]:
+        code = frame.f_code
+        if code.co_name == "join" and code.co_filename.endswith("/threading.py"):
+            return [frame.f_locals["self"].native_id]
+        if code.co_filename.endswith(("/concurrent/futures/_base.py", "/multiprocessing/pool.py")):
+            stacks = sys._current_frames()
+            return [
+                thread.native_id
+                for thread in threading.enumerate()
+                if thread.native_id
+                and any(
+                    f.f_code.co_filename.endswith(_POOL_FILES)
+                    for f in walk(stacks.get(thread.ident or 0))
+                )
+            ][:64]
+    return []
+
+
+@functools.lru_cache(maxsize=16)
+def native_call(code: CodeType, offset: int) -> tuple[str, str]:
+    """The last two names of what the instruction at `offset` calls, such as ("time", "sleep").
+
+    Native functions have no frame, so only the caller's bytecode tells work.wait() from
+    time.sleep(). Walking back over the arguments leads to the instruction that loaded the callee.
+    """
+    before = [i for i in dis.get_instructions(code) if i.offset <= offset]
+    if not before or "CALL" not in before[-1].opname or before[-1].opname.endswith("_EX"):
+        return "", ""
+    call = before.pop()
+    missing = (call.arg or 0) + call.opname.endswith("_KW")
+    while before and before[-1].opname in ("PRECALL", "KW_NAMES", "EXTENDED_ARG"):
+        before.pop()
+    while before and missing > 0:
+        instruction = before.pop()
+        missing -= dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+    loads = [i for i in before[-5:] if i.opname not in ("PUSH_NULL", "EXTENDED_ARG")][-2:]
+    names = [i.argval if isinstance(i.argval, str) else "" for i in loads]
+    if len(names) < 2 or loads[1].opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+        return "", names[-1] if names else ""
+    return names[0], names[1]

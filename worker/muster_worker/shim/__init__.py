@@ -1,0 +1,13 @@
+"""The small process that parents one program and everything that it starts.
+
+It relays and keeps their output, records what happens to them, and owns their teardown. It uses
+only the standard library, and talks to the worker through a socket and the files of one folder.
+"""
+
+# In the shim's folder.
+EVENTS = "events"  # lines of JSON, in space reserved beforehand so that a full disk loses none
+CONTROL = "control"  # a pipe, for lines of JSON from the worker
+WORK = "work"  # the job's own to write in
+
+# Marks every process of an attempt, for the day when its shim is killed.
+MARK = "MUSTER_ATTEMPT"

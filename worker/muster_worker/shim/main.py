@@ -1,0 +1,211 @@
+"""The shim's loop.
+
+The worker's first message says what to start, and its second is the program's order, with the
+GPU claims that the shim then holds too. The socket is also a lifeline: when it closes, the job
+ends.
+"""
+
+import contextlib
+import json
+import os
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from muster_worker.programs import system
+from muster_worker.programs.channel import Channel
+from muster_worker.sentinel.muster_sentinel import record
+from muster_worker.shim import CONTROL, EVENTS, WORK, cgroup, logfile, processes
+from muster_worker.shim.output import Relay
+from muster_worker.shim.teardown import Teardown, descendants, rank_processes
+
+RESERVED_BYTES = 128 << 10
+MAX_EVENT_BYTES = 16 << 20
+# After one rank fails, the others get a moment to fail in their own words.
+AFTER_FAILURE_S = 0.3
+ORPHAN_GRACE_S = 2.0
+
+
+class Shim:
+    def __init__(self, worker: Channel, start: dict[str, Any]) -> None:
+        self._worker, self._start = worker, start
+        self._folder = Path(start["folder"])
+        self._events = os.open(self._folder / EVENTS, os.O_WRONLY | os.O_CREAT, 0o600)
+        with contextlib.suppress(OSError):
+            os.posix_fallocate(self._events, 0, RESERVED_BYTES)
+        self._events_size = 0
+        self._control = os.open(self._folder / CONTROL, os.O_RDWR | os.O_NONBLOCK)
+        self._relay = Relay(logfile.Writer(start["logs"], start["attempt"]), start["echo"])
+        self._selector = selectors.DefaultSelector()
+        self._cgroup = cgroup.create(f"muster-{os.getpid()}")
+        self._leaders: list[int] = []
+        self._ordered = self._abandoned = False
+        self._code: int | None = None
+        self._failed_at: float | None = None
+        self._teardown: Teardown | None = None
+
+    def run(self) -> None:
+        self._handle_signals()
+        system.adopt_orphans()
+        try:
+            self._spawn()
+        except (OSError, subprocess.SubprocessError) as error:
+            self._record(
+                {"event": "ended", "error": f"cannot start {self._start['python']}: {error}"}
+            )
+            return
+        self._selector.register(self._worker.socket, selectors.EVENT_READ, self._hear_worker)
+        self._selector.register(self._program.socket, selectors.EVENT_READ, self._hear_program)
+        self._selector.register(self._control, selectors.EVENT_READ, self._hear_control)
+        self._take_order()
+        while not (self._teardown and self._teardown.advance(time.monotonic())):
+            self._step(0.02 if self._teardown or self._failed_at else 1.0)
+        self._step(0)
+        while not self._relay.finish(0.1) and not self._abandoned:
+            self._step(0)
+        if self._cgroup:
+            cgroup.remove(self._cgroup)
+        tails, survivors = self._relay.tails(), self._teardown.survivors
+        self._record({"event": "ended", "code": self._code, "tails": tails, "survivors": survivors})
+        if self._abandoned:
+            shutil.rmtree(self._start["scratch"], ignore_errors=True)
+
+    def _handle_signals(self) -> None:
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self._selector.register(reader, selectors.EVENT_READ, lambda: os.read(reader, 512))
+        # The worker decides what these mean. Handlers, unlike SIG_IGN, are not inherited.
+        for name in ("CHLD", "INT", "TERM", "HUP", "QUIT", "USR1", "USR2"):
+            signal.signal(getattr(signal, f"SIG{name}"), lambda *_: None)
+
+    def _spawn(self) -> None:
+        ours, theirs = socket.socketpair()
+        streams = {n: system.open_stream(n in self._relay.terminals()) for n in (1, 2)}
+        starter = Path(system.__file__).with_name("start.py")
+        group = self._cgroup
+        self._process = subprocess.Popen(
+            [self._start["python"], "-u", starter, self._start["program"], str(theirs.fileno())],
+            cwd=self._start["workdir"],
+            env=self._start["env"],
+            stdout=streams[1][1],
+            stderr=streams[2][1],
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+            preexec_fn=(lambda: cgroup.join(group)) if group else None,
+        )
+        theirs.close()
+        self._program = Channel(ours)
+        for number, (reader, writer) in streams.items():
+            os.close(writer)
+            self._relay.add(reader, -1, number)
+        self._relay.start()
+
+    def _step(self, timeout_s: float) -> None:
+        for key, _ in self._selector.select(timeout_s):
+            key.data()
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._process.pid:
+                    self._code = os.waitstatus_to_exitcode(child[1])
+        overdue = self._failed_at and time.monotonic() >= self._failed_at + AFTER_FAILURE_S
+        if not self._teardown and (self._code is not None or overdue):
+            self._stop(signal.SIGTERM, self._start["grace_s"])
+        self._relay.resize()
+
+    def _hear_worker(self) -> None:
+        if self._worker.read():
+            self._take_order()
+            return
+        self._selector.unregister(self._worker.socket)
+        self._abandoned = True
+        self._stop(signal.SIGTERM, ORPHAN_GRACE_S)
+
+    def _take_order(self) -> None:
+        if (order := self._worker.take()) is None:
+            return
+        self._ordered = True
+        order["terminals"] = self._relay.terminals()
+
+        def pass_on() -> None:
+            with contextlib.suppress(OSError):
+                self._program.send(order)
+
+        # A long order blocks until the program has imported torch and reads it.
+        threading.Thread(target=pass_on, daemon=True).start()
+
+    def _hear_program(self) -> None:
+        alive = self._program.read()
+        try:
+            while (event := self._program.take()) is not None:
+                self._note(event)
+        except (ValueError, KeyError, TypeError, OSError, RecursionError):
+            alive = False  # it runs as the job, so it can say anything
+        if not alive:
+            self._selector.unregister(self._program.socket)
+
+    def _note(self, event: dict[str, Any]) -> None:
+        fds = event.pop("fds")
+        if event["event"] == "started" and event["pid"] in descendants():
+            self._leaders.append(event["pid"])
+        for fd, stream in zip(fds, event.get("streams", ()), strict=False):
+            self._relay.add(fd, int(event["rank"]), 1 if stream == 1 else 2)
+        if event["event"] == "exited" and event["code"] and not self._failed_at:
+            self._failed_at = time.monotonic()
+        if event["event"] not in ("stopping", "ended") and self._events_size < MAX_EVENT_BYTES:
+            self._record(event)
+
+    def _hear_control(self) -> None:
+        for line in os.read(self._control, 1 << 16).splitlines():
+            request = json.loads(line)
+            if "grace_s" in request:
+                self._stop(request["signal"], request["grace_s"])
+            elif request["signal"] in (signal.SIGSTOP, signal.SIGCONT):
+                processes.send(descendants(), request["signal"])
+            else:
+                processes.send(self._ranks(), request["signal"])
+
+    def _ranks(self) -> dict[int, bool]:
+        return rank_processes(str(self._folder / WORK), self._leaders or [self._process.pid])
+
+    def _stop(self, number: int, grace_s: float) -> None:
+        deadline = time.monotonic() + (grace_s if self._ordered else 0)
+        if self._teardown:
+            self._teardown.hurry(deadline)
+            return
+        reporters = record.pids_in(str(self._folder / WORK))
+        gone = [pid for pid in reporters if not processes.is_alive(pid)][-1000:]
+        self._record({"event": "stopping", "at": time.time(), "gone": gone})
+        ranks = self._ranks()
+        # A rank that is already exiting keeps its own exit code.
+        processes.send([pid for pid, exiting in ranks.items() if not exiting], number)
+        processes.send(descendants(), signal.SIGCONT)
+        launcher = self._process.pid if self._leaders else 0
+        self._teardown = Teardown(
+            ranks, launcher, self._cgroup, self._start["patience_s"], deadline
+        )
+
+    def _record(self, event: dict[str, Any]) -> None:
+        line = json.dumps(event).encode() + b"\n"
+        try:
+            whole = os.pwrite(self._events, line, self._events_size) == len(line)
+        except OSError:
+            whole = False
+        if whole:
+            self._events_size += len(line)
+        elif event.get("tails"):
+            self._record(event | {"tails": {}})  # the exit code still fits in the reserved space
+        with contextlib.suppress(OSError):
+            self._worker.socket.send(b".", socket.MSG_DONTWAIT)
+
+
+def main() -> None:
+    worker = Channel.inherited(int(sys.argv[-1]))
+    Shim(worker, worker.receive()).run()
+    os._exit(0)  # the relay's thread may be blocked on a terminal

@@ -1,0 +1,89 @@
+"""Passing the job's output on to the terminal and the log, as it comes."""
+
+import contextlib
+import fcntl
+import os
+import select
+import termios
+import threading
+
+from muster_worker.shim.logfile import Chunk, Writer
+
+TAIL_BYTES = 8 << 10  # of each stream
+
+
+class Relay:
+    """It has a thread, so that a terminal that does not read holds up the job but not teardown."""
+
+    def __init__(self, log: Writer, echo: bool) -> None:
+        self._log = log
+        self._echo = {1, 2} if echo else set()
+        self._sources: dict[int, tuple[int, int]] = {}
+        self._tails: dict[tuple[int, int], bytes] = {}
+        self._poller = select.epoll()
+        self._wake_reader, self._wake_writer = os.pipe()
+        self._poller.register(self._wake_reader, select.EPOLLIN)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def terminals(self) -> list[int]:
+        return [stream for stream in self._echo if os.isatty(stream)]
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def add(self, fd: int, rank: int, stream: int) -> None:
+        self._sources[fd] = rank, stream
+        self.resize()
+        os.set_blocking(fd, False)
+        self._poller.register(fd, select.EPOLLIN)
+
+    def resize(self) -> None:
+        """Give the ranks' terminals the size of the real one."""
+        for stream in self.terminals():
+            with contextlib.suppress(OSError):
+                size = fcntl.ioctl(stream, termios.TIOCGWINSZ, bytes(8))
+                for fd in [fd for fd, source in list(self._sources.items()) if source[1] == stream]:
+                    fcntl.ioctl(fd, termios.TIOCSWINSZ, size)
+
+    def finish(self, timeout_s: float) -> bool:
+        """Whether all that was written has been passed on."""
+        os.write(self._wake_writer, b".")
+        self._thread.join(timeout_s)
+        return not self._thread.is_alive()
+
+    def tails(self) -> dict[int, str]:
+        tails: dict[int, str] = {}
+        for (rank, _), data in sorted(self._tails.items()):
+            tails[rank] = tails.get(rank, "") + data.decode(errors="replace").rstrip("\n") + "\n"
+        return tails
+
+    def _run(self) -> None:
+        # Once woken, go on until nothing is left to read.
+        while (ready := [fd for fd, _ in self._poller.poll()]) != [self._wake_reader]:
+            for fd in ready:
+                if fd != self._wake_reader:
+                    self._pass_on(fd)
+
+    def _pass_on(self, fd: int) -> None:
+        try:
+            data = os.read(fd, 1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""  # a terminal's way of saying that every writer has gone
+        rank, stream = source = self._sources[fd]
+        if not data:
+            self._poller.unregister(fd)
+            del self._sources[fd]
+            os.close(fd)
+            return
+        self._tails[source] = (self._tails.get(source, b"") + data[-TAIL_BYTES:])[-TAIL_BYTES:]
+        self._log.write(Chunk(stream, rank, data))
+        rest = memoryview(data)
+        while rest and stream in self._echo:
+            try:
+                rest = rest[os.write(stream, rest) :]
+            except BlockingIOError:
+                select.select([], [stream], [])
+            except OSError:
+                self._echo.discard(stream)  # the reader has gone; the log goes on

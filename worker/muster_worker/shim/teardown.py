@@ -1,0 +1,82 @@
+"""Ending every process of a job: ask the ranks once, wait, and then kill all that is left."""
+
+import json
+import os
+import signal
+from collections.abc import Collection
+from pathlib import Path
+
+from muster_worker.sentinel.muster_sentinel import record
+from muster_worker.shim import cgroup
+from muster_worker.shim.processes import Tree, is_alive, send
+
+# For wrappers, helpers and the launcher, once the ranks have gone.
+LEFTOVER_GRACE_S = 1.0
+
+
+def descendants() -> list[int]:
+    """Orphans are among them, because the shim adopts them."""
+    return [pid for pid in Tree().refresh().below(os.getpid()) if is_alive(pid)]
+
+
+def rank_processes(folder: str, leaders: Collection[int]) -> dict[int, bool]:
+    """Whom a signal for the ranks should go to, and whether each is already exiting.
+
+    That is the training process itself where the sentinel has found it, not its wrapper or its
+    loader workers: a checkpoint handler must run once, with its workers alive. Elsewhere it is
+    the leader's whole process group, given as a negative pid.
+    """
+    tree = Tree().refresh()
+    beats = {}
+    for pid in set(record.pids_in(folder)).intersection(tree.below(os.getpid())):
+        try:
+            beat = dict(
+                json.loads((record.read(f"{folder}/{pid}{record.SUFFIX}") or (0, b"{}"))[1])
+            )
+        except (ValueError, TypeError, RecursionError):
+            beat = {}
+        beats[pid] = beat
+    targets = {pid for pid, beat in beats.items() if beat.get("joining")}
+    for leader in leaders:
+        family = {leader, *tree.below(leader)}
+        if not family & targets:
+            targets |= family & set(beats) or {-leader}
+    return {pid: "finished_at" in beats.get(pid, ()) for pid in targets if is_alive(abs(pid))}
+
+
+class Teardown:
+    """Call `advance` until it says that it is over."""
+
+    def __init__(
+        self,
+        ranks: Collection[int],
+        spare: int,
+        group: Path | None,
+        patience_s: float,
+        deadline: float,
+    ) -> None:
+        self._ranks, self._spare, self._cgroup = ranks, spare, group
+        self._patience_s = patience_s
+        self._deadline = deadline
+        self._swept_at: float | None = None
+        self.survivors: list[int] = []
+
+    def hurry(self, deadline: float) -> None:
+        self._deadline = min(self._deadline, deadline)
+
+    def advance(self, now: float) -> bool:
+        if self._swept_at is None:
+            if now < self._deadline and any(is_alive(abs(pid)) for pid in self._ranks):
+                return False
+            send([pid for pid in self._ranks if is_alive(abs(pid))], signal.SIGKILL)
+            # The launcher is spared, to record the exits and to finish --tee's output.
+            others = [pid for pid in descendants() if pid != self._spare]
+            send(others, signal.SIGTERM)
+            send(others, signal.SIGCONT)
+            self._swept_at = now
+        self.survivors = descendants()
+        if now >= self._swept_at + LEFTOVER_GRACE_S:
+            if self._cgroup:
+                cgroup.kill(self._cgroup)
+            send(self.survivors, signal.SIGKILL)
+        return not self.survivors or now >= self._swept_at + LEFTOVER_GRACE_S + self._patience_s
