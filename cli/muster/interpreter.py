@@ -31,7 +31,8 @@ if sys.version_info >= (3, 8):
             import torch
             names = {"__version__": torch.__version__}
         nccl = sorted(n for n in os.listdir(folder + "/..") if n.startswith("nvidia_nccl"))
-        facts.update(torch=str(names["__version__"]), build=[folder, names.get("git_version"), nccl])
+        facts["torch"] = str(names["__version__"])
+        facts["build"] = [folder, names.get("git_version"), nccl]
 print("\\n" + json.dumps(facts))
 """
 
