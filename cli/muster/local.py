@@ -7,7 +7,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from muster import places
 from muster.errors import BadInput
@@ -88,12 +88,14 @@ async def local_cluster(
     name = socket.gethostname().partition(".")[0]
     worker = Worker(Settings(name, hardware, scratch, places.cache_folder(), logs, attached=True))
     async with channels.private_channel(path) as channel:
-        tasks = [asyncio.create_task(c) for c in (worker.serve(channel), coordinator.keep_time())]
+        serving = asyncio.create_task(worker.serve(channel))
+        clock = asyncio.create_task(coordinator.keep_time())
         try:
-            yield LocalCluster(service_pb2_grpc.JobsStub(channel), worker, path, tasks[0])  # type: ignore[arg-type]
+            yield LocalCluster(
+                cast("JobsAsyncStub", service_pb2_grpc.JobsStub(channel)), worker, path, serving
+            )
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-            # A moment for other commands that follow this job to get its last report.
+            worker.leave()
+            clock.cancel()
+            await asyncio.wait([serving, clock])
             await server.stop(grace=0.5)

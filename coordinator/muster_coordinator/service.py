@@ -84,9 +84,12 @@ class Coordinator(service_pb2_grpc.JobsServicer, service_pb2_grpc.NodesServicer)
             async for request in requests:
                 hear(request)
 
-        first = await anext(requests)
+        first = await anext(requests, None)
+        if first is None:
+            return
         hear(first)
         listener = asyncio.create_task(listen())
+        listener.add_done_callback(lambda _: self._announce())
         try:
             async for assignments in self._changes(
                 # A failure in a decision must end the call, not leave the job unwatched.

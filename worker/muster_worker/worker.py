@@ -1,7 +1,7 @@
 """The worker: reports what it has, and makes that match what it is told it should have."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import cast
 
 from muster_proto import service_pb2_grpc
@@ -18,23 +18,28 @@ class Worker:
         self._runners: dict[str, AttemptRunner] = {}
         self._claims: dict[str, GpuClaims] = {}
         self._changed = asyncio.Event()
+        self._leaving = False
 
     async def serve(self, channel: grpc.aio.Channel) -> None:
         """Work for the coordinator at the other end. Nothing is left running when this ends."""
         nodes = cast("service_pb2_grpc.NodesAsyncStub", service_pb2_grpc.NodesStub(channel))
         try:
             async for response in nodes.Sync(self._reports()):
-                # A teardown that is cut short would leave processes behind.
-                await _to_the_end(self._reconcile(response.assignments))
+                await self._reconcile(response.assignments)
         finally:
-            await _to_the_end(self._reconcile([]))
+            await self._reconcile([])
+
+    def leave(self) -> None:
+        """Make `serve` end its call cleanly, and return."""
+        self._leaving = True
+        self._changed.set()
 
     def suspend(self, suspended: bool) -> None:
         for runner in self._runners.values():
             runner.suspend(suspended)
 
     async def _reports(self) -> AsyncIterator[SyncRequest]:
-        while True:
+        while not self._leaving:
             self._changed.clear()
             yield SyncRequest(
                 node=self._settings.name,
@@ -57,11 +62,3 @@ class Worker:
                 self._runners[assignment.attempt_id] = AttemptRunner(
                     assignment, self._settings, gpu_claims, self._changed.set
                 )
-
-
-async def _to_the_end(work: Coroutine[None, None, None]) -> None:
-    task = asyncio.create_task(work)
-    try:
-        await asyncio.shield(task)
-    finally:
-        await task

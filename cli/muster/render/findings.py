@@ -20,6 +20,8 @@ BRIEF_EVIDENCE_LINES = 14
 BRIEF_FRAMES = 4
 BRIEF_STACKS = 6
 
+_WRAPPERS = ("wrapper", "_wrapped_call_impl", "_call_impl", "decorate_context")
+
 
 def finding_lines(found: Finding, *, full: bool = False) -> Iterator[str]:
     """A finding in a few lines; `full` leaves out no frame and no evidence."""
@@ -58,7 +60,8 @@ def stack_lines(stack: Stack, *, full: bool = False) -> Iterator[str]:
     frames = list(reversed(stack.frames))
     if not full:
         own = [place for place, frame in enumerate(frames) if not is_library(frame.file)]
-        called = [own[0] - 1] if own and own[0] else []
+        inner = reversed(range(own[0] if own else 0))
+        called = [place for place in inner if frames[place].function not in _WRAPPERS][:1]
         frames = [frames[place] for place in called + own][:BRIEF_FRAMES] or frames[:BRIEF_FRAMES]
     for frame in frames:
         yield styled(f"    {describe_frame(frame)}", dim=is_library(frame.file))

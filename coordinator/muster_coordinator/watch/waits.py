@@ -47,7 +47,7 @@ def is_waiting(rank: RankObservation) -> bool:
         return False
     if not is_fresh(rank):
         # The sentinel is stuck reading NCCL's entries; /proc must say whether the rank is too.
-        return beat.dumping and (beat.HasField("call") or rank.main_quiet_s >= QUIET_S)
+        return beat.dumping and rank.main_quiet_s >= QUIET_S
     if not beat.still or beat.sleeping:
         return False
     if beat.call.communicates:

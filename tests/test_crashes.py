@@ -1,0 +1,57 @@
+"""Live jobs that crash."""
+
+import pytest
+
+
+def crash(muster, line, *options):
+    result = muster.job(
+        f"join()\nif RANK == 1:\n    {line}\ndist.all_reduce(torch.ones(1))", *options
+    )
+    assert (result.code, result.state) == (1, "failed"), result.err
+    assert "ChildFailedError" not in result.err and "Root Cause" not in result.err
+    assert len(result.alarms) == 1 and result.findings[0]["ranks"] == [1], result.err
+    return result.findings[0]
+
+
+def test_an_exception_is_reported_with_its_own_traceback(muster):
+    found = crash(muster, "{}['label']")
+    assert found["code"] == "rank-crashed" and "KeyError: 'label'" in found["summary"]
+    assert muster.blamed_lines(found) == {1: "{}['label']"}
+    assert found["evidence"][0] == "Traceback (most recent call last):"
+
+
+def test_a_native_crash_is_reported_with_its_signal_and_line(muster):
+    line = "__import__('ctypes').string_at(0)"
+    found = crash(muster, line)
+    assert found["code"] == "rank-killed" and "SIGSEGV" in found["summary"]
+    assert muster.blamed_lines(found) == {1: line}
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "words"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", "rank-killed", "SIGKILL"),
+        ("sys.exit(3)", "rank-crashed", "code 3"),
+        ("dist.destroy_process_group(); sys.exit(0)", "rank-exited", "no error"),
+        ("raise RuntimeError('CUDA out of memory. Tried to allocate 2 GiB')", "cuda-oom", "2 GiB"),
+    ],
+)
+def test_the_first_cause_is_blamed_and_not_its_victim(muster, line, code, words):
+    found = crash(muster, line)
+    assert found["code"] == code and words in found["summary"]
+
+
+def test_an_exception_whose_process_cannot_exit_still_ends_the_job(muster):
+    found = crash(
+        muster,
+        "threading.Thread(target=time.sleep, args=[600]).start(); 1 / 0",
+        "--hang-timeout",
+        "off",
+    )
+    assert "ZeroDivisionError" in found["summary"]
+
+
+def test_a_syntax_error_is_one_finding_for_all_ranks(muster):
+    result = muster.job("print('open'")
+    assert (result.code, result.alarms) == (1, ["rank-crashed"])
+    assert muster.blamed_lines(result.findings[0]) == {0: "print('open'", 1: "print('open'"}

@@ -1,0 +1,124 @@
+"""Live jobs that look stuck and are not. Each pause is twice the hang timeout."""
+
+import os
+import pty
+import signal
+import time
+
+import psutil
+import pytest
+
+from harness import wait_for
+
+SOON = ("--hang-timeout", 2.5)
+
+PAUSES = {
+    "work in a thread and in a child": """
+        if RANK == 0:
+            done = threading.Event()
+            threading.Thread(target=lambda: (burn(5), done.set())).start()
+            done.wait()
+            subprocess.run([sys.executable, "-c", "import time\\nwhile time.process_time() < 3: 0"])
+        """,
+    "slow storage, directly and through a pool": """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def save():
+            with open("checkpoint", "wb", buffering=0) as file:
+                for _ in range(7):
+                    file.write(b"weights")
+                    time.sleep(0.7)
+
+        if RANK == 0:
+            save()
+            ThreadPoolExecutor().submit(save).result()
+        """,
+    "an upload to a slow server, and a slow loader": """
+        import socket
+
+        class Slow(list):
+            def __getitem__(self, index):
+                for _ in range(25):
+                    time.sleep(0.2)
+                return index
+
+        if RANK == 0:
+            client, server = socket.socketpair()
+            threading.Timer(5, server.send, [b"ok"]).start()
+            client.recv(2)
+            list(torch.utils.data.DataLoader(Slow([1]), num_workers=1))
+        """,
+    "asynchronous collectives in opposite orders, and a long exchange of messages": """
+        groups = [dist.new_group([0, 1]) for _ in range(2)]
+        first = dist.all_reduce(torch.ones(1), group=groups[RANK], async_op=True)
+        time.sleep(5)
+        dist.all_reduce(torch.ones(1), group=groups[1 - RANK])
+        first.wait()
+        for turn in range(20):
+            time.sleep(0.25 * (turn % 2 == RANK))
+            (dist.send if turn % 2 == RANK else dist.recv)(torch.ones(1), 1 - RANK)
+        """,
+    "groups made again": """
+        for _ in range(3):
+            dist.all_reduce(torch.ones(3))
+        dist.destroy_process_group()
+        burn(3 * RANK)
+        dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=RANK, world_size=2)
+        burn(3 * RANK)
+        dist.broadcast(torch.ones(1), 1)
+        """,
+}
+
+
+@pytest.mark.parametrize("pause", PAUSES)
+def test_a_healthy_pause_survives(muster, pause):
+    result = muster.job(f"\n        join(){PAUSES[pause]}leave()", *SOON)
+    assert (result.code, result.alarms) == (0, []), result.err
+
+
+def test_a_rank_at_a_breakpoint_gets_the_terminal_and_is_never_killed(muster):
+    keyboard, terminal = pty.openpty()
+    source = "join()\nif RANK == 0:\n    breakpoint()\nleave()"
+    job = muster.start_job(source, *SOON, "--busy-timeout", 2.5, stdin=terminal)
+    wait_for(lambda: "(Pdb)" in job.out, "the prompt")
+    outlast_the_timeout(job)
+    os.write(keyboard, b"p 6 * 7\nc\n")
+    result = job.result()
+    assert (result.code, result.alarms) == (0, []) and "42" in result.out
+
+
+def test_ctrl_z_suspends_the_ranks_and_fg_resumes_them(muster):
+    job = muster.start_job(
+        "join()\nmark('up')\nRANK and until('go')\nleave()", *SOON, "--busy-timeout", "off"
+    )
+    muster.wait_for_file("up.0", "up.1")
+    ranks = [
+        p
+        for p in psutil.Process(job.process.pid).children(True)
+        if p.cmdline()[-1].endswith("train.py")
+    ]
+    job.process.send_signal(signal.SIGTSTP)
+    wait_for(lambda: [rank.status() for rank in ranks] == ["stopped"] * 2, "the ranks to stop")
+    outlast_the_timeout(job)
+    muster.write("go", "")
+    job.process.send_signal(signal.SIGCONT)
+    assert (job.result().code, job.result().alarms) == (0, [])
+
+
+def test_a_reader_that_stops_reading_is_no_hang(muster):
+    reader, writer = os.pipe()
+    source = "join()\nmark('up')\nRANK and print('x' * 2_000_000)\nleave()"
+    job = muster.start_job(source, *SOON, stdout=writer)
+    os.close(writer)
+    muster.wait_for_file("up.1")
+    outlast_the_timeout(job)
+    with open(reader, "rb") as output:
+        assert len(output.read()) == 2_000_001
+    assert job.result().code == 0
+
+
+def outlast_the_timeout(job):
+    """The passing of time is itself the condition under test."""
+    end = time.monotonic() + 6
+    wait_for(lambda: time.monotonic() > end or job.process.poll() is not None)
+    assert job.process.poll() is None, job.err
