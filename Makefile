@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The protobuf compiler pins an old protobuf, so it has an environment of its own.
 PROTOC := .venv/protoc
 
-.PHONY: demo test lint test-gpu bench proto
+.PHONY: demo test lint test-gpu bench proto docs
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -24,6 +24,7 @@ lint: $(BIN)/.installed $(PROTOC)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	sh scripts/generate_protos.sh $(PROTOC) --check
+	$(BIN)/python scripts/findings_page.py | diff -q - docs/findings.md || { echo "Run 'make docs'."; exit 1; }
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
@@ -36,3 +37,6 @@ bench: $(BIN)/.installed
 
 proto: $(PROTOC)/.installed
 	sh scripts/generate_protos.sh $(PROTOC)
+
+docs: $(BIN)/.installed
+	$(BIN)/python scripts/findings_page.py > docs/findings.md

@@ -1,0 +1,11 @@
+"""`python benchmarks/run.py [NAME...]` prints the table of docs/performance.md."""
+
+import importlib
+import sys
+
+NAMES = ("preflight", "watch", "diagnose")
+
+print("| Measure | Target | Measured: median (range) |\n|---|---|---|")
+for name in sys.argv[1:] or NAMES:
+    for row in importlib.import_module(name).measure():
+        print(f"| {' | '.join(row)} |", flush=True)

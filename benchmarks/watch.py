@@ -1,0 +1,116 @@
+"""How soon hangs end, and what watching costs. Two CPU ranks on Gloo."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from common import Row, spread, start, workplace, write
+
+RUN = "run", "--gpus", 0, "--nproc-per-node", 2
+HANG_TIMEOUT_S = 5
+
+PRELUDE = """
+import os, signal, sys, threading, time, torch, torch.distributed as dist
+rank = int(os.environ["RANK"])
+dist.init_process_group("gloo")
+dist.barrier()
+
+def fault():
+    if rank == 1:
+        open("fault", "w").write(str(time.time()))
+
+def flood():
+    began, sent = time.time(), 0
+    while True:
+        sent += os.write(1, b"\\xff\\xfe" * 32767 + b"\\r\\n")
+        time.sleep(max(0, sent / 50e6 - (time.time() - began)))
+        if sent % (1 << 22) == 0:
+            open("rate", "a").write(f"{sent / (time.time() - began) / 1e6}\\n")
+"""
+MISMATCH = "fault()\ndist.barrier() if rank else dist.all_reduce(torch.ones(1))"
+PROVEN = {
+    "A proven hang": MISMATCH,
+    "The same, with ranks that ignore SIGTERM": f"signal.signal(15, signal.SIG_IGN)\n{MISMATCH}",
+    "The same, while a rank prints 50 MB/s of invalid UTF-8": (
+        f"rank or threading.Thread(target=flood, daemon=True).start()\ntime.sleep(2)\n{MISMATCH}"
+    ),
+}
+IDLE = "fault()\nthreading.Event().wait() if rank else dist.barrier()"
+
+# Steps of 20 ms for a while, then a pause in which one rank waits, twice over.
+COST = """
+import json, psutil
+def sentinel_cpu_s():
+    beat = open(f"{os.environ['MUSTER_RANKS']}/{os.getpid()}.beat", "rb").read()
+    thread = int(beat.split(b'"sentinel_thread":')[1].split(b",")[0].split(b"}")[0])
+    return int(open(f"/proc/self/task/{thread}/schedstat").read().split()[0]) / 1e9
+
+readings = []
+for _ in range(3):
+    began, cpu = time.time(), sentinel_cpu_s() if readings and watched else 0
+    for step in range(500):
+        dist.all_reduce(torch.ones(8))
+        time.sleep(0.02)
+    time.sleep(5 * rank)
+    dist.barrier()
+    share = (sentinel_cpu_s() - cpu) / (time.time() - began) if watched else 0
+    readings.append((share, psutil.Process().memory_info().rss / 1e6))
+if rank == 0:
+    json.dump(readings, open(sys.argv[1], "w"))
+"""
+
+
+def hang(source: str, *options: object) -> tuple[float, float, float]:
+    """Seconds from the fault to the verdict and to the command's exit, and the flood's MB/s."""
+    with workplace() as folder:
+        script = write(folder / "train.py", PRELUDE + source)
+        job = start(folder, *RUN, *options, script, stderr=subprocess.PIPE)
+        named = [time.time() for line in job.stderr if line.startswith(b"error[")]
+        if job.wait() != 4:
+            raise RuntimeError(f"the job exited with {job.returncode}, not as hung")
+        ended, fault = time.time(), float((folder / "fault").read_text())
+        rates = (folder / "rate").read_text().split() if (folder / "rate").exists() else [0]
+        return named[0] - fault, ended - fault, float(rates[-1])
+
+
+def cost() -> list[Row]:
+    with workplace() as folder:
+        source = PRELUDE + "watched = 'MUSTER_RANKS' in os.environ\n" + COST
+        script = write(folder / "train.py", source)
+        start(folder, *RUN, script, "watched.json").wait()
+        torchrun = [
+            Path(sys.executable).with_name("torchrun"),
+            "--standalone",
+            "--nproc-per-node=2",
+        ]
+        subprocess.run(
+            [*torchrun, script, "plain.json"], cwd=folder, check=True, capture_output=True
+        )
+        watched, plain = (
+            json.loads((folder / f"{n}.json").read_text()) for n in ("watched", "plain")
+        )
+    shares = [100 * share for share, _ in watched[1:]]
+    extra = [ours[1] - theirs[1] for ours, theirs in zip(watched, plain, strict=True)]
+    return [
+        ("Sentinel's CPU for each rank", "0.3% of a core", spread(shares, "%")),
+        (
+            "A rank's memory beyond torchrun's, after 15, 30 and 45 s",
+            "10 MB, not growing",
+            ", ".join(f"{megabytes:.1f}" for megabytes in extra) + " MB",
+        ),
+    ]
+
+
+def measure() -> list[Row]:
+    rows = []
+    for name, source in PROVEN.items():
+        named, gone, rates = zip(*(hang(source) for _ in range(3)), strict=True)
+        rows += [(f"{name}: named", "3 s", spread(named)), (f"{name}: gone", "5 s", spread(gone))]
+        if rates[0]:
+            rows.append(
+                ("The rate at which that rank printed", "50 MB/s", spread(rates, "MB/s", 1))
+            )
+    late = [hang(IDLE, "--hang-timeout", HANG_TIMEOUT_S)[1] - HANG_TIMEOUT_S for _ in range(3)]
+    return [*rows, ("An idle hang: gone, after its timeout", "3 s", spread(late)), *cost()]
