@@ -18,7 +18,7 @@ from muster_worker.hardware import sysfs
 from muster_worker.hardware.holders import describe_process
 
 # Without persistence mode, the driver takes seconds to wake each GPU.
-INVENTORY_S = 60.0
+INVENTORY_S = 120.0
 IMPATIENT_S = 3.0
 
 

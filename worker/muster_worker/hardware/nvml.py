@@ -4,14 +4,17 @@
     python -m muster_worker.hardware.nvml 0 2          a line now and then: a Machine with only
                                                        the health of these GPUs
 
-A field that cannot be read is left out, which means unknown.
+A field that cannot be read is left out, which means unknown. MUSTER_NVML_TIMEOUT is how many
+seconds of silence make a GPU lost.
 """
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import json
 import os
+import queue
 import sys
 import threading
 import time
@@ -24,8 +27,10 @@ from muster_worker.programs.system import die_with_parent
 
 Fields = dict[str, Any]
 
-GPU_DEADLINE_S = 10.0
+SILENCE_S = 10.0
 HEALTH_PERIOD_S = 2.0
+# A faulty kernel logs an Xid for each of its warps, and a fatal one may be queued behind them.
+EVENTS_AT_ONCE = 1000
 # One reading may be a spike.
 THROTTLED_READINGS = 3
 # A desktop's programs hold compute contexts too, but small ones.
@@ -38,13 +43,27 @@ _PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _THROTTLES = {0x08: "a hardware slowdown", 0x60: "heat", 0x80: "the power supply's brake"}
 _SWITCH = 2
+_NOT_SUPPORTED = 3
+_WORDS = {
+    4: "no permission",
+    9: "the driver is not loaded",
+    15: "it has fallen off the bus",
+    16: "it needs a reset",
+    18: "driver/library version mismatch",
+}
+# For a few functions that an old driver lacks, the library raises an error of another family.
+_NO_ANSWER = (
+    pynvml.NVMLError,
+    AttributeError,
+    getattr(pynvml, "NVMLLibraryMismatchError", AttributeError),
+)
 
 
 def _ask(name: str, *arguments: Any) -> Any:
     """None if this GPU, this driver or this release of the library cannot answer."""
     try:
         value = getattr(pynvml, name)(*arguments)
-    except (pynvml.NVMLError, AttributeError):
+    except _NO_ANSWER:
         return None
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
@@ -76,21 +95,28 @@ def _health(handle: Any) -> Fields:
     return fields
 
 
+def _processes(handle: Any, kind: str) -> dict[int, int | None]:
+    """The memory of each, by pid."""
+    name = f"nvmlDeviceGet{kind}RunningProcesses"
+    found = _ask(name, handle)
+    if found is None:
+        found = _ask(f"{name}_v2", handle)  # all that an old driver has
+    return {process.pid: process.usedGpuMemory for process in found or ()}
+
+
 def _holders(handle: Any) -> list[Fields]:
-    computing = _ask("nvmlDeviceGetComputeRunningProcesses", handle) or []
-    computing += _ask("nvmlDeviceGetMPSComputeRunningProcesses", handle) or []
-    drawing = {
-        p.pid: p.usedGpuMemory or 0
-        for p in _ask("nvmlDeviceGetGraphicsRunningProcesses", handle) or []
-    }
-    holders = [
-        {"pid": process.pid, "memory_bytes": process.usedGpuMemory}
-        for process in computing
-        if process.pid not in drawing or (process.usedGpuMemory or 0) >= DESKTOP_BYTES
+    computing = _processes(handle, "Compute") | _processes(handle, "MPSCompute")
+    drawing = _processes(handle, "Graphics")
+    holders: list[Fields] = [
+        {"pid": pid, "memory_bytes": size}
+        for pid, size in computing.items()
+        if pid not in drawing or (size or 0) >= DESKTOP_BYTES
     ]
-    memory = _ask("nvmlDeviceGetMemoryInfo", handle)
-    if memory and not holders:
-        unexplained = memory.used - sum(drawing.values())
+    # The first version counts what the driver reserves for itself as used.
+    memory = _ask("nvmlDeviceGetMemoryInfo", handle, getattr(pynvml, "nvmlMemory_v2", None))
+    memory = memory or _ask("nvmlDeviceGetMemoryInfo", handle)
+    if memory and not holders and None not in drawing.values():
+        unexplained = memory.used - sum(filter(None, drawing.values()))
         if unexplained > max(UNEXPLAINED_BYTES, memory.total // 20):
             holders.append(
                 {"command": "a process that NVML does not list", "memory_bytes": unexplained}
@@ -103,13 +129,13 @@ def _fabric_ready(handle: Any) -> bool | None:
         if hasattr(pynvml, structure):
             info = getattr(pynvml, structure)()
             _ask(f"nvmlDeviceGetGpuFabric{call}", handle, ctypes.byref(info))
-            if info.state:  # zero also if the call failed
+            if info.state and info.status != _NOT_SUPPORTED:  # the state is zero if the call failed
                 return bool(info.state == 3 and info.status == 0)
     return None
 
 
 def _nvlinks(handle: Any) -> list[str]:
-    """For each active link, the bus id at its other end, or "switch"."""
+    """For each active link, the bus id at its other end, "switch", or "" if NVML does not say."""
     remotes = []
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):  # active links can have gaps between them
         if _ask("nvmlDeviceGetNvLinkState", handle, link):
@@ -136,116 +162,139 @@ def _read_gpu(gpu: Fields) -> None:
 
 def _read_link(a: Fields, b: Fields, link: Fields, bus_ids: set[str]) -> None:
     handles = a["_handle"], b["_handle"]
-    # An old driver does not name the far end's type; a far end that is no GPU is then a switch.
-    switched = min(
-        sum(r == "switch" or (r != "" and r not in bus_ids) for r in g["_nvlinks"]) for g in (a, b)
-    )
     # The library's own constant for "read" is a tuple by mistake, so it is a plain 0 here.
-    statuses = [_ask("nvmlDeviceGetP2PStatus", x, y, 0) for x, y in (handles, handles[::-1])]
-    if all(status == 0 for status in statuses) or any(
-        status in (1, 2, 3, 4, 5) for status in statuses
-    ):
-        link["advertised"] = all(status == 0 for status in statuses)
-    if (
-        switched
-        and "switch" not in a["_nvlinks"]
-        and _ask("nvmlDeviceGetP2PStatus", *handles, 2) != 0
-    ):
-        switched = 0  # its links lead to a GPU that this container cannot see
-    if count := a["_nvlinks"].count(b.get("bus_id")) or switched:
-        link.update(
-            path="PATH_NVL",
-            nvlinks=count,
-            nvswitch=count == switched and b.get("bus_id") not in a["_nvlinks"],
-        )
+    statuses = {_ask("nvmlDeviceGetP2PStatus", x, y, 0) for x, y in (handles, handles[::-1])}
+    if statuses == {0} or statuses & {1, 2, 3, 4, 5}:
+        link["advertised"] = statuses == {0}
+    # A far end that is none of our GPUs is a switch, or a GPU that is lost or that this container
+    # cannot see. An old driver does not say which, but it knows whether NVLink joins the pair.
+    outward = min(sum(remote not in bus_ids for remote in gpu["_nvlinks"]) for gpu in (a, b))
+    named = all("switch" in gpu["_nvlinks"] for gpu in (a, b))
+    if direct := a["_nvlinks"].count(b.get("bus_id")):
+        link.update(path="PATH_NVL", nvlinks=direct)
+    elif outward and (named or _ask("nvmlDeviceGetP2PStatus", *handles, 2) == 0):
+        link.update(path="PATH_NVL", nvlinks=outward, nvswitch=True)
     elif path := _PATHS.get(_ask("nvmlDeviceGetTopologyCommonAncestor", *handles)):
         link["path"] = f"PATH_{path}"
 
 
+def _silence_s() -> float:
+    with contextlib.suppress(KeyError, ValueError):
+        if 0 < (seconds := float(os.environ["MUSTER_NVML_TIMEOUT"])) < threading.TIMEOUT_MAX:
+            return seconds
+    return SILENCE_S
+
+
 def _within_deadline(calls: Iterable[Callable[[], None]]) -> list[str | None]:
-    """Run each call in a thread, so that one blocked GPU hides no other. Returns their errors."""
-    errors: list[str | None] = []
+    """Run each call in a thread, so that one blocked GPU hides no other. Returns their errors.
+
+    Each answer renews the deadline, because the driver may wake sleeping GPUs one at a time.
+    """
+    answers: queue.SimpleQueue[tuple[int, str | None]] = queue.SimpleQueue()
 
     def run(place: int, call: Callable[[], None]) -> None:
         try:
             call()
-            errors[place] = None
-        except pynvml.NVMLError as error:
-            errors[place] = _words(error)
+            answers.put((place, None))
+        except Exception as error:
+            answers.put((place, _words(error)))
 
-    threads = []
+    errors: list[str | None] = []
     for place, call in enumerate(calls):
-        errors.append(f"NVML did not answer in {GPU_DEADLINE_S:.0f} s")
-        threads.append(threading.Thread(target=run, args=(place, call), daemon=True))
-        threads[-1].start()
-    deadline = time.monotonic() + GPU_DEADLINE_S
-    for thread in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
-    return list(errors)
+        errors.append(f"NVML did not answer in {_silence_s():g} s")
+        threading.Thread(target=run, args=(place, call), daemon=True).start()
+    with contextlib.suppress(queue.Empty):
+        for _ in errors:
+            place, errors[place] = answers.get(timeout=_silence_s())
+    return errors
 
 
-def _words(error: Any) -> str:
-    known = {4: "no permission", 15: "it has fallen off the bus", 16: "it needs a reset",
-             9: "the driver is not loaded", 18: "driver/library version mismatch"}  # fmt: skip
-    return known.get(error.value, f"NVML error {error.value}")
+def _words(error: Exception) -> str:
+    if isinstance(error, pynvml.NVMLError):
+        return _WORDS.get(error.value, f"NVML error {error.value} ({error})")
+    return f"NVML's answer could not be read ({error!r})"
 
 
 def inventory() -> Fields:
+    driver = _ask("nvmlSystemGetDriverVersion")  # before a blocked call can hold the library's lock
     gpus = [{"index": i, "uuid": f"unread-{i}"} for i in range(pynvml.nvmlDeviceGetCount())]
     errors = _within_deadline(functools.partial(_read_gpu, gpu) for gpu in gpus)
     # A GPU outside this job's device cgroup is not this job's concern.
     gpus = [dict(g, lost=e) for g, e in zip(gpus, errors, strict=True) if e != "no permission"]
-    bus_ids = {str(gpu.get("bus_id")) for gpu in gpus}
+    bus_ids = {str(gpu["bus_id"]) for gpu in gpus if "bus_id" in gpu}
     links = [
         (a, b, {"pair": {"a": a["index"], "b": b["index"]}})
         for a, b in itertools.combinations(gpus, 2)
     ]
-
-    def read_links() -> None:
-        for a, b, link in links:
-            if not a["lost"] and not b["lost"]:
-                _read_link(a, b, link, bus_ids)
-
-    _within_deadline([read_links])
+    _within_deadline(
+        functools.partial(_read_link, a, b, link, bus_ids)
+        for a, b, link in links
+        if not a["lost"] and not b["lost"]
+    )
     return {
-        "driver": _ask("nvmlSystemGetDriverVersion"),
-        "gpus": [{key: value for key, value in gpu.items() if key[0] != "_"} for gpu in gpus],
-        "links": [link for _, _, link in links],
+        "driver": driver,
+        "gpus": [_public(gpu) for gpu in gpus],
+        "links": [dict(link) for _, _, link in links],
     }
+
+
+def _public(gpu: Fields) -> Fields:
+    # A copy comes first, since a late thread may still be writing.
+    return {key: value for key, value in dict(gpu).items() if key[0] != "_"}
+
+
+def _read_in_use(gpu: Fields, events: Any) -> None:
+    if "_handle" not in gpu:
+        handle = gpu["_handle"] = pynvml.nvmlDeviceGetHandleByIndex(gpu["index"])
+        gpu["uuid"] = _ask("nvmlDeviceGetUUID", handle)
+        if events:
+            _ask("nvmlDeviceRegisterEvents", handle, pynvml.nvmlEventTypeXidCriticalError, events)
+    handle = gpu["_handle"]
+    health = _health(handle)
+    gpu["_throttled"] = gpu.get("_throttled", 0) + 1 if health["throttling"] else 0
+    gpu.update(health if gpu["_throttled"] >= THROTTLED_READINGS else dict(health, throttling=[]))
+    use = _ask("nvmlDeviceGetUtilizationRates", handle)
+    if use and use.gpu > 50 and (width := _ask("nvmlDeviceGetCurrPcieLinkWidth", handle)):
+        gpu["pcie_loaded_width"] = max(width, gpu.get("pcie_loaded_width", 0))
+
+
+def _await_xids(gpus: list[Fields], events: Any, wait_s: float) -> bool:
+    """Add those that come within this time, or are queued already. Returns whether any did."""
+    # By handle, because a GPU that has fallen off the bus no longer tells its index.
+    by_handle = {_address(gpu["_handle"]): gpu for gpu in gpus if "_handle" in gpu}
+    for count in range(EVENTS_AT_ONCE):
+        event = _ask("nvmlEventSetWait_v2", events, 0 if count else int(wait_s * 1000))
+        if not event:
+            return count > 0
+        gpu = by_handle.get(_address(event.device))
+        if gpu and event.eventData not in gpu["xids"]:
+            gpu["xids"].append(event.eventData)
+    return True
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
 
 
 def follow_health(indices: list[int]) -> None:
-    handles = {index: pynvml.nvmlDeviceGetHandleByIndex(index) for index in indices}
-    gpus: dict[int, Fields] = {
-        index: {"index": index, "uuid": _ask("nvmlDeviceGetUUID", handle), "xids": []}
-        for index, handle in handles.items()
-    }
+    gpus: list[Fields] = [{"index": index, "xids": []} for index in indices]
     events = _ask("nvmlEventSetCreate")
-    for handle in handles.values():
-        _ask("nvmlDeviceRegisterEvents", handle, pynvml.nvmlEventTypeXidCriticalError, events)
-    streaks = dict.fromkeys(indices, 0)
-    while True:
-        for index, handle in handles.items():
-            gpu = gpus[index]
-            try:
-                gpu.update(_health(handle))
-            except pynvml.NVMLError as error:
-                gpu["lost"] = _words(error)
-            streaks[index] = streaks[index] + 1 if gpu.get("throttling") else 0
-            if streaks[index] < THROTTLED_READINGS:
-                gpu["throttling"] = []
-            use = _ask("nvmlDeviceGetUtilizationRates", handle)
-            if use and use.gpu > 50 and (width := _ask("nvmlDeviceGetCurrPcieLinkWidth", handle)):
-                gpu["pcie_loaded_width"] = max(width, gpu.get("pcie_loaded_width", 0))
-        print(json.dumps({"gpus": list(gpus.values())}), flush=True)
 
-        began = time.monotonic()
-        event = _ask("nvmlEventSetWait_v2", events, int(HEALTH_PERIOD_S * 1000)) if events else None
-        if event:
-            gpu = gpus.get(_ask("nvmlDeviceGetIndex", event.device), {"xids": []})
-            gpu["xids"] = list(dict.fromkeys([*gpu["xids"], event.eventData]))
-        # A storm of events, or a wait that fails at once, must not make this spin.
-        time.sleep(0.05 if event else max(began + HEALTH_PERIOD_S - time.monotonic(), 0))
+    def tell() -> None:
+        print(json.dumps({"gpus": [_public(gpu) for gpu in gpus]}), flush=True)
+
+    while True:
+        answering = [gpu for gpu in gpus if not gpu.get("lost")]
+        errors = _within_deadline(functools.partial(_read_in_use, g, events) for g in answering)
+        for gpu, error in zip(answering, errors, strict=True):
+            gpu["lost"] = error
+        tell()
+        due = time.monotonic() + HEALTH_PERIOD_S
+        while (left_s := due - time.monotonic()) > 0:
+            if events and _await_xids(gpus, events, left_s):
+                tell()  # at once, since the job is probably about to end
+            # A storm of events, or a wait that fails at once, must not make this spin.
+            time.sleep(0.05)
 
 
 def main() -> None:

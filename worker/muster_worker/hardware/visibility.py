@@ -25,6 +25,8 @@ def restrict(machine: hw.Machine, value: str | None) -> hw.Machine:
             visible, error = [], f"names GPU {matches[0]} twice, which hides every GPU from CUDA"
         elif entry not in _NONE:
             which = "several GPUs" if matches else "no GPU here"
+            if not matches and entry.startswith("GPU-") and any(g.lost for g in machine.gpus):
+                which = "no GPU that answers"  # a lost one may not tell its UUID
             error = f"holds '{entry}', which names {which}; CUDA ignores the list from there on"
         break
 
@@ -44,5 +46,5 @@ def restrict(machine: hw.Machine, value: str | None) -> hw.Machine:
 
 def _names(entry: str, gpu: hw.Gpu) -> bool:
     if entry.isascii() and entry.isdigit():
-        return int(entry) == gpu.index
+        return (entry.lstrip("0") or "0") == str(gpu.index)
     return entry.startswith("GPU-") and gpu.uuid.lower().startswith(entry.lower())
