@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Mapping
+from pathlib import Path
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto import text
@@ -20,32 +20,46 @@ _OUTCOMES = {
     "wrong-gpu": hw.REHEARSAL_OUTCOME_WRONG_GPU,
     "not-started": hw.REHEARSAL_OUTCOME_NOT_STARTED,
 }
-_LOGGING: Mapping[str, str | None] = {
-    "NCCL_DEBUG": "INFO",
-    "NCCL_DEBUG_SUBSYS": "INIT,ENV",
-    "NCCL_DEBUG_FILE": None,
-}
-_TRANSPORT = re.compile(
-    r"NCCL INFO Channel .* via (P2P/\w+|SHM|NET/\w+(?:/\d+)?(?:\(\d+\))?(/GDRDMA)?)"
-)
+_TRANSPORT = re.compile(r"NCCL INFO Channel .* via (.+)")
+_NETWORK = re.compile(r"(NET/.+?)/\d+(?:\(\d+\))?(/GDRDMA)?")
+# An optional time, then host:pid:tid [device].
+_PREFIX = re.compile(r"^(\[[^\]]*\] )?\S+:\d+:\d+ \[\d+\] ")
+# The cause is usually among the first complaints, and the last ones tell how it ended.
+FIRST_COMPLAINTS, LAST_COMPLAINTS = 8, 4
 
 
 def transports_in(log: str) -> list[str]:
     """Such as "P2P/CUMEM", "SHM" and "NET/IB/GDRDMA"."""
-    found = {re.sub(r"/\d+|\(\d+\)", "", match[1]) for match in _TRANSPORT.finditer(log)}
-    return sorted(
-        found | ({"NVLS"} if "Connected NVLS tree" in log or "NVLS comm" in log else set())
-    )
+    found = {"NVLS"} if "Connected NVLS tree" in log or "NVLS comm" in log else set()
+    for way in _TRANSPORT.findall(log):
+        if way.startswith(("SHM", "direct shared memory")):
+            found.add("SHM")
+        elif network := _NETWORK.match(way):
+            found.add(network[1] + (network[2] or ""))
+        elif peer := re.match(r"P2P/\w+", way):
+            found.add(peer[0])
+    return sorted(found)
 
 
 def complaints_in(log: str) -> list[str]:
-    """The first lines that are not NCCL's routine chatter, without those that each rank repeats."""
+    """The lines that are not NCCL's routine chatter, once each however many ranks repeat them."""
     lines = (line.strip() for line in log.splitlines() if "NCCL INFO" not in line)
-    kept: dict[str, str] = {}
-    for line in lines:
-        if line and not line.startswith("NCCL version"):
-            kept.setdefault(re.sub(r"^(\[[^\]]*\] )?\S+:\d+:\d+ \[\d+\] ", "", line), line[:500])
-    return list(kept.values())[-12:]
+    words = (_PREFIX.sub("", line)[:500] for line in lines if not line.startswith("NCCL version"))
+    kept = list(dict.fromkeys(filter(None, words)))
+    return kept[:FIRST_COMPLAINTS] + kept[FIRST_COMPLAINTS:][-LAST_COMPLAINTS:]
+
+
+def _logging_to(folder: Path) -> dict[str, str]:
+    """NCCL buffers its standard output, which ranks that are killed would take with them."""
+    return {
+        "NCCL_DEBUG": "INFO",
+        "NCCL_DEBUG_SUBSYS": "INIT,ENV",
+        "NCCL_DEBUG_FILE": f"{str(folder).replace('%', '%%')}/nccl.%p.log",
+    }
+
+
+def _logs_in(folder: Path) -> list[str]:
+    return [path.read_text(errors="replace") for path in sorted(folder.glob("nccl.*.log"))]
 
 
 async def rehearse(
@@ -60,7 +74,7 @@ async def rehearse(
         program.order(
             program_order(hardware, gpus)
             | {
-                "env": {**placement_env(placement), **_LOGGING},
+                "env": {**placement_env(placement), **_logging_to(program.work)},
                 "store": str(program.work / "store"),
                 "slowest_gbps": max(min(speeds, default=10.0), 0.01),
             }
@@ -68,7 +82,7 @@ async def rehearse(
         detail = await _await_outcome(program, len(gpus), result)
     finally:
         await program.close()
-    log = program.output()
+    log = "\n".join([*_logs_in(program.work), program.output()])
     result.transports[:] = ["Gloo, simulated"] if hardware.simulated else transports_in(log)
     if result.outcome != hw.REHEARSAL_OUTCOME_PASSED:
         result.detail = text.printable("\n".join([*complaints_in(log), detail]))

@@ -2,31 +2,48 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
+import uuid
 from typing import Any
 
 import torch
 
 # Fast links are timed over several copies, or the cost of launching one would hide their speed.
 _TIMED_S = 0.002
+_NO_SUCH_DEVICE = (100, 101)  # the driver's codes: none at all, and none of that number
 
 
 class Devices:
     backend = "nccl"
 
     def device(self, gpu: int) -> torch.device:
-        if not torch.cuda.is_available():
-            reason = "cannot use CUDA here" if torch.version.cuda else "was built without CUDA"
-            raise RuntimeError(f"torch {torch.__version__} {reason}")
+        if not torch.version.cuda:
+            raise RuntimeError(f"torch {torch.__version__} was built without CUDA")
+        try:
+            torch.cuda.init()  # is_available() would keep the reason to itself
+        except Exception as error:
+            raise RuntimeError(f"torch {torch.__version__} cannot use CUDA here: {error}") from None
         return torch.device("cuda", gpu)
 
     def select(self, gpu: int) -> None:
         torch.cuda.set_device(self.device(gpu))
 
     def uuid(self, gpu: int) -> str | None:
-        """None if this torch does not say."""
-        uuid = getattr(torch.cuda.get_device_properties(gpu), "uuid", None)
-        return None if uuid is None else f"GPU-{uuid}"
+        """None if the driver does not say. Old releases of torch do not pass it on."""
+        try:
+            driver = ctypes.CDLL("libcuda.so.1")
+            device, name = ctypes.c_int(), ctypes.create_string_buffer(16)
+            status = (
+                driver.cuInit(0)
+                or driver.cuDeviceGet(ctypes.byref(device), gpu)
+                or driver.cuDeviceGetUuid(name, device)
+            )
+        except (OSError, AttributeError):
+            return None
+        if status in _NO_SUCH_DEVICE:
+            return "missing"
+        return None if status else f"GPU-{uuid.UUID(bytes=name.raw)}"
 
     def pinned(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(like).pin_memory()
@@ -56,11 +73,13 @@ class Devices:
             self.synchronize(*gpus)
             return (time.perf_counter() - began) / copies
 
-        first = timed(1)  # also the warm-up, in which torch turns peer access on
-        if first > 0.5:
-            return min(first, timed(1))
-        copies = max(1, min(20, int(_TIMED_S / timed(1))))
-        return min(timed(copies) for _ in range(3))
+        best = timed(1)  # also the warm-up, in which torch turns peer access on
+        if best < 0.5:
+            copies = max(1, min(20, int(_TIMED_S / timed(1))))
+            best = min(timed(copies) for _ in range(3))
+        # What is compared must come from one copy, or repeats would fill in each other's gaps.
+        target.zero_()
+        return min(best, timed(1))
 
     def finish_collective(self, gpu: int, result: torch.Tensor) -> None:
         self.synchronize(gpu)

@@ -37,10 +37,12 @@ class _Probe:
             return
         self._channel.send({"event": "opening", "gpu": gpu})
         self._begin("context", None)
+        self._devices.select(gpu)  # or pinning would open GPU 0, and this one answer for its faults
         buffer = self._poison.to(self._devices.device(gpu), copy=True)
         self._staging = self._devices.pinned(self._pattern)
-        # Loading the copy kernel can mean compiling it, which no copy's deadline should cover.
+        # Loading a kernel can mean compiling it, which no copy's deadline should cover.
         buffer[:1024:2].copy_(buffer[1024:2048:2])
+        buffer[:1024:2].zero_()
         self._devices.synchronize(gpu)
         self._buffers[gpu] = buffer
 

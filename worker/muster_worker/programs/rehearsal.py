@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import os
+import signal
 import time
 from typing import Any, Callable
 
@@ -17,6 +18,7 @@ from .system import die_with_parent
 COLLECTIVE_S = 15.0
 # Some faults begin only above a size, where NCCL changes its protocol or algorithm.
 SMALL, MEDIUM, LARGE = 1 << 10, 2 << 20, 32 << 20
+TIMED_CALLS = 3
 # The worker's deadlines decide, not torch's.
 _NEVER = datetime.timedelta(hours=1)
 
@@ -37,12 +39,15 @@ class _Rank:
 
     def rehearse(self) -> dict[str, Any]:
         self._begin("context", None)
-        self._devices.select(self._gpu)
-        self._device = self._devices.device(self._gpu)
+        # CUDA skips a GPU that it cannot use, and then numbers the rest differently from NVML.
         got, wanted = self._devices.uuid(self._gpu), self._order["gpus"][self._gpu]["uuid"]
         if got not in (None, wanted):
             raise _Failed("wrong-gpu", f"CUDA's device {self._gpu} is {got}, not {wanted}")
-        torch.equal(self._numbers(SMALL) + 1, self._numbers(SMALL))  # loads the kernels
+        self._devices.select(self._gpu)
+        self._device = self._devices.device(self._gpu)
+        # Loading a kernel can mean compiling it, which no collective's deadline should cover.
+        numbers = torch.cat([self._numbers(SMALL) + 1, self._numbers(SMALL) * 2])
+        torch.equal(numbers, torch.zeros_like(numbers))
         self._store = dist.FileStore(self._order["store"], self._world)
         self._store.set_timeout(_NEVER)
         self._meet()
@@ -62,8 +67,8 @@ class _Rank:
         self._all_gather(SMALL)
         self._all_to_all(MEDIUM)  # rings and trees use only some of the pairs
         seconds = self._all_reduce(LARGE)
-        if seconds < 0.1:
-            seconds = min(self._all_reduce(LARGE) for _ in range(2))
+        if self._all_agree(seconds < 0.1):
+            seconds = self._time_all_reduce(LARGE)
         return {"bus_gbps": LARGE / seconds / 1e9 * 2 * (self._world - 1) / self._world}
 
     def _numbers(self, size: int) -> torch.Tensor:
@@ -74,6 +79,18 @@ class _Rank:
         data = self._numbers(size).add_(self._rank)
         expected = self._numbers(size).mul_(self._world).add_(sum(range(self._world)))
         return self._run("all_reduce", lambda: dist.all_reduce(data), data, expected)
+
+    def _time_all_reduce(self, size: int) -> float:
+        """Ranks leave a meeting milliseconds apart, which is longer than a fast link needs."""
+        data = torch.zeros_like(self._numbers(size))
+        self._begin(f"all_reduce of {size} bytes", COLLECTIVE_S)
+        dist.all_reduce(data)  # brings the ranks into step
+        self._devices.synchronize(self._gpu)
+        began = time.perf_counter()
+        for _ in range(TIMED_CALLS):
+            dist.all_reduce(data)
+        self._devices.synchronize(self._gpu)
+        return (time.perf_counter() - began) / TIMED_CALLS
 
     def _broadcast(self, size: int) -> None:
         data = self._numbers(size) * (1 if self._rank == 0 else -1)
@@ -115,6 +132,13 @@ class _Rank:
             )
         return seconds
 
+    def _all_agree(self, vote: bool) -> bool:
+        """Ranks that each went by their own clock could part ways, and seem to hang."""
+        key = f"votes{self._meetings}"
+        self._store.add(key, int(vote))
+        self._meet()
+        return bool(self._store.add(key, 0) == self._world)
+
     def _meet(self) -> None:
         """Wait for all ranks, through the store, so that none hides a peer's hang in start-up."""
         self._meetings += 1
@@ -135,10 +159,12 @@ def _run_rank(channel: Channel, order: dict[str, Any], gpu: int) -> int:
     except _Failed as failure:
         result = {"outcome": failure.outcome, "detail": str(failure)}
     except Exception as error:
-        result = {
-            "outcome": "error" if rank.started else "not-started",
-            "detail": str(error)[-2000:],
-        }
+        message = str(error).strip() or type(error).__name__
+        if rank.started:
+            result = {"outcome": "error", "detail": message[-2000:]}
+        else:
+            # torch follows a CUDA error with lines of general advice.
+            result = {"outcome": "not-started", "detail": message.splitlines()[0][:2000]}
     channel.send(dict(result, event="result", rank=gpu))
     time.sleep(_NEVER.total_seconds())  # a rank that left would fail those still finishing
     return 0
@@ -151,6 +177,8 @@ def main(channel: Channel) -> int:
         if os.fork() == 0:
             os._exit(_run_rank(channel, order, gpu))
     _, status = os.wait()
-    how = f"signal {os.WTERMSIG(status)}" if os.WIFSIGNALED(status) else "an exit"
+    how = "an exit"
+    if os.WIFSIGNALED(status):
+        how = f"signal {os.WTERMSIG(status)} ({signal.strsignal(os.WTERMSIG(status))})"
     channel.send({"event": "result", "outcome": "error", "detail": f"a rank died of {how}"})
     return 1
