@@ -1,0 +1,156 @@
+"""For real, idle NVIDIA GPUs: `make test-gpu`. docs/hardware.md says where they have run."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+# The first collective connects the ranks, so that what follows meets a working group.
+JOIN = """
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
+data = torch.ones(1024, device="cuda")
+dist.all_reduce(data)
+assert data[0].item() == dist.get_world_size()
+"""
+
+
+def query(*fields):
+    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
+    answer = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    if answer.returncode:
+        pytest.fail(f"nvidia-smi failed: {answer.stdout}{answer.stderr}", pytrace=False)
+    return [line.split(", ") for line in answer.stdout.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def gpu_count():
+    """A failure rather than a skip, so that a run on the wrong machine never looks green."""
+    if not shutil.which("nvidia-smi"):
+        pytest.fail("these tests need an NVIDIA GPU, and there is no nvidia-smi", pytrace=False)
+    ask = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    count = int(subprocess.check_output(ask))
+    if not count:
+        pytest.fail("this torch sees no GPU; install a build for CUDA", pytrace=False)
+    return count
+
+
+@pytest.fixture
+def muster(muster, gpu_count):
+    """The command, kept to the GPUs that the tests were given."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        muster.env["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
+    return muster
+
+
+@pytest.fixture
+def two_gpus(gpu_count):
+    if gpu_count < 2:
+        pytest.skip("this needs two GPUs, and there is one")
+
+
+def nccl_job(muster, source, gpus, *options):
+    return muster.run("--gpus", gpus, *options, muster.script(JOIN + textwrap.dedent(source)))
+
+
+def test_the_inventory_agrees_with_nvidia_smi(muster, gpu_count):
+    machine = muster("doctor", "--json", "--quick").json["machine"]
+    rows = query("index", "uuid", "name", "pci.bus_id", "memory.total", "driver_version")
+    theirs = {int(index): rest for index, *rest in rows}
+    assert len(machine["gpus"]) == gpu_count
+    for gpu in machine["gpus"]:
+        uuid, name, bus_id, mib, driver = theirs[gpu["index"]]
+        assert (gpu["uuid"], gpu["model"], machine["driver"]) == (uuid, name, driver)
+        assert bus_id.lower().endswith(gpu["bus_id"]) and len(gpu["bus_id"]) >= 12
+        assert abs((gpu["memory_bytes"] >> 20) - int(mib)) <= 1
+        assert not gpu["lost"]
+
+
+def test_the_links_agree_with_nvidia_smi(muster, two_gpus):
+    matrix = subprocess.check_output(["nvidia-smi", "topo", "-m"], text=True, timeout=120)
+    rows = [line.split() for line in matrix.splitlines() if line.startswith("GPU")]
+    cells = {row[0]: row[1:] for row in rows}
+    links = muster("doctor", "--json", "--quick").json["machine"]["links"]
+    assert links
+    for link in links:
+        a, b = link["pair"]
+        ours = f"NV{link['nvlinks']}" if link["path"] == "nvl" else link["path"].upper()
+        assert ours == cells[f"GPU{a}"][b]
+
+
+def test_an_nccl_job_is_rehearsed_watched_and_not_accused(muster, gpu_count):
+    source = """
+        model = DistributedDataParallel(torch.nn.Linear(64, 64).cuda())
+        for _ in range(200):
+            model(torch.randn(8, 64, device="cuda")).sum().backward()
+            time.sleep(0.01)
+        leave()
+        mark("done")
+    """
+    result = nccl_job(muster, source, gpu_count)
+    assert result.state == "succeeded", result.err
+    assert len(list(muster.folder.glob("done.*"))) == gpu_count
+    assert "passed" in [r["outcome"] for r in result.report["attempts"][0]["rehearsals"]]
+    assert not [f for f in result.findings if f["code"].startswith(("rank-", "collective-"))]
+
+
+def test_a_gpu_is_busy_while_another_process_computes_on_it(muster):
+    hold = "import torch; x = torch.ones(3 << 28, device='cuda'); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hold], **pipes) as holder:
+        assert holder.stdout.readline()
+        result = muster("doctor", "--json", "--quick")
+        holder.communicate(b"\n")
+    assert len(result.finding("gpu-busy")["gpus"]) == 1
+
+
+def test_every_pair_is_judged_and_nccl_names_its_transports(muster, two_gpus):
+    report = muster("doctor", "--json", "--retest").json
+    indices = [gpu["index"] for gpu in report["machine"]["gpus"]]
+    links = {tuple(link["pair"]): link for link in report["machine"]["links"]}
+    assert list(links) == list(itertools.combinations(indices, 2))
+    for link in links.values():
+        assert link["state"] != "unknown", link["detail"]
+        if link["state"] == "good":
+            assert link["direct_gbps"] > 0 and link["host_gbps"] > 0
+    assert report["plan"], report["findings"]
+    passed = [r for r in report["rehearsals"] if r["outcome"] == "passed"]
+    assert passed and all(r["transports"] and r["bus_gbps"] > 0 for r in passed)
+
+
+def test_ranks_in_different_nccl_collectives_are_a_mismatch(muster, two_gpus):
+    # Each rank waits for data that the other never sends. Both kinds have run before, since NCCL
+    # connects at first use and torch does not count a call until it has connected.
+    source = """
+        dist.broadcast(data, 0)
+        dist.reduce(data, 0)
+        torch.cuda.synchronize()
+        if RANK == 0:
+            dist.reduce(data, 0)
+        else:
+            dist.broadcast(data, 0)
+        torch.cuda.synchronize()
+    """
+    result = nccl_job(muster, source, 2, "--hang-timeout", 60)
+    assert result.state == "hung", result.err
+    assert result.finding("collective-mismatch")["ranks"] == [0, 1]
+
+
+def test_an_idle_rank_is_named_while_its_peer_spins_in_nccl(muster, two_gpus):
+    source = """
+        if RANK == 1:
+            threading.Event().wait()
+        dist.all_reduce(data)
+        torch.cuda.synchronize()
+    """
+    result = nccl_job(muster, source, 2, "--hang-timeout", 15)
+    assert result.state == "hung", result.err
+    stuck = result.finding("rank-stuck")
+    assert stuck["ranks"] == [1]
+    assert muster.blamed_lines(stuck)[1] == "threading.Event().wait()"
