@@ -7,7 +7,11 @@ from muster_proto.finding_pb2 import Frame, Site, Stack
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
 _PLUMBING = re.compile(
-    r"^<|/lib(?:64)?/python\d[\d.t]*/(?!(?:site|dist)-packages/)|-packages/torch/|/torch/(?:nn|distributed|autograd|utils)/|/muster_sentinel/"
+    r"^<|/lib(?:64)?/python\d[\d.t]*/(?!(?:site|dist)-packages/)|/muster_sentinel/"
+    r"|-packages/torch/|/torch/(?:nn|distributed|autograd|utils)/"
+    # What torch.compile generates, in its default cache or under a hashed name in any other.
+    r"|/torchinductor_[^/]*/|/[a-z2-7]{2}/c[a-z2-7]{51}\.py$"
+    r"|/bin/(?:accelerate|deepspeed|torchrun)$"
 )
 
 
