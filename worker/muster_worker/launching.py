@@ -9,6 +9,8 @@ from muster_proto.node_pb2 import Assignment, Placement
 from muster_proto.specs import environment_of
 from muster_worker import sentinel
 from muster_worker.sentinel.muster_sentinel import FOLDER, OWNER
+from muster_worker.sentinel.muster_sentinel.arming import STOP_NOTICE, STORE
+from muster_worker.shim import EVENTS
 from muster_worker.supervised import Event
 
 # Reading the recorder holds the GIL in proportion to its size.
@@ -43,7 +45,9 @@ def arguments(assignment: Assignment, port: int) -> list[str]:
         ),
     ]
     local_rank = ["--local_rank=${local_rank}"] if spec.pass_local_rank else []
-    return [*options, script, *local_rank, *script_arguments]
+    # torchrun's parser would reject a script's --m or --n as an ambiguous option of its own.
+    divider = ["--"] if script_arguments else []
+    return [*options, *divider, script, *local_rank, *script_arguments]
 
 
 def shown_command(spec: JobSpec, arguments: list[str]) -> list[str]:
@@ -55,11 +59,14 @@ def shown_command(spec: JobSpec, arguments: list[str]) -> list[str]:
 def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
     spec, users = assignment.spec, environment_of(assignment.spec)
     path = [str(Path(sentinel.__file__).parent), users.get("PYTHONPATH", "")]
+    may_start_ranks = spec.launcher == job_pb2.LAUNCHER_EXEC or assignment.launch.ranks == 1
     env: dict[str, str | None] = {
         **placement_env(assignment.launch.placement),
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
         FOLDER: str(work),
         OWNER: None,
+        STORE: None,
+        STOP_NOTICE: str(work.parent / EVENTS) if may_start_ranks else None,
         "MUSTER_JOB_ID": assignment.job_id,
     }
     sizes = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -75,4 +82,9 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
         # Muster has read them already, and torchrun would apply them a second time.
         env.update(dict.fromkeys(name for name in users if name.startswith("PET_")))
         rank_env.update({name: value for name, value in users.items() if name.startswith("PET_")})
-    return {"arguments": arguments(assignment, port), "env": env, "rank_env": rank_env}
+    return {
+        "arguments": arguments(assignment, port),
+        "env": env,
+        "rank_env": rank_env,
+        "store_variable": STORE,
+    }

@@ -28,7 +28,9 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
         if not self._is_rank:
             super().__init__(*args, **options)
             return
-        options["env"].update(self.order["rank_env"])
+        env = options["env"]
+        env.update(self.order["rank_env"])
+        env[self.order["store_variable"]] = f"{env['MASTER_PORT']}:{env['TORCHELASTIC_RUN_ID']}"
         # Streams that --tee or --redirects has not taken. Each rank has its own, so that its last
         # words are known to be its own.
         streams = {
@@ -40,7 +42,7 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
             options["stdout" if number == 1 else "stderr"] = writer
         options["preexec_fn"] = die_with_parent
         super().__init__(*args, **options)
-        rank = int(options["env"]["RANK"])
+        rank = int(env["RANK"])
         started = {"event": "started", "rank": rank, "pid": self.pid, "streams": list(streams)}
         self.channel.send(started, [reader for reader, _ in streams.values()])
         for ends in streams.values():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from muster_worker.sentinel.muster_sentinel import record
 from muster_worker.shim import cgroup
-from muster_worker.shim.processes import Tree, is_alive, send
+from muster_worker.shim.processes import Tree, is_alive, read_proc, send
 
 # For wrappers, helpers and the launcher, once the ranks have gone.
 LEFTOVER_GRACE_S = 1.0
@@ -24,7 +24,8 @@ def rank_processes(folder: str, leaders: Collection[int]) -> dict[int, bool]:
 
     That is the training process itself where the sentinel has found it, not its wrapper or its
     loader workers: a checkpoint handler must run once, with its workers alive. Elsewhere it is
-    the leader's whole process group, given as a negative pid.
+    the outermost process that has loaded torch, or else the leader's whole process group, given
+    as a negative pid.
     """
     tree = Tree().refresh()
     beats = {}
@@ -40,8 +41,18 @@ def rank_processes(folder: str, leaders: Collection[int]) -> dict[int, bool]:
     for leader in leaders:
         family = {leader, *tree.below(leader)}
         if not family & targets:
-            targets |= family & set(beats) or {-leader}
+            targets |= family & set(beats) or _outermost_with_torch(tree, leader) or {-leader}
     return {pid: "finished_at" in beats.get(pid, ()) for pid in targets if is_alive(abs(pid))}
+
+
+def _outermost_with_torch(tree: Tree, leader: int) -> set[int]:
+    found: set[int] = set()
+    inner: set[int] = set()
+    for pid in (leader, *tree.below(leader)):
+        if pid not in inner and b"/libtorch" in read_proc(f"/proc/{pid}/maps"):
+            found.add(pid)
+            inner.update(tree.below(pid))
+    return found
 
 
 class Teardown:

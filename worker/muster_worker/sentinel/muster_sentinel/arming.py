@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 
     from .heartbeat import Sentinel
 
+# "port:run id" of the store that Muster's torchrun hosts.
+STORE = "MUSTER_STORE"
+# The shim's events, given only to a job that may start ranks of its own.
+STOP_NOTICE = "MUSTER_EVENTS"
+
+_SIGTERM = 15
+_USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+
 _sentinel: Sentinel | None = None
 
 
@@ -33,12 +41,14 @@ def arm() -> None:
         _AfterImport(
             {
                 "torch.distributed.distributed_c10d": _hook_c10d,
+                "torch.distributed.rendezvous": _hook_rendezvous,
+                "torch.multiprocessing": _hook_kill,
                 "torch.multiprocessing.spawn": _hook_spawn,
             }
         ),
     )
     owner, _, identity = os.environ.get(OWNER, "").partition(":")
-    rank = os.environ.get("RANK", "")
+    rank = _given_rank()
     if rank.isdigit() and (identity != _identity() or owner == str(os.getpid())):
         _wake(int(rank))
     elif owner.isdigit():
@@ -47,8 +57,14 @@ def arm() -> None:
         faulthandler.register(DUMP_SIGNAL, dumps)
 
 
+def _given_rank() -> str:
+    # Lightning gives the ranks that it starts no RANK, and they may fail long before they join.
+    first_node = "WORLD_SIZE" in os.environ and os.environ.get("NODE_RANK", "0") == "0"
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "") if first_node else "")
+
+
 def _identity() -> str:
-    return ",".join(os.environ.get(name, "") for name in ("RANK", "TORCHELASTIC_ERROR_FILE"))
+    return f"{_given_rank()},{os.environ.get('TORCHELASTIC_ERROR_FILE', '')}"
 
 
 def _forget() -> None:
@@ -61,7 +77,8 @@ def _wake(rank: int) -> Sentinel:
     if _sentinel is None:
         heartbeat = importlib.import_module(".heartbeat", __package__)
         _sentinel = heartbeat.Sentinel(os.environ[FOLDER], rank)
-        os.environ[OWNER] = f"{os.getpid()}:{_identity()}"
+    # Every time, since a script may have set RANK itself, and its children inherit that.
+    os.environ[OWNER] = f"{os.getpid()}:{_identity()}"
     return _sentinel
 
 
@@ -90,6 +107,65 @@ def _hook_c10d(c10d: Any) -> None:
         return destroy(group)
 
     c10d.init_process_group, c10d.destroy_process_group = init_process_group, destroy_process_group
+
+
+def _hook_rendezvous(rendezvous: Any) -> None:
+    """Let rank 0 host the store when a script names a port of its own.
+
+    torchrun tells its ranks that it hosts the store. It does so on a port that Muster picked, so
+    at any other they would all wait for a server that nobody starts.
+    """
+    create = rendezvous._create_c10d_store
+
+    @functools.wraps(create)
+    def _create_c10d_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        hosted_port, _, run = os.environ.get(STORE, "").partition(":")
+        ours = hosted_port and run == os.environ.get("TORCHELASTIC_RUN_ID")
+        if not ours or hosted_port == str(port) or os.environ.get(_USE_AGENT_STORE) != "True":
+            return create(hostname, port, *args, **kwargs)
+        os.environ[_USE_AGENT_STORE] = "False"
+        try:
+            return create(hostname, port, *args, **kwargs)
+        finally:
+            os.environ[_USE_AGENT_STORE] = "True"
+
+    rendezvous._create_c10d_store = _create_c10d_store
+
+
+def _hook_kill(_: ModuleType) -> None:
+    """Keep the job's own launcher from repeating the signal with which Muster stops the ranks.
+
+    Launchers send SIGTERM to every rank once one has exited, in the middle of its checkpoint.
+    """
+
+    def guarded(send: Callable[[int, int], None], target_of: Callable[[int], int]) -> Any:
+        @functools.wraps(send, assigned=("__name__", "__qualname__", "__doc__"))
+        def guard(target: int, number: int) -> None:
+            if number != _SIGTERM or not _is_being_stopped(target, target_of):
+                send(target, number)
+
+        guard.__module__ = "os"  # where pickle finds it
+        return guard
+
+    if STOP_NOTICE in os.environ:
+        os.kill, os.killpg = guarded(os.kill, int), guarded(os.killpg, os.getpgid)
+
+
+def _is_being_stopped(target: int, target_of: Callable[[int], int]) -> bool:
+    """Whether the process or group holds another rank, which Muster has told to stop."""
+    try:
+        with open(os.environ[STOP_NOTICE], "rb") as events:
+            if target == target_of(os.getpid()) or b'"event": "stopping"' not in events.read():
+                return False
+        record, folder = importlib.import_module(".record", __package__), os.environ[FOLDER]
+        for pid in record.pids_in(folder):
+            if os.path.exists(f"/proc/{pid}") and target_of(pid) == target:
+                beat = record.read(f"{folder}/{pid}{record.SUFFIX}")
+                if beat is None or b'"joining":true' in beat[1]:
+                    return True
+    except Exception:
+        pass
+    return False
 
 
 def _hook_spawn(spawn: Any) -> None:
