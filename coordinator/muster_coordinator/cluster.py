@@ -1,81 +1,365 @@
-"""The coordinator's state: its jobs, its nodes, and what each node should be doing."""
+"""The coordinator's state: its jobs, its nodes, and what each node should be doing.
 
+Time is passed in, and the only I/O is the store. Every change to a job is committed before anyone
+can hear of it; if the commit fails, the job is as it was, and the worker's next report tries again.
+"""
+
+import collections
+import contextlib
 import shlex
-import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
-from muster_coordinator import frames, lifecycle
+from muster_coordinator import frames, lifecycle, queueing, scheduler, silence
+from muster_coordinator.findings import ERROR, finding
+from muster_coordinator.nodes import LiveNode, is_up, rooms_of
+from muster_coordinator.queueing import NeverFits, NotFound
+from muster_coordinator.store import Store
 from muster_coordinator.watch import verdicts
 from muster_coordinator.watch.hangs import Watch
-from muster_proto import job_pb2, text
+from muster_proto import job_pb2, specs, text
 from muster_proto.finding_pb2 import Stack
-from muster_proto.job_pb2 import JobSpec
-from muster_proto.node_pb2 import Assignment, AttemptStatus, Job
-from muster_proto.service_pb2 import SyncRequest
+from muster_proto.job_pb2 import JobInfo, JobSpec
+from muster_proto.node_pb2 import AttemptStatus
+from muster_proto.service_pb2 import SyncRequest, SyncResponse
+from muster_proto.state_pb2 import Job, Node, Usage
 
-
-@dataclass
-class Node:
-    simulated: bool
-    statuses: dict[str, AttemptStatus] = field(default_factory=dict)
+NODE_TIMEOUT_S = 30.0
+# A verdict needs samples no older than this from every node.
+FRESH_SAMPLE_S = 3.0
+JUDGE_EVERY_S = 0.2
 
 
 class Cluster:
-    def __init__(self, next_id: Callable[[], str]) -> None:
+    def __init__(
+        self, store: Store, now: float, *, node_timeout_s: float = NODE_TIMEOUT_S, solo_id: str = ""
+    ) -> None:
+        """With `solo_id` it serves that one job on one node, with no queue."""
+        self.store, self._timeout_s, self._solo_id = store, node_timeout_s, solo_id
+        self.nodes = {node.name: LiveNode(node, now) for node in store.nodes()}
+        # Those that have not ended.
         self.jobs: dict[str, Job] = {}
-        self._next_id = next_id
-        self._nodes: dict[str, Node] = {}
+        # What to wake, for whoever serves this.
+        self.changed_jobs: set[str] = set()
+        self.changed_nodes: set[str] = set()
+        # How jobs have ended, and what has been found, since the coordinator started.
+        self.endings: collections.Counter[int] = collections.Counter()
+        self.error_codes: collections.Counter[str] = collections.Counter()
+        self._usage = Usage.FromString(store.setting("usage") or b"")
+        self._usage.at = now
+        self._orders: dict[str, int] = {}
+        self._queue: dict[str, scheduler.Waiting] = {}
+        self._placed: dict[str, Job] = {}
+        self._reasons: dict[str, str] = {}
+        self._owned: collections.Counter[str] = collections.Counter()
+        self._owned_bytes: collections.Counter[str] = collections.Counter()
+        self._sizes: dict[str, int] = {}
         self._watches: dict[str, Watch] = {}
+        self._has_gpus = any(node.record.machine.gpus for node in self.nodes.values())
+        self.needs_scheduling = True
+        for order, job in store.open_jobs():
+            self._admit(job, order)
 
-    def submit(self, spec: JobSpec, now: float) -> Job:
+    # Users' requests.
+
+    def submit(self, spec: JobSpec, owner: str, request_key: str, uid: str, now: float) -> str:
+        if request_key and (known := self.store.submitted_as(owner, request_key)):
+            return known
+        if not self._solo_id:
+            queueing.check(spec, self._owned[owner], self._owned_bytes[owner])
+            for other in spec.after:
+                self.job(other)
+            need = scheduler.need_of(spec, (), self._has_gpus)
+            sizes = {
+                name: scheduler.Room(name, 0, node.record.machine.gpus) for name, node in self.nodes.items()
+            }
+            if why := scheduler.why_never(need, sizes):
+                raise NeverFits(why)
         command = shlex.join(word.decode(errors="replace") for word in spec.command)
-        job = lifecycle.create(
-            self._next_id(), uuid.uuid4().hex, spec, text.printable(command), now
-        )
-        self.jobs[job.info.id] = job
-        self._place(now)
+        info = JobInfo(id=self._solo_id, owner=owner, priority=spec.priority)
+        info.name, info.command = text.printable(spec.name)[:200], text.printable(command)[:2000]
+        job = lifecycle.create(info, uid, spec, now, solo=bool(self._solo_id))
+        self._admit(job, self.store.add_job(job, request_key))
+        return job.info.id
+
+    def job(self, job_id: str) -> Job:
+        job = self.jobs.get(job_id) or self.store.job(job_id)
+        if job is None:
+            raise NotFound(f"there is no job {job_id[:40]}")
         return job
 
-    def hear(self, request: SyncRequest, now: float) -> None:
+    def reason(self, job_id: str, now: float) -> str:
+        """Why a job waits, or goes unwatched. It changes too often to be stored."""
+        job = self._placed.get(job_id)
+        for share in job.attempts[-1].nodes if job and not job.solo else ():
+            if not self.is_up(self.nodes[share.name], now):
+                return f"the worker on {share.name} is silent; the job is left running, unwatched"
+        return self._reasons.get(job_id, "")
+
+    @contextlib.contextmanager
+    def changing(self, job: Job) -> Iterator[Job]:
+        before = job.SerializeToString(deterministic=True)
+        try:
+            yield job
+            if job.SerializeToString(deterministic=True) == before:
+                return
+            self.store.save_job(job)
+        except BaseException:
+            job.ParseFromString(before)
+            raise
+        self._index(job)
+
+    def drain(self, name: str, gpu: int | None, reason: str | None) -> None:
+        """No reason means resume."""
+        if name not in self.nodes:
+            raise NotFound(f"there is no node {name[:80]}")
+        record = Node()
+        record.CopyFrom(self.nodes[name].record)
+        indices = [known.index for known in record.machine.gpus]
+        if gpu is not None and gpu not in (*indices, *record.drained_gpus):
+            raise NotFound(f"{name} has no GPU {gpu}")
+        if reason is not None and gpu is None:
+            record.drained = reason
+        elif reason is not None and gpu is not None:
+            record.drained_gpus[gpu] = reason
+        else:
+            if gpu is None:
+                record.ClearField("drained")
+            for index in {*indices, *record.drained_gpus} if gpu is None else {gpu}:
+                record.drained_gpus.pop(index, None)
+                record.resumes[index] += 1
+        self._save_node(record)
+
+    def stacks(self, job: Job) -> list[Stack] | None:
+        """The answer to the latest request for stacks, once every node has given it."""
+        statuses = self._statuses(job)
+        wanted = job.parts[0].assignment.stack_requests
+        if statuses is None or not all(s.done or s.stack_requests >= wanted for s in statuses):
+            return None
+        ranks = [rank for status in statuses for rank in status.ranks]
+        dumps = [Stack(ranks=[r.rank], label=d.label, frames=d.frames) for r in ranks for d in r.dumps]
+        return [*verdicts.stacks(ranks), *frames.grouped(dumps)]
+
+    # Workers' reports.
+
+    def hear(self, name: str, request: SyncRequest, now: float, address: str = "") -> None:
+        node = self.nodes.get(name)
+        if node is None or (request.HasField("machine") and request.machine != node.record.machine) or address != node.record.address:
+            record = Node()
+            record.CopyFrom(node.record if node else Node(name=name))
+            record.address = address
+            if request.HasField("machine"):
+                record.machine.CopyFrom(request.machine)
+            self._save_node(record)
+            node = self.nodes[name]
         statuses = {status.attempt_id: status for status in request.attempts}
-        self._nodes[request.node] = Node(request.simulated, statuses)
-        for job in self._on(request.node):
+        self.needs_scheduling |= not self.is_up(node, now) or set(statuses) != set(node.statuses)
+        node.sampled_at = {
+            key: node.sampled_at[key] if key in node.statuses and node.statuses[key].sample == status.sample else now
+            for key, status in statuses.items()
+        }
+        node.statuses, node.heard_at, node.connected = statuses, now, True
+        node.beacons.clear()
+        for job in list(node.jobs.values()):
             if status := statuses.get(job.attempts[-1].id):
-                lifecycle.hear(job, status, self._watches[job.info.id], now)
-        self._place(now)
+                with self.changing(job):
+                    self._hear_job(node, job, status, now)
+                if job.parts and job.parts[0].assignment.stack_requests:
+                    self.changed_jobs.add(job.info.id)
+
+    def disconnect(self, name: str) -> None:
+        if name in self.nodes:
+            self.nodes[name].connected = False
+            self.needs_scheduling = True
+
+    def forget_node(self, name: str) -> None:
+        """For a node whose credential was revoked, once no job has a part on it."""
+        if not self.nodes[name].jobs:
+            self.store.remove_node(name)
+            del self.nodes[name]
+            self.needs_scheduling = True
+
+    def orders(self, name: str) -> SyncResponse:
+        node = self.nodes[name]
+        response = SyncResponse(drained_gpus=node.record.drained_gpus, resumes=node.record.resumes)
+        for job in node.jobs.values():
+            part = job.parts[node.index_in(job)]
+            if not part.lost:
+                assignment = response.assignments.add(spec=job.spec)
+                assignment.MergeFrom(part.assignment)
+                assignment.spec.gpus.CopyFrom(job.granted)
+        return response
+
+    def is_up(self, node: LiveNode, now: float) -> bool:
+        return is_up(node, now, self._timeout_s)
+
+    # Time.
 
     def pass_time(self, now: float) -> None:
-        for job in self.jobs.values():
-            lifecycle.pass_time(job, now)
+        queueing.charge(self._usage, queueing.gpus_in_use(self._placed.values()), now)
+        for job in list(self._placed.values()):
+            silent = not job.solo and any(self._is_silent(n.name, now) for n in job.attempts[-1].nodes)
+            if silent or job.spec.HasField("time_limit_s"):
+                with self.changing(job):
+                    lifecycle.pass_time(job, now)
+                    if silent:
+                        self._weigh_silence(job, now)
 
-    def assignments(self, node: str) -> list[Assignment]:
-        result = []
-        for job in self._on(node):
-            result.append(Assignment(spec=job.spec))
-            result[-1].MergeFrom(job.assignments[0])
-        return result
+    def silent_parts(self, now: float) -> Iterator[tuple[LiveNode, str, int]]:
+        """Each node, attempt id and port whose beacon is worth calling."""
+        for node in self.nodes.values():
+            for job in node.jobs.values() if now - node.heard_at >= self._timeout_s / 2 else ():
+                if lifecycle.is_launching(job):
+                    yield node, job.attempts[-1].id, job.parts[node.index_in(job)].beacon_port
 
-    def stacks(self, job: Job, request: int) -> list[Stack] | None:
-        """The answer to a request for stacks, once the worker has given it."""
-        attempt = job.attempts[-1]
-        status = self._nodes[attempt.nodes[0].name].statuses.get(attempt.id)
-        if status is None or status.stack_requests < request:
-            return None
-        dumps = [
-            Stack(ranks=[rank.rank], label=dump.label, frames=dump.frames)
-            for rank in status.ranks
-            for dump in rank.dumps
+    def save_usage(self) -> None:
+        self.store.save_setting("usage", self._usage.SerializeToString())
+
+    def schedule(self, now: float) -> None:
+        self.needs_scheduling = False
+        if not self._queue:
+            return
+        rooms = rooms_of(self.nodes, now, self._timeout_s)
+        never: dict[scheduler.Need, str | None] = {}
+        reasons, ready = {}, []
+        for entry in list(self._queue.values()):
+            job = self.jobs[entry.id]
+            if job.solo or job.post_mortem:
+                self._start_in_place(job, now)
+                continue
+            if entry.need not in never:
+                never[entry.need] = scheduler.why_never(entry.need, rooms)
+            pending, failed = queueing.dependency(job, self._info) if job.spec.after else ("", False)
+            if failed or never[entry.need]:
+                state = job_pb2.JOB_STATE_CANCELLED if failed else job_pb2.JOB_STATE_REJECTED
+                cause = finding("dependency-failed", ERROR, pending) if failed else finding("never-fits", ERROR, never[entry.need] or "")
+                with self.changing(job):
+                    lifecycle.refuse(job, state, cause, now)
+            elif pending or now < job.not_before:
+                reasons[entry.id] = pending or "waiting to try again, after GPUs turned out not to be free"
+            else:
+                ready.append(entry)
+        in_use = queueing.gpus_in_use(self._placed.values())
+        starts, waits = scheduler.schedule(ready, list(rooms.values()), in_use, self._usage.gpu_seconds, now)
+        reasons |= waits
+        self.changed_jobs |= {key for key, why in reasons.items() if self._reasons.get(key) != why}
+        self._reasons = reasons
+        for start in starts:
+            with self.changing(self.jobs[start.id]) as job:
+                lifecycle.begin_attempt(job, [self.nodes[n].record for n in start.nodes], start.granted, now)
+
+    def _start_in_place(self, job: Job, now: float) -> None:
+        """A job that needs no placing: it has the one node, or looks again at those it ran on."""
+        names = list(self.nodes) if job.solo else [node.name for node in job.attempts[-1].nodes]
+        if names and now >= job.not_before:
+            nodes = [self.nodes[name].record for name in names if name in self.nodes]
+            with self.changing(job):
+                lifecycle.begin_attempt(job, nodes, job.spec.gpus if job.solo else job.granted, now)
+
+    def _info(self, job_id: str) -> JobInfo | None:
+        job = self.jobs.get(job_id) or self.store.job(job_id)
+        return job.info if job else None
+
+    def _hear_job(self, node: LiveNode, job: Job, status: AttemptStatus, now: float) -> None:
+        index, watch = node.index_in(job), self._watches[job.info.id]
+        if status.HasField("machine") and not job.solo:
+            node.offer(status.machine, job, scheduler.need_of(job.spec, (), self._has_gpus))
+        lifecycle.hear(job, index, status, watch, now)
+        sampled = node.sampled_at[status.attempt_id] == now and status.sample
+        if not (sampled and lifecycle.is_launching(job)):
+            return
+        watch.note_progress(status.ranks, now)
+        statuses = self._statuses(job)
+        ages = [
+            0 if part.HasField("answer") else now - self.nodes[share.name].sampled_at.get(status.attempt_id, 0)
+            for part, share in zip(job.parts, job.attempts[-1].nodes, strict=True)
         ]
-        return [*verdicts.stacks(status.ranks), *frames.grouped(dumps)]
+        if statuses is None or max(ages) > FRESH_SAMPLE_S:
+            watch.pause()
+        elif job.HasField("verdict") or now - watch.observed_at >= JUDGE_EVERY_S:
+            lifecycle.judge(job, statuses, watch, now)
 
-    def _on(self, node: str) -> list[Job]:
-        active = (job for job in self.jobs.values() if job.assignments)
-        return [job for job in active if job.attempts[-1].nodes[0].name == node]
+    def _statuses(self, job: Job) -> list[AttemptStatus] | None:
+        """Every node's latest word on the launch, or None if one has given none."""
+        statuses = []
+        for index, (part, share) in enumerate(zip(job.parts, job.attempts[-1].nodes, strict=True)):
+            status = self.nodes[share.name].statuses.get(job.attempts[-1].id)
+            if part.HasField("answer"):
+                status = part.answer
+            elif status is None or not lifecycle.answers(job, index, status):
+                return None
+            statuses.append(status)
+        return statuses
 
-    def _place(self, now: float) -> None:
-        for name, node in self._nodes.items():
-            for job in self.jobs.values():
-                if job.info.state == job_pb2.JOB_STATE_QUEUED:
-                    self._watches[job.info.id] = Watch(job.spec)
-                    lifecycle.begin_attempt(job, name, node.simulated, now)
+    def _is_silent(self, name: str, now: float) -> bool:
+        return now - self.nodes[name].heard_at >= self._timeout_s
+
+    def _weigh_silence(self, job: Job, now: float) -> None:
+        if not lifecycle.is_launching(job):
+            lifecycle.requeue(job, now)
+            return
+        attempt, watch = job.attempts[-1], self._watches[job.info.id]
+        for index, share in enumerate(attempt.nodes):
+            node = self.nodes[share.name]
+            if not job.parts or job.parts[index].lost or job.parts[index].HasField("answer"):
+                continue
+            why = silence.reason_to_give_up(
+                silent_s=now - node.heard_at,
+                timeout_s=self._timeout_s,
+                beacon=node.beacons.get(attempt.id),
+                peers_progress=len(job.parts) > 1 and now - watch.progress_at < self._timeout_s / 2,
+                stopping=bool(attempt.outcome),
+                can_restart_elsewhere=attempt.number <= job.spec.max_restarts and self._fits_without_the_silent(job, now),
+            )
+            if why:
+                lifecycle.lose_node(job, index, why, watch, now)
+
+    def _fits_without_the_silent(self, job: Job, now: float) -> bool:
+        need = scheduler.need_of(job.spec, job.excluded, self._has_gpus)
+        rooms = rooms_of(self.nodes, now, self._timeout_s).values()
+        return len(scheduler.capable(need, (room for room in rooms if room.open))) >= need.min_nodes
+
+    # Bookkeeping.
+
+    def _save_node(self, record: Node) -> None:
+        self.store.save_node(record)
+        self.nodes.setdefault(record.name, LiveNode(record, 0)).record = record
+        self.changed_nodes.add(record.name)
+        self.needs_scheduling = True
+        if record.machine.gpus and not self._has_gpus:
+            self._has_gpus = True
+            for job_id in list(self._queue):
+                self._index(self.jobs[job_id])
+
+    def _admit(self, job: Job, order: int) -> None:
+        job_id, owner = job.info.id, job.info.owner
+        self.jobs[job_id], self._orders[job_id], self._sizes[job_id] = job, order, job.spec.ByteSize()
+        self._owned[owner] += 1
+        self._owned_bytes[owner] += self._sizes[job_id]
+        self._index(job)
+
+    def _index(self, job: Job) -> None:
+        """Bring everything that is derived from a job up to date."""
+        job_id = job.info.id
+        self.changed_jobs.add(job_id)
+        self.needs_scheduling = True
+        self._queue.pop(job_id, None)
+        self._reasons.pop(job_id, None)
+        if self._placed.pop(job_id, None):
+            for node in self.nodes.values():
+                if node.jobs.pop(job_id, None):
+                    self.changed_nodes.add(node.name)
+        watch = self._watches.pop(job_id, None)
+        if job.parts:
+            attempt = job.attempts[-1]
+            self._placed[job_id], self._watches[job_id] = job, watch or Watch(job.spec)
+            for share in attempt.nodes:
+                self.nodes[share.name].jobs[job_id] = job
+                self.changed_nodes.add(share.name)
+        elif not specs.has_ended(job.info):
+            self._queue[job_id] = queueing.waiting(job, self._orders[job_id], self._has_gpus)
+        elif self.jobs.pop(job_id, None):
+            del self._orders[job_id]
+            self._owned[job.info.owner] -= 1
+            self._owned_bytes[job.info.owner] -= self._sizes.pop(job_id)
+            self.endings[job.info.state] += 1
+            self.error_codes.update({f.code for f in job.findings if f.severity == ERROR})

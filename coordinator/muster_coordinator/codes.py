@@ -267,6 +267,22 @@ CODES: dict[str, Code] = {
         "Use another port. Under Muster, take MASTER_PORT from the environment.",
         (r"errno: 98\b", r"EADDRINUSE", r"\[Errno 98\]"),
     ),
+    "node-unreachable": Code(
+        Kind.SETUP,
+        "the job's nodes cannot all reach each other on any address",
+        "Let the nodes open TCP connections to each other, on any port, over one IPv4 network.",
+    ),
+    "node-unfit": Code(
+        Kind.SETUP,
+        "a node cannot run this job as its owner",
+        "Keep the folder, the script and the interpreter where the owner can read them on every "
+        "node, or choose nodes with --node.",
+    ),
+    "never-fits": Code(
+        Kind.SETUP,
+        "no set of nodes could ever run the job",
+        "`muster nodes` shows what the cluster has.",
+    ),
     "rehearsal-failed": Code(
         Kind.SETUP,
         "collectives failed on the chosen GPUs before the job began",
@@ -327,6 +343,11 @@ CODES: dict[str, Code] = {
         "a CUDA call failed, for no reason that Muster knows",
         "Look for an Xid in dmesg, and run `muster doctor` on that machine.",
     ),
+    "node-lost": Code(
+        Kind.CRASH,
+        "a node went silent or restarted, and took its ranks with it",
+        "Look at the node and its worker. With --max-restarts the job would have gone on elsewhere.",
+    ),
     "launch-failed": Code(
         Kind.CRASH,
         "torchrun, or Muster's supervision of it, failed",
@@ -378,6 +399,11 @@ CODES: dict[str, Code] = {
     ),
     "time-limit": Code(
         Kind.NOTICE, "the job reached its --time", "Raise --time, or resume from a checkpoint."
+    ),
+    "dependency-failed": Code(
+        Kind.NOTICE,
+        "a job named in --after did not succeed",
+        "Mend that job, and submit both again.",
     ),
     "world-size-changed": Code(
         Kind.NOTICE,

@@ -4,7 +4,7 @@ from muster_coordinator.findings import cause_first
 from muster_proto import job_pb2
 from muster_proto.contract_json import SCHEMA
 from muster_proto.job_pb2 import Report
-from muster_proto.node_pb2 import Job
+from muster_proto.state_pb2 import Job
 
 
 def report_of(job: Job) -> Report:

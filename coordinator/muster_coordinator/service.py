@@ -1,128 +1,193 @@
-"""The gRPC services, which give the cluster's state a clock and a network."""
+"""Gives the cluster's state a clock, and wakes the calls that wait for it to change."""
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import AsyncIterator, Callable
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
-from muster_coordinator import lifecycle
+from muster_coordinator import credentials
 from muster_coordinator.cluster import Cluster
-from muster_coordinator.reports import report_of
-from muster_proto import job_pb2, service_pb2_grpc, specs
-from muster_proto import service_pb2 as api
+from muster_coordinator.credentials import Identity
+from muster_coordinator.logs import Logs
+from muster_coordinator.nodes import Beacon, LiveNode
+from muster_coordinator.queueing import NeverFits, NotFound, Refused, TooMany
+from muster_coordinator.store import StoreError
 from muster_proto.channels import grpc
-from muster_proto.node_pb2 import Job
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 
 TICK_S = 0.25
+# Scheduling may take this share of the coordinator's time, however long the queue.
+SCHEDULING_SHARE = 0.1
+# The queue is looked at this often even if nothing has happened, since time alone changes things.
+SCHEDULE_ANYWAY_S = 2.0
+TIDY_S = 60.0
+BEACON_S = 2.0
+# How soon a revoked token loses the streams that it has open.
+RECHECK_S = 2.0
+
+log = logging.getLogger("muster")
+
+_STATUS = {
+    NeverFits: grpc.StatusCode.FAILED_PRECONDITION,
+    TooMany: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    NotFound: grpc.StatusCode.NOT_FOUND,
+    Refused: grpc.StatusCode.INVALID_ARGUMENT,
+    StoreError: grpc.StatusCode.INTERNAL,
+}
 
 
-class Coordinator(service_pb2_grpc.JobsServicer, service_pb2_grpc.NodesServicer):
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._changed = asyncio.Event()
-        # Unix time that never jumps, so that setting the clock ends no job.
+class Clock:
+    """Unix time that never jumps, so that setting the clock ends no job."""
+
+    def __init__(self) -> None:
         self._epoch = time.time() - time.monotonic()
 
-    def serve_on(self, server: grpc.aio.Server) -> None:
-        service_pb2_grpc.add_JobsServicer_to_server(self, server)
-        service_pb2_grpc.add_NodesServicer_to_server(self, server)
-
-    async def keep_time(self) -> None:
-        while True:
-            await asyncio.sleep(TICK_S)
-            self._cluster.pass_time(self._now())
-            self._announce()
-
-    async def Submit(self, request: api.SubmitRequest, context: Context) -> api.SubmitResponse:
-        job = self._cluster.submit(request.spec, self._now())
-        self._announce()
-        return api.SubmitResponse(job_id=job.info.id)
-
-    async def Follow(
-        self, request: api.FollowRequest, context: Context
-    ) -> AsyncIterator[api.FollowResponse]:
-        job = await self._job(request.job_id, context)
-        async for report in self._changes(lambda: report_of(job)):
-            yield api.FollowResponse(report=report)
-            if specs.has_ended(report.job):
-                return
-
-    async def Cancel(self, request: api.CancelRequest, context: Context) -> api.CancelResponse:
-        job = await self._job(request.job_id, context)
-        lifecycle.cancel(job, request.signal or None, self._now())
-        self._announce()
-        return api.CancelResponse()
-
-    async def Signal(self, request: api.SignalRequest, context: Context) -> api.SignalResponse:
-        lifecycle.pass_signal(await self._job(request.job_id, context), request.signal)
-        self._announce()
-        return api.SignalResponse()
-
-    async def Stacks(self, request: api.StacksRequest, context: Context) -> api.StacksResponse:
-        job = await self._job(request.job_id, context)
-        number = lifecycle.ask_for_stacks(job) if job.info.state == job_pb2.JOB_STATE_RUNNING else 0
-        self._announce()
-        while True:
-            if job.info.state != job_pb2.JOB_STATE_RUNNING:
-                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no rank is running")
-            if (stacks := self._cluster.stacks(job, number)) is not None:
-                return api.StacksResponse(stacks=stacks)
-            await self._changed.wait()
-
-    async def Sync(
-        self, requests: AsyncIterator[api.SyncRequest], context: Context
-    ) -> AsyncIterator[api.SyncResponse]:
-        def hear(request: api.SyncRequest) -> None:
-            self._cluster.hear(request, self._now())
-            self._announce()
-
-        async def listen() -> None:
-            async for request in requests:
-                hear(request)
-
-        first = await anext(requests, None)
-        if first is None:
-            return
-        hear(first)
-        listener = asyncio.create_task(listen())
-        listener.add_done_callback(lambda _: self._announce())
-        try:
-            async for assignments in self._changes(
-                # A failure in a decision must end the call, not leave the job unwatched.
-                lambda: (
-                    listener.result() if listener.done() else self._cluster.assignments(first.node)
-                )
-            ):
-                if assignments is None:
-                    return
-                yield api.SyncResponse(assignments=assignments)
-        finally:
-            listener.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await listener
-
-    def _now(self) -> float:
+    def __call__(self) -> float:
         return self._epoch + time.monotonic()
 
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
 
-    async def _changes(self, read: Callable[[], T]) -> AsyncIterator[T]:
+class Coordinator:
+    def __init__(self, cluster: Cluster, logs: Logs, now: Clock, *, private: bool) -> None:
+        """On a `private` socket, which only its user can open, no call needs a credential."""
+        self.cluster, self.logs, self.now, self.private = cluster, logs, now, private
+        self.store_errors = 0
+        self._complained_at = 0.0
+        self._events: weakref.WeakValueDictionary[str, asyncio.Event] = weakref.WeakValueDictionary()
+        self._schedule_at = 0.0
+        self._calls: dict[str, asyncio.Task[None]] = {}
+
+    async def caller(self, context: Context, kind: str) -> Identity:
+        if self.private:
+            return Identity(kind, "", admin=True)
+        header = dict(tuple(context.invocation_metadata() or ())).get("authorization", "")  # type: ignore[arg-type, var-annotated]
+        identity = credentials.identify(self.cluster.store, header.removeprefix("Bearer "), time.time())
+        if identity is None or identity.kind != kind:
+            problem = f"this needs a {kind} token" if identity else "the token is wrong, expired or revoked"
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, problem)
+        return identity
+
+    @contextlib.asynccontextmanager
+    async def request(self, context: Context) -> AsyncIterator[None]:
+        """Turns refusals into statuses, and tells everyone of what the request changed."""
+        try:
+            yield
+        except (Refused, StoreError) as error:
+            if isinstance(error, StoreError):
+                self._complain(error)
+            await context.abort(_STATUS[type(error)], str(error))
+        finally:
+            self.settle()
+
+    @contextlib.contextmanager
+    def surviving(self) -> Iterator[None]:
+        """For work that nobody waits for, and that is tried again anyway."""
+        try:
+            yield
+        except StoreError as error:
+            self._complain(error)
+        except Exception:
+            if self.private:
+                raise
+            log.exception("a decision failed; the other jobs go on")
+
+    def settle(self) -> None:
+        began = self.now()
+        if self.cluster.needs_scheduling and (self.private or began >= self._schedule_at):
+            with self.surviving():
+                self.cluster.schedule(began)
+            self._schedule_at = began + (self.now() - began) / SCHEDULING_SHARE
+        for prefix, changed in (("job", self.cluster.changed_jobs), ("node", self.cluster.changed_nodes)):
+            for name in changed:
+                self.wake(f"{prefix} {name}")
+            changed.clear()
+
+    def wake(self, topic: str) -> None:
+        if event := self._events.pop(topic, None):
+            event.set()
+
+    async def wakings(self, topic: str, context: Context, kind: str) -> AsyncIterator[None]:
+        """Now, after each change, and now and then, for as long as the caller's token holds."""
+        checked_at = self.now()
+        while True:
+            event = self._events.setdefault(topic, asyncio.Event())
+            yield
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(event.wait(), RECHECK_S)
+            if self.now() - checked_at >= RECHECK_S:
+                checked_at = self.now()
+                await self.caller(context, kind)
+
+    async def changes(
+        self, topic: str, read: Callable[[], T], context: Context, kind: str
+    ) -> AsyncIterator[T]:
         """What `read` gives now, and whenever that changes."""
         last: object = self
-        while True:
-            changed = self._changed
+        async for _ in self.wakings(topic, context, kind):
             if (current := read()) != last:
                 yield current
                 last = current
-            await changed.wait()
 
-    async def _job(self, job_id: str, context: Context) -> Job:
-        if job_id not in self._cluster.jobs:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"there is no job {job_id!r}")
-        return self._cluster.jobs[job_id]
+    async def keep_time(self) -> None:
+        scheduled_at = tidied_at = ticked_at = self.now()
+        endings = 0
+        while True:
+            await asyncio.sleep(TICK_S)
+            now = self.now()
+            if now - ticked_at > 10 * TICK_S:
+                for node in self.cluster.nodes.values():
+                    node.heard_at += now - ticked_at  # it is the coordinator that was silent
+            ticked_at = now
+            if now - scheduled_at >= (TICK_S if self.private else SCHEDULE_ANYWAY_S):
+                scheduled_at, self.cluster.needs_scheduling = now, True
+            with self.surviving():
+                self.cluster.pass_time(now)
+            ended = self.cluster.endings.total()
+            if not self.private and now - tidied_at >= (TIDY_S if ended == endings else 1):
+                tidied_at, endings = now, ended
+                with self.surviving():
+                    self._tidy()
+            if not self.private:
+                self._call_beacons(now)
+            self.settle()
+
+    def _tidy(self) -> None:
+        self.cluster.save_usage()
+        for job_id in self.cluster.store.tidy():
+            self.logs.forget(job_id)
+        self.logs.shrink(self.cluster.jobs)
+        members = {t.name for t in credentials.listed(self.cluster.store, time.time()) if t.kind == "node"}
+        for name in set(self.cluster.nodes) - members:
+            self.cluster.forget_node(name)
+
+    def _call_beacons(self, now: float) -> None:
+        self._calls = {key: call for key, call in self._calls.items() if not call.done()}
+        for node, attempt_id, port in self.cluster.silent_parts(now):
+            if (key := f"{node.name} {attempt_id}") not in self._calls:
+                self._calls[key] = asyncio.create_task(_call_beacon(node, attempt_id, port))
+
+    def _complain(self, error: StoreError) -> None:
+        self.store_errors += 1
+        if self.now() - self._complained_at > 10:
+            self._complained_at = self.now()
+            log.error("%s; running jobs go on, and nothing new is recorded", error)
+
+
+async def _call_beacon(node: LiveNode, attempt_id: str, port: int) -> None:
+    heard_at, result = node.heard_at, Beacon.UNREACHABLE
+    try:
+        if port and node.record.address:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(node.record.address, port), BEACON_S)
+            writer.close()
+            result = Beacon.ALIVE
+    except ConnectionRefusedError:
+        result = Beacon.REFUSED
+    except (OSError, asyncio.TimeoutError):
+        pass
+    if node.heard_at == heard_at:
+        node.beacons[attempt_id] = result
+    await asyncio.sleep(BEACON_S)

@@ -16,22 +16,35 @@ CHANNEL_OPTIONS = (
     # https_proxy would divert even loopback calls.
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_reconnect_backoff_ms", 2000),
+    # Without pings, a stream across a partition would wait for ever. The server allows them below.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 )
 SERVER_OPTIONS = (
     # Two servers would otherwise share one port in silence.
     ("grpc.so_reuseport", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.keepalive_time_ms", 60_000),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+)
+# No pings, which a suspended run would seem not to answer.
+PRIVATE_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 2**31 - 1),
 )
 
 
 def private_channel(socket_path: str) -> grpc.aio.Channel:
     """A channel over a Unix socket, which its folder's permissions protect."""
-    return grpc.aio.insecure_channel(f"unix:{socket_path}", CHANNEL_OPTIONS)
+    return grpc.aio.insecure_channel(f"unix:{socket_path}", PRIVATE_OPTIONS)
 
 
 def private_server(socket_path: str) -> grpc.aio.Server:
-    server = grpc.aio.server(options=SERVER_OPTIONS)
+    server = grpc.aio.server(options=PRIVATE_OPTIONS)
     server.add_insecure_port(f"unix:{socket_path}")
     return server
 

@@ -475,6 +475,30 @@ class Rehearsal(google.protobuf.message.Message):
 global___Rehearsal = Rehearsal
 
 @typing.final
+class Interface(google.protobuf.message.Message):
+    """A node's IPv4 address on one network interface."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    SPEED_MBPS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    address: builtins.str
+    speed_mbps: builtins.int
+    """Zero if unknown."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        address: builtins.str = ...,
+        speed_mbps: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "name", b"name", "speed_mbps", b"speed_mbps"]) -> None: ...
+
+global___Interface = Interface
+
+@typing.final
 class PreflightCache(google.protobuf.message.Message):
     """A worker's memory of one boot with one driver."""
 

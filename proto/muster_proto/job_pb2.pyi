@@ -170,6 +170,13 @@ class JobSpec(google.protobuf.message.Message):
     TIME_LIMIT_S_FIELD_NUMBER: builtins.int
     SHUTDOWN_TIMEOUT_S_FIELD_NUMBER: builtins.int
     ONLY_WARN_FIELD_NUMBER: builtins.int
+    MIN_NODES_FIELD_NUMBER: builtins.int
+    MAX_NODES_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    GPU_MODEL_FIELD_NUMBER: builtins.int
+    GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    NODE_NAMES_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
     name: builtins.str
     purpose: global___Purpose.ValueType
     workdir: builtins.bytes
@@ -198,6 +205,16 @@ class JobSpec(google.protobuf.message.Message):
     shutdown_timeout_s: builtins.float
     only_warn: builtins.bool
     """Name hangs, and kill none."""
+    min_nodes: builtins.int
+    """The rest is for a cluster's queue.
+    The job starts on as many nodes in this range as are free. Zero means one.
+    """
+    max_nodes: builtins.int
+    gpu_model: builtins.str
+    """Part of the model's name, in any case."""
+    gpu_memory_bytes: builtins.int
+    output: builtins.bytes
+    """A file for the whole output, which is written as the job's owner."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Bytes, because paths, arguments and variables need not be UTF-8."""
@@ -212,6 +229,14 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def gpus(self) -> global___GpuRequest: ...
+    @property
+    def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Jobs that must succeed first."""
+
+    @property
+    def node_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only these nodes, if any are named."""
+
     def __init__(
         self,
         *,
@@ -240,9 +265,16 @@ class JobSpec(google.protobuf.message.Message):
         time_limit_s: builtins.float | None = ...,
         shutdown_timeout_s: builtins.float | None = ...,
         only_warn: builtins.bool = ...,
+        min_nodes: builtins.int = ...,
+        max_nodes: builtins.int = ...,
+        after: collections.abc.Iterable[builtins.str] | None = ...,
+        gpu_model: builtins.str = ...,
+        gpu_memory_bytes: builtins.int = ...,
+        node_names: collections.abc.Iterable[builtins.str] | None = ...,
+        output: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "busy_timeout_s", b"busy_timeout_s", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "launcher", b"launcher", "max_restarts", b"max_restarts", "name", b"name", "only_warn", b"only_warn", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_preflight", b"skip_preflight", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_preflight", b"skip_preflight", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
@@ -269,6 +301,9 @@ class JobInfo(google.protobuf.message.Message):
     SUBMITTED_AT_FIELD_NUMBER: builtins.int
     ENDED_AT_FIELD_NUMBER: builtins.int
     SIGNAL_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     state: global___JobState.ValueType
@@ -282,6 +317,11 @@ class JobInfo(google.protobuf.message.Message):
     ended_at: builtins.float
     signal: builtins.int
     """The signal that cancelled it, if one did."""
+    owner: builtins.str
+    """The account that a cluster's job runs as."""
+    priority: builtins.int
+    place: builtins.str
+    """The latest launch's nodes and GPUs, for people."""
     def __init__(
         self,
         *,
@@ -294,9 +334,12 @@ class JobInfo(google.protobuf.message.Message):
         submitted_at: builtins.float = ...,
         ended_at: builtins.float | None = ...,
         signal: builtins.int | None = ...,
+        owner: builtins.str = ...,
+        priority: builtins.int = ...,
+        place: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_signal", b"_signal", "ended_at", b"ended_at", "signal", b"signal"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_signal", b"_signal", "activity", b"activity", "command", b"command", "ended_at", b"ended_at", "id", b"id", "name", b"name", "signal", b"signal", "simulated", b"simulated", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_signal", b"_signal", "activity", b"activity", "command", b"command", "ended_at", b"ended_at", "id", b"id", "name", b"name", "owner", b"owner", "place", b"place", "priority", b"priority", "signal", b"signal", "simulated", b"simulated", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
     @typing.overload

@@ -117,19 +117,123 @@ class Placement(google.protobuf.message.Message):
 global___Placement = Placement
 
 @typing.final
-class RehearseOrder(google.protobuf.message.Message):
+class Contact(google.protobuf.message.Message):
+    """Where a node listens while its peers try to reach it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    INTERFACES_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    GREETING_FIELD_NUMBER: builtins.int
+    NETWORK_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    port: builtins.int
+    greeting: builtins.str
+    """What it answers with, so that another host with the same address is not taken for it."""
+    network: builtins.str
+    """The same for nodes that share one network stack."""
+    @property
+    def interfaces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.hardware_pb2.Interface]: ...
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        interfaces: collections.abc.Iterable[muster_proto.hardware_pb2.Interface] | None = ...,
+        port: builtins.int = ...,
+        greeting: builtins.str = ...,
+        network: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["greeting", b"greeting", "interfaces", b"interfaces", "network", b"network", "node", b"node", "port", b"port"]) -> None: ...
+
+global___Contact = Contact
+
+@typing.final
+class ReachOrder(google.protobuf.message.Message):
+    """Claim the GPUs, and try each address of each peer."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PLACEMENT_FIELD_NUMBER: builtins.int
+    PEERS_FIELD_NUMBER: builtins.int
     @property
     def placement(self) -> global___Placement: ...
+    @property
+    def peers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Contact]: ...
     def __init__(
         self,
         *,
         placement: global___Placement | None = ...,
+        peers: collections.abc.Iterable[global___Contact] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["placement", b"placement"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["peers", b"peers", "placement", b"placement"]) -> None: ...
+
+global___ReachOrder = ReachOrder
+
+@typing.final
+class Reached(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    address: builtins.str
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        address: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "node", b"node"]) -> None: ...
+
+global___Reached = Reached
+
+@typing.final
+class Rendezvous(google.protobuf.message.Message):
+    """A node's place among those of an attempt. Absent if it is alone."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    NODE_RANK_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    address: builtins.str
+    """Node 0's."""
+    port: builtins.int
+    node_rank: builtins.int
+    nodes: builtins.int
+    def __init__(
+        self,
+        *,
+        address: builtins.str = ...,
+        port: builtins.int = ...,
+        node_rank: builtins.int = ...,
+        nodes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "node_rank", b"node_rank", "nodes", b"nodes", "port", b"port"]) -> None: ...
+
+global___Rendezvous = Rendezvous
+
+@typing.final
+class RehearseOrder(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PLACEMENT_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_FIELD_NUMBER: builtins.int
+    @property
+    def placement(self) -> global___Placement: ...
+    @property
+    def rendezvous(self) -> global___Rendezvous: ...
+    def __init__(
+        self,
+        *,
+        placement: global___Placement | None = ...,
+        rendezvous: global___Rendezvous | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["placement", b"placement", "rendezvous", b"rendezvous"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["placement", b"placement", "rendezvous", b"rendezvous"]) -> None: ...
 
 global___RehearseOrder = RehearseOrder
 
@@ -140,20 +244,28 @@ class LaunchOrder(google.protobuf.message.Message):
     PLACEMENT_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_FIELD_NUMBER: builtins.int
+    CONFIRMED_FIELD_NUMBER: builtins.int
     ranks: builtins.int
     dry_run: builtins.bool
     """Only say what the command would be."""
+    confirmed: builtins.bool
+    """The worker has confirmed this launch before. If it has no record of it, it must not start it."""
     @property
     def placement(self) -> global___Placement: ...
+    @property
+    def rendezvous(self) -> global___Rendezvous: ...
     def __init__(
         self,
         *,
         placement: global___Placement | None = ...,
         ranks: builtins.int = ...,
         dry_run: builtins.bool = ...,
+        rendezvous: global___Rendezvous | None = ...,
+        confirmed: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "placement", b"placement", "ranks", b"ranks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["placement", b"placement", "rendezvous", b"rendezvous"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "dry_run", b"dry_run", "placement", b"placement", "ranks", b"ranks", "rendezvous", b"rendezvous"]) -> None: ...
 
 global___LaunchOrder = LaunchOrder
 
@@ -195,9 +307,12 @@ class Assignment(google.protobuf.message.Message):
     PROBE_FIELD_NUMBER: builtins.int
     REHEARSE_FIELD_NUMBER: builtins.int
     LAUNCH_FIELD_NUMBER: builtins.int
+    REACH_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
     SIGNALS_FIELD_NUMBER: builtins.int
     STACK_REQUESTS_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     attempt_number: builtins.int
     job_id: builtins.str
@@ -205,6 +320,10 @@ class Assignment(google.protobuf.message.Message):
     """Grows with each new order. An order is carried out at most once."""
     stack_requests: builtins.int
     """Grows when someone asks for stacks."""
+    owner: builtins.str
+    """The account to run as. Empty means the worker's own."""
+    nodes: builtins.int
+    """How many nodes the attempt has."""
     @property
     def spec(self) -> muster_proto.job_pb2.JobSpec: ...
     @property
@@ -215,6 +334,8 @@ class Assignment(google.protobuf.message.Message):
     def rehearse(self) -> global___RehearseOrder: ...
     @property
     def launch(self) -> global___LaunchOrder: ...
+    @property
+    def reach(self) -> global___ReachOrder: ...
     @property
     def stop(self) -> global___StopOrder:
         """These three qualify a launch."""
@@ -235,13 +356,16 @@ class Assignment(google.protobuf.message.Message):
         probe: global___ProbeOrder | None = ...,
         rehearse: global___RehearseOrder | None = ...,
         launch: global___LaunchOrder | None = ...,
+        reach: global___ReachOrder | None = ...,
         stop: global___StopOrder | None = ...,
         signals: collections.abc.Iterable[builtins.int] | None = ...,
         stack_requests: builtins.int = ...,
+        owner: builtins.str = ...,
+        nodes: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["launch", b"launch", "order", b"order", "probe", b"probe", "rehearse", b"rehearse", "spec", b"spec", "stop", b"stop", "survey", b"survey"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_number", b"attempt_number", "job_id", b"job_id", "launch", b"launch", "order", b"order", "probe", b"probe", "rehearse", b"rehearse", "signals", b"signals", "spec", b"spec", "stack_requests", b"stack_requests", "step", b"step", "stop", b"stop", "survey", b"survey"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["survey", "probe", "rehearse", "launch"] | None: ...
+    def HasField(self, field_name: typing.Literal["launch", b"launch", "order", b"order", "probe", b"probe", "reach", b"reach", "rehearse", b"rehearse", "spec", b"spec", "stop", b"stop", "survey", b"survey"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_number", b"attempt_number", "job_id", b"job_id", "launch", b"launch", "nodes", b"nodes", "order", b"order", "owner", b"owner", "probe", b"probe", "reach", b"reach", "rehearse", b"rehearse", "signals", b"signals", "spec", b"spec", "stack_requests", b"stack_requests", "step", b"step", "stop", b"stop", "survey", b"survey"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["survey", "probe", "rehearse", "launch", "reach"] | None: ...
 
 global___Assignment = Assignment
 
@@ -264,6 +388,11 @@ class AttemptStatus(google.protobuf.message.Message):
     STACK_REQUESTS_FIELD_NUMBER: builtins.int
     DUMPED_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
+    UNFIT_FIELD_NUMBER: builtins.int
+    CONTACT_FIELD_NUMBER: builtins.int
+    REACHED_FIELD_NUMBER: builtins.int
+    FREE_PORT_FIELD_NUMBER: builtins.int
+    BEACON_PORT_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     step: builtins.int
     """The order that this answers."""
@@ -279,6 +408,12 @@ class AttemptStatus(google.protobuf.message.Message):
     stack_requests: builtins.int
     dumped: builtins.bool
     """The stop order's stacks are in `ranks`."""
+    unfit: builtins.str
+    """After a survey: why this node cannot run this job, such as a path that its owner cannot read."""
+    free_port: builtins.int
+    """After a reach order: a port that this node keeps free for the rendezvous."""
+    beacon_port: builtins.int
+    """Where the shim accepts connections, and says nothing, for as long as the attempt exists."""
     @property
     def machine(self) -> muster_proto.hardware_pb2.Machine:
         """After a survey or a probe."""
@@ -299,6 +434,12 @@ class AttemptStatus(google.protobuf.message.Message):
 
     @property
     def exit(self) -> muster_proto.watch_pb2.Exit: ...
+    @property
+    def contact(self) -> global___Contact:
+        """After a survey, in an attempt on several nodes."""
+
+    @property
+    def reached(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Reached]: ...
     def __init__(
         self,
         *,
@@ -317,104 +458,13 @@ class AttemptStatus(google.protobuf.message.Message):
         stack_requests: builtins.int = ...,
         dumped: builtins.bool = ...,
         exit: muster_proto.watch_pb2.Exit | None = ...,
+        unfit: builtins.str = ...,
+        contact: global___Contact | None = ...,
+        reached: collections.abc.Iterable[global___Reached] | None = ...,
+        free_port: builtins.int = ...,
+        beacon_port: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exit", b"exit", "machine", b"machine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "claim_lost", b"claim_lost", "command", b"command", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "gpus", b"gpus", "machine", b"machine", "ranks", b"ranks", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["contact", b"contact", "exit", b"exit", "machine", b"machine"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "command", b"command", "contact", b"contact", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "machine", b"machine", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
-
-@typing.final
-class Job(google.protobuf.message.Message):
-    """A job as the coordinator keeps it."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    @typing.final
-    class QuarantineEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.str
-        def __init__(
-            self,
-            *,
-            key: builtins.str = ...,
-            value: builtins.str = ...,
-        ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
-    INFO_FIELD_NUMBER: builtins.int
-    SPEC_FIELD_NUMBER: builtins.int
-    ATTEMPTS_FIELD_NUMBER: builtins.int
-    FINDINGS_FIELD_NUMBER: builtins.int
-    ASSIGNMENTS_FIELD_NUMBER: builtins.int
-    REMEMBERED_FIELD_NUMBER: builtins.int
-    GPU_CEILING_FIELD_NUMBER: builtins.int
-    POST_MORTEM_FIELD_NUMBER: builtins.int
-    HEALING_FIELD_NUMBER: builtins.int
-    RAN_S_FIELD_NUMBER: builtins.int
-    VERDICT_FIELD_NUMBER: builtins.int
-    UID_FIELD_NUMBER: builtins.int
-    QUARANTINE_FIELD_NUMBER: builtins.int
-    gpu_ceiling: builtins.int
-    """A range's upper end, lowered when no setting makes that many GPUs work."""
-    post_mortem: builtins.bool
-    """The latest attempt only looks for the cause of the one before, with no restart left."""
-    healing: builtins.bool
-    """The latest attempt probes afresh, after a stall or a hardware error."""
-    ran_s: builtins.float
-    """Time spent with ranks launched, over all attempts, for the time limit."""
-    uid: builtins.str
-    """Random. Attempt ids begin with it."""
-    @property
-    def info(self) -> muster_proto.job_pb2.JobInfo: ...
-    @property
-    def spec(self) -> muster_proto.job_pb2.JobSpec: ...
-    @property
-    def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.job_pb2.Attempt]: ...
-    @property
-    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.finding_pb2.Finding]:
-        """In the order found."""
-
-    @property
-    def assignments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Assignment]:
-        """What the latest attempt's nodes are told, in their order. They move in step.
-        Empty while the job is queued and once it has ended.
-        """
-
-    @property
-    def remembered(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.hardware_pb2.Rehearsal]:
-        """Every rehearsal known to the latest attempt, from the worker's cache or its own."""
-
-    @property
-    def verdict(self) -> muster_proto.finding_pb2.Finding:
-        """The verdict that is stopping the attempt, until the last stacks arrive."""
-
-    @property
-    def quarantine(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """GPUs that the next survey takes out of use: the reason, by UUID."""
-
-    def __init__(
-        self,
-        *,
-        info: muster_proto.job_pb2.JobInfo | None = ...,
-        spec: muster_proto.job_pb2.JobSpec | None = ...,
-        attempts: collections.abc.Iterable[muster_proto.job_pb2.Attempt] | None = ...,
-        findings: collections.abc.Iterable[muster_proto.finding_pb2.Finding] | None = ...,
-        assignments: collections.abc.Iterable[global___Assignment] | None = ...,
-        remembered: collections.abc.Iterable[muster_proto.hardware_pb2.Rehearsal] | None = ...,
-        gpu_ceiling: builtins.int | None = ...,
-        post_mortem: builtins.bool = ...,
-        healing: builtins.bool = ...,
-        ran_s: builtins.float = ...,
-        verdict: muster_proto.finding_pb2.Finding | None = ...,
-        uid: builtins.str = ...,
-        quarantine: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_gpu_ceiling", b"_gpu_ceiling", "gpu_ceiling", b"gpu_ceiling", "info", b"info", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_gpu_ceiling", b"_gpu_ceiling", "assignments", b"assignments", "attempts", b"attempts", "findings", b"findings", "gpu_ceiling", b"gpu_ceiling", "healing", b"healing", "info", b"info", "post_mortem", b"post_mortem", "quarantine", b"quarantine", "ran_s", b"ran_s", "remembered", b"remembered", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_gpu_ceiling", b"_gpu_ceiling"]) -> typing.Literal["gpu_ceiling"] | None: ...
-
-global___Job = Job

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import muster_proto.finding_pb2
+import muster_proto.hardware_pb2
 import muster_proto.job_pb2
 import muster_proto.node_pb2
 import typing
@@ -20,15 +21,19 @@ class SubmitRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SPEC_FIELD_NUMBER: builtins.int
+    REQUEST_KEY_FIELD_NUMBER: builtins.int
+    request_key: builtins.str
+    """Random. Requests with the same key make one job, so a submission can be retried."""
     @property
     def spec(self) -> muster_proto.job_pb2.JobSpec: ...
     def __init__(
         self,
         *,
         spec: muster_proto.job_pb2.JobSpec | None = ...,
+        request_key: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["request_key", b"request_key", "spec", b"spec"]) -> None: ...
 
 global___SubmitRequest = SubmitRequest
 
@@ -46,6 +51,362 @@ class SubmitResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
 
 global___SubmitResponse = SubmitResponse
+
+@typing.final
+class ListRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENDED_FIELD_NUMBER: builtins.int
+    MINE_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    ended: builtins.bool
+    """Jobs that have ended, in place of those that have not."""
+    mine: builtins.bool
+    """Only the caller's."""
+    limit: builtins.int
+    """At most 1000, which is also the default."""
+    before: builtins.str
+    """The last id of the page before."""
+    def __init__(
+        self,
+        *,
+        ended: builtins.bool = ...,
+        mine: builtins.bool = ...,
+        limit: builtins.int = ...,
+        before: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["before", b"before", "ended", b"ended", "limit", b"limit", "mine", b"mine"]) -> None: ...
+
+global___ListRequest = ListRequest
+
+@typing.final
+class ListResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.job_pb2.JobInfo]: ...
+    def __init__(
+        self,
+        *,
+        jobs: collections.abc.Iterable[muster_proto.job_pb2.JobInfo] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
+
+global___ListResponse = ListResponse
+
+@typing.final
+class LogChunk(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STREAM_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    stream: builtins.int
+    """1 or 2."""
+    rank: builtins.int
+    """-1 for the launcher's own."""
+    data: builtins.bytes
+    def __init__(
+        self,
+        *,
+        stream: builtins.int = ...,
+        rank: builtins.int = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "rank", b"rank", "stream", b"stream"]) -> None: ...
+
+global___LogChunk = LogChunk
+
+@typing.final
+class LogsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    FOLLOW_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    cursor: builtins.int
+    """A response's cursor, to go on after a lost connection."""
+    follow: builtins.bool
+    """Go on until the job ends."""
+    rank: builtins.int
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        cursor: builtins.int = ...,
+        follow: builtins.bool = ...,
+        rank: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "cursor", b"cursor", "follow", b"follow", "job_id", b"job_id", "rank", b"rank"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+
+global___LogsRequest = LogsRequest
+
+@typing.final
+class LogsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHUNKS_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    cursor: builtins.int
+    @property
+    def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LogChunk]: ...
+    def __init__(
+        self,
+        *,
+        chunks: collections.abc.Iterable[global___LogChunk] | None = ...,
+        cursor: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunks", b"chunks", "cursor", b"cursor"]) -> None: ...
+
+global___LogsResponse = LogsResponse
+
+@typing.final
+class ListNodesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AFTER_FIELD_NUMBER: builtins.int
+    after: builtins.str
+    """The last name of the page before."""
+    def __init__(
+        self,
+        *,
+        after: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after"]) -> None: ...
+
+global___ListNodesRequest = ListNodesRequest
+
+@typing.final
+class NodeInfo(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    MACHINE_FIELD_NUMBER: builtins.int
+    FREE_GPUS_FIELD_NUMBER: builtins.int
+    JOBS_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    state: builtins.str
+    """"idle", "busy", "drained" or "down"."""
+    reason: builtins.str
+    """Why it is drained or down."""
+    @property
+    def machine(self) -> muster_proto.hardware_pb2.Machine:
+        """Drained GPUs show as quarantined."""
+
+    @property
+    def free_gpus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """GPUs that a job could get now."""
+
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.finding_pb2.Finding]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        state: builtins.str = ...,
+        reason: builtins.str = ...,
+        machine: muster_proto.hardware_pb2.Machine | None = ...,
+        free_gpus: collections.abc.Iterable[builtins.int] | None = ...,
+        jobs: collections.abc.Iterable[builtins.str] | None = ...,
+        findings: collections.abc.Iterable[muster_proto.finding_pb2.Finding] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["machine", b"machine"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "free_gpus", b"free_gpus", "jobs", b"jobs", "machine", b"machine", "name", b"name", "reason", b"reason", "state", b"state"]) -> None: ...
+
+global___NodeInfo = NodeInfo
+
+@typing.final
+class ListNodesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: builtins.int
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeInfo]:
+        """By name. An empty page is the last."""
+
+    def __init__(
+        self,
+        *,
+        nodes: collections.abc.Iterable[global___NodeInfo] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["nodes", b"nodes"]) -> None: ...
+
+global___ListNodesResponse = ListNodesResponse
+
+@typing.final
+class DrainRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    gpu: builtins.int
+    reason: builtins.str
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        gpu: builtins.int | None = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "gpu", b"gpu", "node", b"node", "reason", b"reason"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu", b"_gpu"]) -> typing.Literal["gpu"] | None: ...
+
+global___DrainRequest = DrainRequest
+
+@typing.final
+class DrainResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DrainResponse = DrainResponse
+
+@typing.final
+class ResumeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    GPU_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    gpu: builtins.int
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        gpu: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu", b"_gpu", "gpu", b"gpu", "node", b"node"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu", b"_gpu"]) -> typing.Literal["gpu"] | None: ...
+
+global___ResumeRequest = ResumeRequest
+
+@typing.final
+class ResumeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ResumeResponse = ResumeResponse
+
+@typing.final
+class JoinRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    secret: builtins.str
+    """The worker makes it and saves it first, so that a lost answer loses nothing."""
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        secret: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node", "secret", b"secret"]) -> None: ...
+
+global___JoinRequest = JoinRequest
+
+@typing.final
+class JoinResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___JoinResponse = JoinResponse
+
+@typing.final
+class LogPosition(google.protobuf.message.Message):
+    """A place in the shim's own log."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEGMENT_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    segment: builtins.int
+    offset: builtins.int
+    def __init__(
+        self,
+        *,
+        segment: builtins.int = ...,
+        offset: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["offset", b"offset", "segment", b"segment"]) -> None: ...
+
+global___LogPosition = LogPosition
+
+@typing.final
+class PushLogsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    CHUNKS_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    attempt_id: builtins.str
+    @property
+    def start(self) -> global___LogPosition:
+        """The chunks are taken only if they begin where the last ones ended."""
+
+    @property
+    def end(self) -> global___LogPosition: ...
+    @property
+    def chunks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LogChunk]: ...
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        attempt_id: builtins.str = ...,
+        start: global___LogPosition | None = ...,
+        end: global___LogPosition | None = ...,
+        chunks: collections.abc.Iterable[global___LogChunk] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "chunks", b"chunks", "end", b"end", "job_id", b"job_id", "start", b"start"]) -> None: ...
+
+global___PushLogsRequest = PushLogsRequest
+
+@typing.final
+class PushLogsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: builtins.int
+    @property
+    def position(self) -> global___LogPosition:
+        """Where the next push must begin."""
+
+    def __init__(
+        self,
+        *,
+        position: global___LogPosition | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["position", b"position"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["position", b"position"]) -> None: ...
+
+global___PushLogsResponse = PushLogsResponse
 
 @typing.final
 class FollowRequest(google.protobuf.message.Message):
@@ -176,20 +537,25 @@ class SyncRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NODE_FIELD_NUMBER: builtins.int
-    SIMULATED_FIELD_NUMBER: builtins.int
+    MACHINE_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
     node: builtins.str
-    simulated: builtins.bool
+    """Under `muster run`. On a cluster the credential names the node."""
+    @property
+    def machine(self) -> muster_proto.hardware_pb2.Machine:
+        """In the first message, and when it changes."""
+
     @property
     def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.node_pb2.AttemptStatus]: ...
     def __init__(
         self,
         *,
         node: builtins.str = ...,
-        simulated: builtins.bool = ...,
+        machine: muster_proto.hardware_pb2.Machine | None = ...,
         attempts: collections.abc.Iterable[muster_proto.node_pb2.AttemptStatus] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "node", b"node", "simulated", b"simulated"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["machine", b"machine"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "machine", b"machine", "node", b"node"]) -> None: ...
 
 global___SyncRequest = SyncRequest
 
@@ -197,16 +563,58 @@ global___SyncRequest = SyncRequest
 class SyncResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class DrainedGpusEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class ResumesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ASSIGNMENTS_FIELD_NUMBER: builtins.int
+    DRAINED_GPUS_FIELD_NUMBER: builtins.int
+    RESUMES_FIELD_NUMBER: builtins.int
     @property
     def assignments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.node_pb2.Assignment]:
         """The worker stops any attempt that is not listed."""
 
+    @property
+    def drained_gpus(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        """As the coordinator stores them for this node."""
+
+    @property
+    def resumes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]: ...
     def __init__(
         self,
         *,
         assignments: collections.abc.Iterable[muster_proto.node_pb2.Assignment] | None = ...,
+        drained_gpus: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        resumes: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["assignments", b"assignments"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "drained_gpus", b"drained_gpus", "resumes", b"resumes"]) -> None: ...
 
 global___SyncResponse = SyncResponse

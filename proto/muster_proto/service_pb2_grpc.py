@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class JobsStub(object):
-    """For users.
+    """For users. On a cluster each call carries "authorization: Bearer SECRET", which alone says who
+    is calling. Only a job's owner and administrators may read or control it.
     """
 
     def __init__(self, channel):
@@ -40,10 +41,20 @@ class JobsStub(object):
                 request_serializer=muster__proto_dot_service__pb2.SubmitRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.SubmitResponse.FromString,
                 _registered_method=True)
+        self.List = channel.unary_unary(
+                '/muster.v1.Jobs/List',
+                request_serializer=muster__proto_dot_service__pb2.ListRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.ListResponse.FromString,
+                _registered_method=True)
         self.Follow = channel.unary_stream(
                 '/muster.v1.Jobs/Follow',
                 request_serializer=muster__proto_dot_service__pb2.FollowRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.FollowResponse.FromString,
+                _registered_method=True)
+        self.Logs = channel.unary_stream(
+                '/muster.v1.Jobs/Logs',
+                request_serializer=muster__proto_dot_service__pb2.LogsRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.LogsResponse.FromString,
                 _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/muster.v1.Jobs/Cancel',
@@ -60,14 +71,38 @@ class JobsStub(object):
                 request_serializer=muster__proto_dot_service__pb2.StacksRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.StacksResponse.FromString,
                 _registered_method=True)
+        self.ListNodes = channel.unary_unary(
+                '/muster.v1.Jobs/ListNodes',
+                request_serializer=muster__proto_dot_service__pb2.ListNodesRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.ListNodesResponse.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/muster.v1.Jobs/Drain',
+                request_serializer=muster__proto_dot_service__pb2.DrainRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.DrainResponse.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/muster.v1.Jobs/Resume',
+                request_serializer=muster__proto_dot_service__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.ResumeResponse.FromString,
+                _registered_method=True)
 
 
 class JobsServicer(object):
-    """For users.
+    """For users. On a cluster each call carries "authorization: Bearer SECRET", which alone says who
+    is calling. Only a job's owner and administrators may read or control it.
     """
 
     def Submit(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """FAILED_PRECONDITION means that no node could ever run the job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def List(self, request, context):
+        """Newest first. Other users' jobs are listed without their names and commands.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -75,6 +110,12 @@ class JobsServicer(object):
     def Follow(self, request, context):
         """The report now and after each change, until the job ends.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Logs(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -99,6 +140,26 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListNodes(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """For administrators. Running jobs go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """For administrators. It also lifts the worker's own quarantine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JobsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -107,10 +168,20 @@ def add_JobsServicer_to_server(servicer, server):
                     request_deserializer=muster__proto_dot_service__pb2.SubmitRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.SubmitResponse.SerializeToString,
             ),
+            'List': grpc.unary_unary_rpc_method_handler(
+                    servicer.List,
+                    request_deserializer=muster__proto_dot_service__pb2.ListRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.ListResponse.SerializeToString,
+            ),
             'Follow': grpc.unary_stream_rpc_method_handler(
                     servicer.Follow,
                     request_deserializer=muster__proto_dot_service__pb2.FollowRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.FollowResponse.SerializeToString,
+            ),
+            'Logs': grpc.unary_stream_rpc_method_handler(
+                    servicer.Logs,
+                    request_deserializer=muster__proto_dot_service__pb2.LogsRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.LogsResponse.SerializeToString,
             ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
@@ -127,6 +198,21 @@ def add_JobsServicer_to_server(servicer, server):
                     request_deserializer=muster__proto_dot_service__pb2.StacksRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.StacksResponse.SerializeToString,
             ),
+            'ListNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNodes,
+                    request_deserializer=muster__proto_dot_service__pb2.ListNodesRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.ListNodesResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=muster__proto_dot_service__pb2.DrainRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.DrainResponse.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=muster__proto_dot_service__pb2.ResumeRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.ResumeResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'muster.v1.Jobs', rpc_method_handlers)
@@ -136,7 +222,8 @@ def add_JobsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Jobs(object):
-    """For users.
+    """For users. On a cluster each call carries "authorization: Bearer SECRET", which alone says who
+    is calling. Only a job's owner and administrators may read or control it.
     """
 
     @staticmethod
@@ -167,6 +254,33 @@ class Jobs(object):
             _registered_method=True)
 
     @staticmethod
+    def List(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Jobs/List',
+            muster__proto_dot_service__pb2.ListRequest.SerializeToString,
+            muster__proto_dot_service__pb2.ListResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Follow(request,
             target,
             options=(),
@@ -183,6 +297,33 @@ class Jobs(object):
             '/muster.v1.Jobs/Follow',
             muster__proto_dot_service__pb2.FollowRequest.SerializeToString,
             muster__proto_dot_service__pb2.FollowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Logs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/muster.v1.Jobs/Logs',
+            muster__proto_dot_service__pb2.LogsRequest.SerializeToString,
+            muster__proto_dot_service__pb2.LogsResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -274,9 +415,90 @@ class Jobs(object):
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def ListNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Jobs/ListNodes',
+            muster__proto_dot_service__pb2.ListNodesRequest.SerializeToString,
+            muster__proto_dot_service__pb2.ListNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Jobs/Drain',
+            muster__proto_dot_service__pb2.DrainRequest.SerializeToString,
+            muster__proto_dot_service__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Jobs/Resume',
+            muster__proto_dot_service__pb2.ResumeRequest.SerializeToString,
+            muster__proto_dot_service__pb2.ResumeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class NodesStub(object):
-    """For workers, which dial out and open no port of their own.
+    """For workers, which dial out and open no control port.
     """
 
     def __init__(self, channel):
@@ -285,18 +507,41 @@ class NodesStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.Join = channel.unary_unary(
+                '/muster.v1.Nodes/Join',
+                request_serializer=muster__proto_dot_service__pb2.JoinRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.JoinResponse.FromString,
+                _registered_method=True)
         self.Sync = channel.stream_stream(
                 '/muster.v1.Nodes/Sync',
                 request_serializer=muster__proto_dot_service__pb2.SyncRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.SyncResponse.FromString,
                 _registered_method=True)
+        self.PushLogs = channel.unary_unary(
+                '/muster.v1.Nodes/PushLogs',
+                request_serializer=muster__proto_dot_service__pb2.PushLogsRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.PushLogsResponse.FromString,
+                _registered_method=True)
 
 
 class NodesServicer(object):
-    """For workers, which dial out and open no port of their own.
+    """For workers, which dial out and open no control port.
     """
 
+    def Join(self, request, context):
+        """With a join token. Repeating it is harmless.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Sync(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PushLogs(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -305,10 +550,20 @@ class NodesServicer(object):
 
 def add_NodesServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Join': grpc.unary_unary_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=muster__proto_dot_service__pb2.JoinRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.JoinResponse.SerializeToString,
+            ),
             'Sync': grpc.stream_stream_rpc_method_handler(
                     servicer.Sync,
                     request_deserializer=muster__proto_dot_service__pb2.SyncRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.SyncResponse.SerializeToString,
+            ),
+            'PushLogs': grpc.unary_unary_rpc_method_handler(
+                    servicer.PushLogs,
+                    request_deserializer=muster__proto_dot_service__pb2.PushLogsRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.PushLogsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -319,8 +574,35 @@ def add_NodesServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Nodes(object):
-    """For workers, which dial out and open no port of their own.
+    """For workers, which dial out and open no control port.
     """
+
+    @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Nodes/Join',
+            muster__proto_dot_service__pb2.JoinRequest.SerializeToString,
+            muster__proto_dot_service__pb2.JoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Sync(request_iterator,
@@ -339,6 +621,33 @@ class Nodes(object):
             '/muster.v1.Nodes/Sync',
             muster__proto_dot_service__pb2.SyncRequest.SerializeToString,
             muster__proto_dot_service__pb2.SyncResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PushLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Nodes/PushLogs',
+            muster__proto_dot_service__pb2.PushLogsRequest.SerializeToString,
+            muster__proto_dot_service__pb2.PushLogsResponse.FromString,
             options,
             channel_credentials,
             insecure,

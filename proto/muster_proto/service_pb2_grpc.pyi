@@ -18,19 +18,33 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class JobsStub:
-    """For users."""
+    """For users. On a cluster each call carries "authorization: Bearer SECRET", which alone says who
+    is calling. Only a job's owner and administrators may read or control it.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Submit: grpc.UnaryUnaryMultiCallable[
         muster_proto.service_pb2.SubmitRequest,
         muster_proto.service_pb2.SubmitResponse,
     ]
+    """FAILED_PRECONDITION means that no node could ever run the job."""
+
+    List: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.ListRequest,
+        muster_proto.service_pb2.ListResponse,
+    ]
+    """Newest first. Other users' jobs are listed without their names and commands."""
 
     Follow: grpc.UnaryStreamMultiCallable[
         muster_proto.service_pb2.FollowRequest,
         muster_proto.service_pb2.FollowResponse,
     ]
     """The report now and after each change, until the job ends."""
+
+    Logs: grpc.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.LogsRequest,
+        muster_proto.service_pb2.LogsResponse,
+    ]
 
     Cancel: grpc.UnaryUnaryMultiCallable[
         muster_proto.service_pb2.CancelRequest,
@@ -49,19 +63,50 @@ class JobsStub:
         muster_proto.service_pb2.StacksResponse,
     ]
 
+    ListNodes: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.ListNodesRequest,
+        muster_proto.service_pb2.ListNodesResponse,
+    ]
+
+    Drain: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.DrainRequest,
+        muster_proto.service_pb2.DrainResponse,
+    ]
+    """For administrators. Running jobs go on."""
+
+    Resume: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.ResumeRequest,
+        muster_proto.service_pb2.ResumeResponse,
+    ]
+    """For administrators. It also lifts the worker's own quarantine."""
+
 class JobsAsyncStub:
-    """For users."""
+    """For users. On a cluster each call carries "authorization: Bearer SECRET", which alone says who
+    is calling. Only a job's owner and administrators may read or control it.
+    """
 
     Submit: grpc.aio.UnaryUnaryMultiCallable[
         muster_proto.service_pb2.SubmitRequest,
         muster_proto.service_pb2.SubmitResponse,
     ]
+    """FAILED_PRECONDITION means that no node could ever run the job."""
+
+    List: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.ListRequest,
+        muster_proto.service_pb2.ListResponse,
+    ]
+    """Newest first. Other users' jobs are listed without their names and commands."""
 
     Follow: grpc.aio.UnaryStreamMultiCallable[
         muster_proto.service_pb2.FollowRequest,
         muster_proto.service_pb2.FollowResponse,
     ]
     """The report now and after each change, until the job ends."""
+
+    Logs: grpc.aio.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.LogsRequest,
+        muster_proto.service_pb2.LogsResponse,
+    ]
 
     Cancel: grpc.aio.UnaryUnaryMultiCallable[
         muster_proto.service_pb2.CancelRequest,
@@ -80,15 +125,43 @@ class JobsAsyncStub:
         muster_proto.service_pb2.StacksResponse,
     ]
 
+    ListNodes: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.ListNodesRequest,
+        muster_proto.service_pb2.ListNodesResponse,
+    ]
+
+    Drain: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.DrainRequest,
+        muster_proto.service_pb2.DrainResponse,
+    ]
+    """For administrators. Running jobs go on."""
+
+    Resume: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.ResumeRequest,
+        muster_proto.service_pb2.ResumeResponse,
+    ]
+    """For administrators. It also lifts the worker's own quarantine."""
+
 class JobsServicer(metaclass=abc.ABCMeta):
-    """For users."""
+    """For users. On a cluster each call carries "authorization: Bearer SECRET", which alone says who
+    is calling. Only a job's owner and administrators may read or control it.
+    """
 
     @abc.abstractmethod
     def Submit(
         self,
         request: muster_proto.service_pb2.SubmitRequest,
         context: _ServicerContext,
-    ) -> typing.Union[muster_proto.service_pb2.SubmitResponse, collections.abc.Awaitable[muster_proto.service_pb2.SubmitResponse]]: ...
+    ) -> typing.Union[muster_proto.service_pb2.SubmitResponse, collections.abc.Awaitable[muster_proto.service_pb2.SubmitResponse]]:
+        """FAILED_PRECONDITION means that no node could ever run the job."""
+
+    @abc.abstractmethod
+    def List(
+        self,
+        request: muster_proto.service_pb2.ListRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.ListResponse, collections.abc.Awaitable[muster_proto.service_pb2.ListResponse]]:
+        """Newest first. Other users' jobs are listed without their names and commands."""
 
     @abc.abstractmethod
     def Follow(
@@ -97,6 +170,13 @@ class JobsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[muster_proto.service_pb2.FollowResponse], collections.abc.AsyncIterator[muster_proto.service_pb2.FollowResponse]]:
         """The report now and after each change, until the job ends."""
+
+    @abc.abstractmethod
+    def Logs(
+        self,
+        request: muster_proto.service_pb2.LogsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[muster_proto.service_pb2.LogsResponse], collections.abc.AsyncIterator[muster_proto.service_pb2.LogsResponse]]: ...
 
     @abc.abstractmethod
     def Cancel(
@@ -121,27 +201,80 @@ class JobsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[muster_proto.service_pb2.StacksResponse, collections.abc.Awaitable[muster_proto.service_pb2.StacksResponse]]: ...
 
+    @abc.abstractmethod
+    def ListNodes(
+        self,
+        request: muster_proto.service_pb2.ListNodesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.ListNodesResponse, collections.abc.Awaitable[muster_proto.service_pb2.ListNodesResponse]]: ...
+
+    @abc.abstractmethod
+    def Drain(
+        self,
+        request: muster_proto.service_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.DrainResponse, collections.abc.Awaitable[muster_proto.service_pb2.DrainResponse]]:
+        """For administrators. Running jobs go on."""
+
+    @abc.abstractmethod
+    def Resume(
+        self,
+        request: muster_proto.service_pb2.ResumeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.ResumeResponse, collections.abc.Awaitable[muster_proto.service_pb2.ResumeResponse]]:
+        """For administrators. It also lifts the worker's own quarantine."""
+
 def add_JobsServicer_to_server(servicer: JobsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 
 class NodesStub:
-    """For workers, which dial out and open no port of their own."""
+    """For workers, which dial out and open no control port."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    Join: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.JoinRequest,
+        muster_proto.service_pb2.JoinResponse,
+    ]
+    """With a join token. Repeating it is harmless."""
+
     Sync: grpc.StreamStreamMultiCallable[
         muster_proto.service_pb2.SyncRequest,
         muster_proto.service_pb2.SyncResponse,
     ]
 
+    PushLogs: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.PushLogsRequest,
+        muster_proto.service_pb2.PushLogsResponse,
+    ]
+
 class NodesAsyncStub:
-    """For workers, which dial out and open no port of their own."""
+    """For workers, which dial out and open no control port."""
+
+    Join: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.JoinRequest,
+        muster_proto.service_pb2.JoinResponse,
+    ]
+    """With a join token. Repeating it is harmless."""
 
     Sync: grpc.aio.StreamStreamMultiCallable[
         muster_proto.service_pb2.SyncRequest,
         muster_proto.service_pb2.SyncResponse,
     ]
 
+    PushLogs: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.PushLogsRequest,
+        muster_proto.service_pb2.PushLogsResponse,
+    ]
+
 class NodesServicer(metaclass=abc.ABCMeta):
-    """For workers, which dial out and open no port of their own."""
+    """For workers, which dial out and open no control port."""
+
+    @abc.abstractmethod
+    def Join(
+        self,
+        request: muster_proto.service_pb2.JoinRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.JoinResponse, collections.abc.Awaitable[muster_proto.service_pb2.JoinResponse]]:
+        """With a join token. Repeating it is harmless."""
 
     @abc.abstractmethod
     def Sync(
@@ -149,5 +282,12 @@ class NodesServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[muster_proto.service_pb2.SyncRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[muster_proto.service_pb2.SyncResponse], collections.abc.AsyncIterator[muster_proto.service_pb2.SyncResponse]]: ...
+
+    @abc.abstractmethod
+    def PushLogs(
+        self,
+        request: muster_proto.service_pb2.PushLogsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.PushLogsResponse, collections.abc.Awaitable[muster_proto.service_pb2.PushLogsResponse]]: ...
 
 def add_NodesServicer_to_server(servicer: NodesServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

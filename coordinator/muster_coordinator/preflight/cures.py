@@ -70,7 +70,10 @@ def search(
     planned: Env,
     users_env: Mapping[str, str],
     known: Sequence[hw.Rehearsal],
+    *,
+    spanning: bool = False,
 ) -> Search:
+    """`spanning` says that the rehearsal has other nodes too, so the network matters."""
     used: list[hw.Rehearsal] = []
 
     def trial(env: Env) -> hw.Rehearsal:
@@ -82,7 +85,7 @@ def search(
         raise _Untried(env)
 
     try:
-        return Search(_find(machine, gpus, planned, users_env, trial), True, used)
+        return Search(_find(machine, gpus, planned, users_env, trial, spanning), True, used)
     except _Untried as untried:
         return Search(untried.env, False, used)
 
@@ -97,8 +100,9 @@ def _find(
     planned: Env,
     users_env: Mapping[str, str],
     trial: Callable[[Env], hw.Rehearsal],
+    spanning: bool,
 ) -> Env | None:
-    if trial(planned).outcome == hw.REHEARSAL_OUTCOME_WRONG_GPU:
+    if trial(planned).outcome == hw.REHEARSAL_OUTCOME_WRONG_GPU and not spanning:
         uuids = {gpu.index: gpu.uuid for gpu in machine.gpus}
         planned = planned | {VISIBLE: ",".join(uuids[index] for index in gpus)}
 
@@ -113,7 +117,9 @@ def _find(
     def attempt(cures: set[str]) -> hw.Rehearsal:
         return trial(_with(planned, cures))
 
-    cures = _passing_cures(ours, ours & _could_matter(machine, links, bool(in_use)), attempt)
+    relevant = _could_matter(machine, links, bool(in_use))
+    relevant |= {INFINIBAND, GPUDIRECT} if spanning and gpus else set()
+    cures = _passing_cures(ours, ours & relevant, attempt)
     if cures is None:
         return None
     for name in CURES:

@@ -1,6 +1,6 @@
-"""What preflight does next: survey, probe, plan, rehearse, and launch or reject."""
+"""What one node's preflight does next: survey, probe, plan and rehearse."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from muster_coordinator import signs
 from muster_coordinator.codes import CODES
@@ -10,18 +10,10 @@ from muster_coordinator.preflight.plan import Plan, Shortage, make_plan, pairs_t
 from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2, text
 from muster_proto.finding_pb2 import Finding, Severity
-from muster_proto.job_pb2 import GpuRequest
-from muster_proto.node_pb2 import (
-    Job,
-    LaunchOrder,
-    Placement,
-    ProbeOrder,
-    RehearseOrder,
-    SurveyOrder,
-)
+from muster_proto.job_pb2 import GpuRequest, JobSpec
+from muster_proto.node_pb2 import Placement, ProbeOrder, RehearseOrder, SurveyOrder
 from muster_proto.specs import environment_of
-
-Order = SurveyOrder | ProbeOrder | RehearseOrder | LaunchOrder
+from muster_proto.state_pb2 import Job
 
 SURVEY_AGAIN_S = 2.0
 # How long a restart waits for the driver to clear the killed ranks' contexts.
@@ -38,94 +30,115 @@ _OUTCOMES = {
 
 
 @dataclass(frozen=True)
-class Step:
-    # None if the job cannot run.
-    order: Order | None
-    activity: str = ""
-    findings: list[Finding] = field(default_factory=list)
+class Next:
+    order: SurveyOrder | ProbeOrder | RehearseOrder
+    activity: str
 
 
-def next_step(job: Job, now: float, *, surveyed: bool) -> Step:
-    """Decide from all that the latest attempt has learnt, and note the plan in it."""
-    attempt = job.attempts[-1]
-    machine = attempt.nodes[0].machine
-    if surveyed and _contexts_linger(job, now):
-        return Step(SurveyOrder(delay_s=0.5), "waiting for the last attempt to leave the GPUs")
-    if surveyed and (links := pairs_to_probe(job.spec, machine)):
+@dataclass(frozen=True)
+class Ready:
+    """The node's plan is in the attempt."""
+
+    findings: list[Finding]
+
+
+@dataclass(frozen=True)
+class Unable:
+    findings: list[Finding]
+    # GPUs are lacking just now, as opposed to not working for this job.
+    shortage: bool = False
+
+
+def next_step(job: Job, index: int, now: float, *, surveyed: bool) -> Next | Ready | Unable:
+    """Decide from all that the latest attempt has learnt of its node `index`."""
+    spec, machine = granted_spec(job), job.attempts[-1].nodes[index].machine
+    if surveyed and _contexts_linger(job, index, now):
+        return Next(SurveyOrder(delay_s=0.5), "waiting for the last attempt to leave the GPUs")
+    if surveyed and (links := pairs_to_probe(spec, machine)):
         activity = f"probing {text.counted(len(links), 'GPU pair')}"
-        return Step(ProbeOrder(pairs=[link.pair for link in links]), activity)
-    plan = make_plan(job.spec, machine, job.gpu_ceiling or None)
+        return Next(ProbeOrder(pairs=[link.pair for link in links]), activity)
+    plan = make_plan(spec, machine, job.parts[index].gpu_ceiling or None)
     if isinstance(plan, Shortage):
-        if plan.awaited and job.spec.wait_for_gpus and _will_launch(job):
+        if plan.awaited and spec.wait_for_gpus and job.solo and will_launch(job):
             reasons = " ".join(f.summary for f in plan.findings if f.code == "gpu-busy")
-            return Step(SurveyOrder(delay_s=SURVEY_AGAIN_S), f"waiting for GPUs. {reasons}")
-        return Step(None, findings=plan.findings)
-    return _rehearse_or_launch(job, plan, now)
+            return Next(SurveyOrder(delay_s=SURVEY_AGAIN_S), f"waiting for GPUs. {reasons}")
+        return Unable(plan.findings, shortage=True)
+    return _rehearse(job, index, plan, now)
 
 
-def _rehearse_or_launch(job: Job, plan: Plan, now: float) -> Step:
-    attempt = job.attempts[-1]
-    node = attempt.nodes[0]
+def granted_spec(job: Job) -> JobSpec:
+    spec = JobSpec()
+    spec.CopyFrom(job.spec)
+    spec.gpus.CopyFrom(job.granted)
+    return spec
+
+
+def will_launch(job: Job) -> bool:
+    return job.spec.purpose == job_pb2.PURPOSE_RUN and not job.post_mortem
+
+
+def _rehearse(job: Job, index: int, plan: Plan, now: float) -> Next | Ready | Unable:
+    attempt, part = job.attempts[-1], job.parts[index]
+    node = attempt.nodes[index]
     env, findings = plan.env, list(plan.findings)
     shared = any(gpu.holders for gpu in node.machine.gpus if gpu.index in plan.gpus)
     if plan.gpus and not shared and not job.spec.skip_preflight:
         users_env = environment_of(job.spec)
-        search = cures.search(node.machine, plan.gpus, plan.env, users_env, job.remembered)
+        search = cures.search(node.machine, plan.gpus, plan.env, users_env, part.remembered)
         attempt.rehearsals.extend(t for t in search.trials if t not in attempt.rehearsals)
         if search.env is None:
-            return _after_failed_search(job, plan, search.trials, now)
+            return _after_failed_search(job, index, plan, search.trials, now)
         env = search.env
         if not search.over:
             activity = f"rehearsing collectives on {text.numbered('GPU', plan.gpus)}"
             activity += f" with {text.settings(env)}" if env else ""
-            return Step(RehearseOrder(placement=Placement(gpus=plan.gpus, env=env)), activity)
+            return Next(RehearseOrder(placement=Placement(gpus=plan.gpus, env=env)), activity)
         if env != plan.env:
-            findings.append(_rehearsal_finding(search.trials, WARNING, env))
-    if job.gpu_ceiling:
+            findings.append(rehearsal_finding(search.trials, WARNING, env))
+    if part.gpu_ceiling:
         larger = [trial for trial in attempt.rehearsals if len(trial.gpus) == len(plan.gpus) + 1]
-        findings += [_rehearsal_finding(larger, WARNING)] if larger else []
+        findings += [rehearsal_finding(larger, WARNING)] if larger else []
 
     node.gpus[:], node.ranks, node.reason = plan.gpus, plan.ranks, plan.reason
     node.env.update(env)
     if cure := {name: value for name, value in env.items() if plan.env.get(name) != value}:
         node.reason += f"; the rehearsal passed only with {text.settings(cure)}"
-    order = LaunchOrder(
-        placement=Placement(gpus=plan.gpus, env=env),
-        ranks=plan.ranks,
-        dry_run=not _will_launch(job),
-    )
-    return Step(order, findings=[*findings, *_world_size_change(job)])
+    return Ready(findings)
 
 
-def _after_failed_search(job: Job, plan: Plan, trials: list[hw.Rehearsal], now: float) -> Step:
+def _after_failed_search(
+    job: Job, index: int, plan: Plan, trials: list[hw.Rehearsal], now: float
+) -> Next | Ready | Unable:
+    part = job.parts[index]
     if any(trial.cached for trial in trials):
         # The machine may have been mended since. Never reject on an old failure.
-        for known in (job.remembered, job.attempts[-1].rehearsals):
+        for known in (part.remembered, job.attempts[-1].rehearsals):
             for stale in [trial for trial in known if trial.cached and not cures.passed(trial)]:
                 known.remove(stale)
-        return next_step(job, now, surveyed=False)
-    fewest, _ = wanted(job.spec.gpus, job.attempts[-1].nodes[0].machine)
+        return next_step(job, index, now, surveyed=False)
+    fewest, _ = wanted(job.granted, job.attempts[-1].nodes[index].machine)
     began = trials[0].outcome != hw.REHEARSAL_OUTCOME_NOT_STARTED
     if began and len(plan.gpus) > fewest:
-        job.gpu_ceiling = len(plan.gpus) - 1
-        return next_step(job, now, surveyed=False)
-    return Step(None, findings=[*_rejection(trials), *plan.findings])
+        part.gpu_ceiling = len(plan.gpus) - 1
+        return next_step(job, index, now, surveyed=False)
+    return Unable([*_rejection(trials), *plan.findings])
 
 
 def _rejection(trials: list[hw.Rehearsal]) -> list[Finding]:
-    cause = _rehearsal_finding(trials, ERROR)
+    cause = rehearsal_finding(trials, ERROR)
     if cause.code == "rehearsal-failed":
         return [cause]
     summary = f"no setting made collectives work on {text.numbered('GPU', trials[0].gpus)}"
     return [cause, finding("rehearsal-failed", ERROR, summary, gpus=trials[0].gpus)]
 
 
-def _rehearsal_finding(
-    trials: list[hw.Rehearsal], severity: Severity.ValueType, cure: cures.Env | None = None
+def rehearsal_finding(
+    trials: list[hw.Rehearsal], severity: Severity.ValueType, cure: cures.Env | None = None, where: str = ''
 ) -> Finding:
     first = trials[0]
+    where = where or f"on {text.numbered('GPU', first.gpus)}"
     code = next(iter(signs.recognise(first.detail)), "rehearsal-failed")
-    summary = f"the rehearsal {_OUTCOMES[first.outcome]} on {text.numbered('GPU', first.gpus)}"
+    summary = f"the rehearsal {_OUTCOMES[first.outcome]} {where}"
     remedy = ""
     if code != "rehearsal-failed":
         summary += f", because {CODES[code].meaning}"
@@ -143,36 +156,31 @@ def _rehearsal_finding(
     return finding(code, severity, summary, remedy=remedy, gpus=first.gpus, evidence=evidence)
 
 
-def _world_size_change(job: Job) -> list[Finding]:
-    node = job.attempts[-1].nodes[0]
-    if len(job.attempts) > 1 and (before := job.attempts[-2].nodes[0].ranks) != node.ranks:
-        summary = f"the world size changes from {before} to {node.ranks}"
+def world_size_change(job: Job) -> list[Finding]:
+    sizes = [sum(node.ranks for node in attempt.nodes) for attempt in job.attempts[-2:]]
+    if sizes[0] != sizes[-1]:
+        summary = f"the world size changes from {sizes[0]} to {sizes[-1]}"
         return [finding("world-size-changed", WARNING, summary)]
-    request = job.spec.gpus
-    if (
-        len(job.attempts) == 1
-        and request.kind == GpuRequest.KIND_COUNT
-        and len(node.gpus) < request.max
-    ):
-        summary = f"the job gets {len(node.gpus)} of up to {request.max} GPUs"
-        return [
-            finding("world-size-changed", NOTE, f"{summary}, so its world size is {node.ranks}")
-        ]
+    request, count = job.spec.gpus, len(job.attempts[-1].nodes[0].gpus)
+    if len(sizes) == 1 and request.kind == GpuRequest.KIND_COUNT and count < request.max:
+        summary = f"the job gets {count} of up to {request.max} GPUs, so its world size is {sizes[0]}"
+        return [finding("world-size-changed", NOTE, summary)]
     return []
 
 
-def _contexts_linger(job: Job, now: float) -> bool:
+def _contexts_linger(job: Job, index: int, now: float) -> bool:
     if len(job.attempts) < 2 or now - job.attempts[-1].began_at > CONTEXTS_CLEAR_S:
         return False
-    before, machine = job.attempts[-2].nodes[0], job.attempts[-1].nodes[0].machine
-    was_shared = {gpu.index for gpu in before.machine.gpus if gpu.holders}
+    node = job.attempts[-1].nodes[index]
+    ours = {
+        gpu.index
+        for before in job.attempts[-2].nodes
+        for gpu in before.machine.gpus
+        if before.name == node.name and gpu.index in before.gpus and not gpu.holders
+    }
     # A holder with no command has died, and the driver has not noticed yet.
     return any(
-        gpu.index in set(before.gpus) - was_shared and not health.fault_of(gpu)
-        for gpu in machine.gpus
+        gpu.index in ours and not health.fault_of(gpu)
+        for gpu in node.machine.gpus
         if any(not holder.command and not holder.claim for holder in gpu.holders)
     )
-
-
-def _will_launch(job: Job) -> bool:
-    return job.spec.purpose == job_pb2.PURPOSE_RUN and not job.post_mortem

@@ -44,8 +44,10 @@ class Watch:
         self._hang_s = spec.hang_timeout_s if spec.HasField("hang_timeout_s") else HANG_TIMEOUT_S
         self._busy_s = spec.busy_timeout_s if spec.HasField("busy_timeout_s") else None
         self._only_warn = spec.only_warn
-        self._sample = 0
-        self._last: float | None = None
+        self.observed_at = -math.inf
+        # When any rank last made progress, which goes on being known while a node is silent.
+        self.progress_at = -math.inf
+        self._latest: dict[int, int] = {}
         self._progress: dict[int, tuple[int, int]] = {}
         self._frozen: dict[int, float] = {}
         self._waited: dict[int, float] = {}
@@ -53,15 +55,10 @@ class Watch:
         # The longest recent stall, for when PyTorch's own timeout ends it first.
         self.last_stall: Stall | None = None
 
-    def is_new(self, sample: int) -> bool:
-        """Whether this sample has not been seen yet. A repeated one must not count as time."""
-        new, self._sample = sample != self._sample, sample
-        return new
-
     def observe(self, observations: Sequence[RankObservation], now: float) -> Assessment:
         """Judge one fresh sample of every rank."""
-        step = 0.0 if self._last is None else min(max(now - self._last, 0.0), LONGEST_STEP_S)
-        self._last = now
+        step = min(max(now - self.observed_at, 0.0), LONGEST_STEP_S)
+        self.observed_at = now
         ranks = {rank.rank: rank for rank in observations}
         live = [rank for rank in observations if not has_gone(rank)]
         if _is_paused(live):
@@ -74,6 +71,12 @@ class Watch:
         if self.last_stall is None or len(live) == len(observations):
             self.last_stall = self._longer(stall)
         return self._assess(stall)
+
+    def note_progress(self, observations: Sequence[RankObservation], now: float) -> None:
+        latest = {rank.rank: rank.heartbeat.progress for rank in observations}
+        if any(self._latest.get(rank, progress) != progress for rank, progress in latest.items()):
+            self.progress_at = now
+        self._latest |= latest
 
     def pause(self) -> None:
         """Start every stopwatch again, as after a time when nothing could be known."""

@@ -1,0 +1,50 @@
+"""Every transition of a job, and nothing else changes one.
+
+    queued ─▶ preflight ─▶ running ─▶ succeeded, failed, hung, timed-out, cancelled
+      ▲  │        │  └─▶ rejected │
+      │  └────────┼─────▶         │
+      ├───────────┘               │   another node may do
+      └───────────────────────────┘   a restart, or a look for the cause with no restart left
+
+`records` holds the steps that all transitions are made of, `preparing` takes an attempt from its
+survey to its launch, and `running` from there to its end. A running attempt ends only when each
+worker has confirmed that its processes are gone, or has been given up. Why it is being stopped is
+recorded when the order is given, never guessed afterwards.
+"""
+
+from muster_coordinator.lifecycle import preparing, running
+from muster_coordinator.lifecycle.preparing import begin_attempt, requeue
+from muster_coordinator.lifecycle.records import create, is_launching, refuse
+from muster_coordinator.lifecycle.running import (
+    ask_for_stacks,
+    cancel,
+    judge,
+    lose_node,
+    pass_signal,
+    pass_time,
+)
+from muster_coordinator.watch.hangs import Watch
+from muster_proto.node_pb2 import AttemptStatus
+from muster_proto.state_pb2 import Job
+
+__all__ = [
+    "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "hear", "is_launching",
+    "judge", "lose_node", "pass_signal", "pass_time", "refuse", "requeue",
+]  # fmt: skip
+
+
+def answers(job: Job, index: int, status: AttemptStatus) -> bool:
+    """Whether a status is about the order that node `index` has now."""
+    assignment = job.parts[index].assignment
+    return (status.attempt_id, status.step) == (assignment.attempt_id, assignment.step)
+
+
+def hear(job: Job, index: int, status: AttemptStatus, watch: Watch, now: float) -> None:
+    """Take in a worker's status. One that is late or repeated changes nothing."""
+    part = job.parts[index]
+    if not answers(job, index, status) or part.HasField("answer") or part.lost:
+        return
+    if is_launching(job):
+        running.hear(job, index, status, watch, now)
+    else:
+        preparing.hear(job, index, status, now)

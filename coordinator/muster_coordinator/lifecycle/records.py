@@ -1,0 +1,77 @@
+"""The changes to a job's record that every transition is made of."""
+
+from collections.abc import Iterable
+
+from muster_coordinator.findings import ERROR
+from muster_proto import job_pb2
+from muster_proto.finding_pb2 import Finding
+from muster_proto.job_pb2 import JobInfo, JobSpec, JobState
+from muster_proto.node_pb2 import LaunchOrder, ProbeOrder, ReachOrder, RehearseOrder, SurveyOrder
+from muster_proto.state_pb2 import Job, Part
+
+MAX_FINDINGS = 200
+
+Order = SurveyOrder | ProbeOrder | ReachOrder | RehearseOrder | LaunchOrder
+
+
+def create(info: JobInfo, uid: str, spec: JobSpec, now: float, *, solo: bool) -> Job:
+    job = Job(info=info, spec=spec, uid=uid, solo=solo, queued_at=now)
+    job.info.state, job.info.submitted_at = job_pb2.JOB_STATE_QUEUED, now
+    return job
+
+
+def is_launching(job: Job) -> bool:
+    """Whether ranks may exist."""
+    return any(p.assignment.HasField("launch") and not p.assignment.launch.dry_run for p in job.parts)
+
+
+def give(part: Part, order: Order) -> None:
+    field = getattr(part.assignment, type(order).__name__.removesuffix("Order").lower())
+    field.CopyFrom(order)
+    field.SetInParent()
+    part.assignment.step += 1
+    part.ClearField("answer")
+
+
+def record(job: Job, findings: Iterable[Finding], index: int | None = None) -> None:
+    """Add findings, of node `index` if given. Only an error is worth repeating in a later attempt."""
+    number = max(len(job.attempts), 1)
+    for found in findings:
+        if index is not None and not job.solo:
+            found.node = job.attempts[-1].nodes[index].name
+        error = found.severity == ERROR
+        repeated = any(
+            (old.code, old.summary, old.node) == (found.code, found.summary, found.node)
+            and (not error or (old.attempt == number and old.severity == ERROR))
+            for old in job.findings
+        )
+        if not repeated and len(job.findings) < MAX_FINDINGS * (5 if error else 1):
+            job.findings.append(found)
+            job.findings[-1].attempt = number
+
+
+def enqueue(job: Job, now: float) -> None:
+    _leave_nodes(job)
+    job.info.state, job.info.activity, job.queued_at = job_pb2.JOB_STATE_QUEUED, "", now
+
+
+def refuse(job: Job, state: JobState.ValueType, cause: Finding, now: float) -> None:
+    """End a queued job that can never start. What excluded its nodes is then the cause."""
+    for found in job.findings:
+        if found.summary == job.excluded.get(found.node):
+            found.severity = ERROR
+    record(job, [cause])
+    end(job, state, now)
+
+
+def end(job: Job, state: JobState.ValueType, now: float) -> None:
+    _leave_nodes(job)
+    job.info.state, job.info.ended_at, job.info.activity = state, now, ""
+    if state != job_pb2.JOB_STATE_CANCELLED:
+        job.info.ClearField("signal")
+    job.spec.ClearField("environment")
+
+
+def _leave_nodes(job: Job) -> None:
+    for name in ("parts", "rendezvous", "shared_env", "spanning"):
+        job.ClearField(name)

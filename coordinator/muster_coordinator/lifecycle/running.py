@@ -1,0 +1,251 @@
+"""An attempt from its launch to its end."""
+
+import signal
+from collections.abc import Iterable, Sequence
+
+from muster_coordinator.codes import CODES, FATAL_XIDS, Kind
+from muster_coordinator.findings import ERROR, WARNING, finding, is_hardware
+from muster_coordinator.lifecycle import preparing
+from muster_coordinator.lifecycle.records import end, enqueue, is_launching, record
+from muster_coordinator.preflight import health
+from muster_coordinator.watch import crashes, hangs, verdicts
+from muster_proto import job_pb2, specs, text
+from muster_proto.finding_pb2 import Finding
+from muster_proto.job_pb2 import Attempt, JobState
+from muster_proto.node_pb2 import AttemptStatus, StopOrder
+from muster_proto.state_pb2 import Job
+from muster_proto.watch_pb2 import Exit, RankObservation
+
+# torchrun's own, for a script to save its state.
+SHUTDOWN_GRACE_S = 30.0
+# A rank blocked in a collective cannot run its signal handler, so waiting longer gains nothing.
+BLOCKED_GRACE_S = 2.0
+MAX_SIGNALS = 1000
+
+# Endings that a machine's links or settings can cause, and that a new preflight can therefore find.
+_HEALABLE = {"collective-stalled", "nvls-failed", "cumem-host", "p2p-unsupported", "fabric-manager"}
+
+
+def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: float) -> None:
+    attempt, part = job.attempts[-1], job.parts[index]
+    if status.claim_lost and len(job.parts) == 1 and not attempt.outcome:
+        preparing.start_again(job, now)
+        return
+    if not part.assignment.launch.confirmed:
+        part.assignment.launch.confirmed, part.beacon_port = True, status.beacon_port
+        attempt.nodes[index].command[:] = status.command
+    _mark_launched(job, now)
+    _note_gpu_health(job, index, status)
+    if not status.done:
+        return
+    part.answer.CopyFrom(status)
+    if status.error or status.claim_lost:
+        part.answer.exit.error = status.error or "someone outside the queue took a GPU at the launch"
+    if not _succeeded(part.answer.exit) and not attempt.outcome:
+        _stop(job, job_pb2.JOB_STATE_FAILED, BLOCKED_GRACE_S)
+    _conclude_if_over(job, watch, now)
+
+
+def judge(job: Job, statuses: Sequence[AttemptStatus], watch: hangs.Watch, now: float) -> None:
+    """Look at a fresh sample from every node."""
+    ranks = [rank for status in statuses for rank in status.ranks]
+    if job.HasField("verdict") and all(status.dumped or status.done for status in statuses):
+        _publish_verdict(job, ranks)
+    assessment = watch.observe(ranks, now)
+    if job.attempts[-1].outcome:
+        if watch.all_blocked_for(ranks) >= _grace(job, BLOCKED_GRACE_S):
+            _hurry(job)
+        return
+    record(job, [*hangs.unwatched(ranks, ended=False), *assessment.notes])
+    if assessment.verdict is None:
+        return
+    if assessment.verdict.code == "rank-exited" and any(map(crashes.has_failed, ranks)):
+        # The exception says more than the wait for the rank that raised it.
+        _stop(job, job_pb2.JOB_STATE_FAILED, BLOCKED_GRACE_S)
+    else:
+        job.verdict.CopyFrom(assessment.verdict)
+        _stop(job, job_pb2.JOB_STATE_HUNG, BLOCKED_GRACE_S, dump=job.verdict.ranks)
+
+
+def lose_node(job: Job, index: int, why: str, watch: hangs.Watch, now: float) -> None:
+    """Stop waiting for a node. If it returns, its worker stops what is left of the attempt."""
+    attempt = job.attempts[-1]
+    job.parts[index].lost = True
+    _mark_launched(job, now)
+    summary = f"{attempt.nodes[index].name} {why}"
+    # Ranks that lose their peer fail long before a node's silence proves anything.
+    cause = attempt.outcome in (job_pb2.JOB_STATE_UNSPECIFIED, job_pb2.JOB_STATE_FAILED)
+    lost = finding("node-lost", ERROR if cause else WARNING, summary, ranks=_ranks_on(attempt, index))
+    record(job, [lost], index)
+    if not attempt.outcome:
+        _stop(job, job_pb2.JOB_STATE_FAILED, BLOCKED_GRACE_S)
+    _conclude_if_over(job, watch, now)
+
+
+def pass_time(job: Job, now: float) -> None:
+    if job.info.state != job_pb2.JOB_STATE_RUNNING or not job.spec.HasField("time_limit_s"):
+        return
+    attempt = job.attempts[-1]
+    if job.ran_s + now - attempt.launched_at >= job.spec.time_limit_s and not attempt.outcome:
+        summary = f"the job reached its time limit of {text.duration(job.spec.time_limit_s)}"
+        record(job, [finding("time-limit", ERROR, summary)])
+        _stop(job, job_pb2.JOB_STATE_TIMED_OUT, SHUTDOWN_GRACE_S)
+
+
+def cancel(job: Job, by_signal: int | None, now: float) -> None:
+    if specs.has_ended(job.info):
+        return
+    if by_signal and not job.info.HasField("signal"):
+        job.info.signal = by_signal
+    if not is_launching(job):
+        end(job, job_pb2.JOB_STATE_CANCELLED, now)
+    elif job.attempts[-1].outcome == job_pb2.JOB_STATE_CANCELLED:
+        _hurry(job)
+    elif job.attempts[-1].outcome:
+        job.attempts[-1].outcome = job_pb2.JOB_STATE_CANCELLED  # already stopping; no restart
+    else:
+        _stop(job, job_pb2.JOB_STATE_CANCELLED, SHUTDOWN_GRACE_S, by_signal)
+
+
+def pass_signal(job: Job, number: int) -> None:
+    for part in job.parts if job.info.state == job_pb2.JOB_STATE_RUNNING else ():
+        if len(part.assignment.signals) < MAX_SIGNALS:
+            part.assignment.signals.append(number)
+
+
+def ask_for_stacks(job: Job) -> None:
+    for part in job.parts:
+        part.assignment.stack_requests += 1
+
+
+def _mark_launched(job: Job, now: float) -> None:
+    attempt = job.attempts[-1]
+    if not attempt.HasField("launched_at"):
+        attempt.launched_at, job.info.state = now, job_pb2.JOB_STATE_RUNNING
+        places = [(node.name, text.spans(node.gpus) or "CPU") for node in attempt.nodes]
+        job.info.place = "; ".join(gpus if job.solo else f"{name}:{gpus}" for name, gpus in places)
+
+
+def _note_gpu_health(job: Job, index: int, status: AttemptStatus) -> None:
+    for gpu in status.gpus:
+        findings = list(health.gpu_warnings(gpu))
+        if fault := health.fault_of(gpu):
+            fault.severity = WARNING  # until the attempt fails, it has ended nothing
+            findings.append(fault)
+        if fatal := [xid for xid in gpu.xids if xid in FATAL_XIDS]:
+            job.quarantine[gpu.uuid] = f"it logged Xid {fatal[0]}"
+        record(job, findings, index)
+
+
+def _publish_verdict(job: Job, ranks: Sequence[RankObservation]) -> None:
+    verdicts.add_dumps(job.verdict, ranks)
+    _name_nodes(job, job.verdict)
+    record(job, [job.verdict])
+    job.ClearField("verdict")
+
+
+def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
+    if not all(part.lost or part.HasField("answer") for part in job.parts):
+        return
+    attempt = job.attempts[-1]
+    ranks = [rank for part in job.parts for rank in part.answer.ranks]
+    attempt.ended_at, attempt.outcome = now, attempt.outcome or job_pb2.JOB_STATE_SUCCEEDED
+    job.ran_s += now - attempt.launched_at
+    if job.HasField("verdict"):
+        _publish_verdict(job, ranks)
+    if attempt.outcome == job_pb2.JOB_STATE_SUCCEEDED:
+        record(job, hangs.unwatched(ranks, ended=True))
+    elif attempt.outcome == job_pb2.JOB_STATE_FAILED:
+        _explain_failure(job, ranks, watch)
+    for index, part in enumerate(job.parts):
+        if pids := part.answer.exit.unkillable_pids:
+            summary = f"{text.numbered('pid', pids)} outlived SIGKILL, stuck in the kernel"
+            remedy = "A wedged GPU or a dead network mount holds them. Only a reboot may free them."
+            record(job, [finding("launch-failed", WARNING, summary, remedy=remedy)], index)
+    if attempt.outcome in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG):
+        _restart_or_end(job, now)
+    else:
+        end(job, attempt.outcome, now)
+
+
+def _explain_failure(job: Job, ranks: list[RankObservation], watch: hangs.Watch) -> None:
+    attempt = job.attempts[-1]
+    for index, part in enumerate(job.parts):
+        if part.answer.exit.lost:
+            summary = f"{attempt.nodes[index].name} lost the job: {part.answer.exit.error}"
+            record(job, [finding("node-lost", ERROR, summary, ranks=_ranks_on(attempt, index))], index)
+    if any(part.lost or part.answer.exit.lost for part in job.parts):
+        return
+    # The node that failed of itself says more than those that were then stopped.
+    exits = sorted((p.answer.exit for p in job.parts), key=lambda e: (not e.error, e.stopped, _succeeded(e)))
+    merged = Exit()
+    merged.CopyFrom(exits[0])
+    merged.oom_kills = sum(end.oom_kills for end in exits)
+    findings = crashes.explain(ranks, merged, watch.last_stall)
+    gpus = [gpu for node in attempt.nodes if node.ranks == len(node.gpus) for gpu in node.gpus]
+    for found in findings:
+        if CODES[found.code].kind is Kind.HARDWARE or found.code == "cuda-oom":
+            found.gpus[:] = [gpus[rank] for rank in found.ranks if 0 <= rank < len(gpus)]
+        _name_nodes(job, found)
+    record(job, findings)
+    if findings[-1].code == "watchdog-timeout":
+        attempt.outcome = job_pb2.JOB_STATE_HUNG
+
+
+def _restart_or_end(job: Job, now: float) -> None:
+    attempt = job.attempts[-1]
+    faults = (health.fault_of(gpu) for part in job.parts for gpu in part.answer.gpus)
+    broken = {fault.summary for fault in faults if fault}
+    for found in job.findings:
+        if found.summary in broken:
+            found.severity = ERROR
+    errors = [f for f in job.findings if f.attempt == attempt.number and f.severity == ERROR]
+    suspect = any(is_hardware(found) or found.code in _HEALABLE for found in errors)
+    job.healing = suspect and bool(attempt.nodes[0].gpus) and not job.spec.skip_preflight
+    job.post_mortem = attempt.number > job.spec.max_restarts
+    if job.post_mortem and (not job.healing or any(part.lost for part in job.parts)):
+        end(job, attempt.outcome, now)
+    else:
+        enqueue(job, now)
+
+
+def _ranks_on(attempt: Attempt, index: int) -> range:
+    each = attempt.nodes[index].ranks
+    return range(index * each, (index + 1) * each)
+
+
+def _name_nodes(job: Job, found: Finding) -> None:
+    attempt = job.attempts[-1]
+    if len(attempt.nodes) > 1 and job.spec.launcher != job_pb2.LAUNCHER_EXEC:
+        for index, node in enumerate(attempt.nodes):
+            if blamed := [rank for rank in found.ranks if rank in _ranks_on(attempt, index)]:
+                found.evidence.append(f"{text.numbered('rank', blamed)} ran on {node.name}")
+                if len(blamed) == len(found.ranks):
+                    found.node = node.name
+
+
+def _succeeded(exit: Exit) -> bool:
+    return exit.HasField("code") and exit.code == 0
+
+
+def _grace(job: Job, default_s: float) -> float:
+    return job.spec.shutdown_timeout_s if job.spec.HasField("shutdown_timeout_s") else default_s
+
+
+def _stop(
+    job: Job,
+    outcome: JobState.ValueType,
+    grace_s: float,
+    by_signal: int | None = None,
+    dump: Iterable[int] = (),
+) -> None:
+    job.attempts[-1].outcome = outcome
+    number = by_signal or signal.SIGTERM
+    order = StopOrder(signal=number, grace_s=_grace(job, grace_s), dump_ranks=dump)
+    for part in job.parts:
+        part.assignment.stop.CopyFrom(order)
+
+
+def _hurry(job: Job) -> None:
+    for part in job.parts:
+        part.assignment.stop.grace_s = 0

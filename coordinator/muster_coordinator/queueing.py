@@ -1,0 +1,97 @@
+"""The queue: what may enter it, what in it may start, and each user's share."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+from muster_coordinator import scheduler
+from muster_proto import job_pb2, specs
+from muster_proto.contract_json import word
+from muster_proto.job_pb2 import JobInfo, JobSpec
+from muster_proto.state_pb2 import Job, Usage
+
+MAX_SPEC_BYTES = 1 << 20
+# For each user, among the jobs that have not ended.
+MAX_JOBS = 10_000
+MAX_BYTES = 128 << 20
+USAGE_HALF_LIFE_S = 24 * 3600
+
+
+class Refused(Exception):
+    """The request is at fault."""
+
+
+class NeverFits(Refused):
+    pass
+
+
+class TooMany(Refused):
+    pass
+
+
+class NotFound(Refused):
+    pass
+
+
+def check(spec: JobSpec, jobs: int, size: int) -> None:
+    """`jobs` and `size` are what the owner has in the queue already."""
+    if spec.ByteSize() > MAX_SPEC_BYTES:
+        raise Refused(f"the job, with its environment, is larger than {MAX_SPEC_BYTES >> 20} MiB")
+    if jobs >= MAX_JOBS or size + spec.ByteSize() > MAX_BYTES:
+        raise TooMany(f"you have {jobs} jobs that have not ended, which is as many as one user may")
+    if not (spec.command and spec.python.startswith("/") and spec.workdir.startswith(b"/")):
+        raise Refused("a job needs a command, and whole paths for its interpreter and its folder")
+    if any(b"\0" in item for item in (*spec.command, *spec.environment, spec.workdir, spec.output)):
+        raise Refused("a path, an argument or a variable holds a NUL character")
+    # A doctor's job could clear a quarantine that binds everyone.
+    if spec.retest or spec.purpose not in (job_pb2.PURPOSE_RUN, job_pb2.PURPOSE_DRY_RUN):
+        raise Refused("a queue takes only jobs that run")
+    counts = spec.gpus.min, spec.gpus.max, spec.ranks_per_node, spec.min_nodes, spec.max_nodes
+    fixed = spec.gpus.kind == job_pb2.GpuRequest.KIND_COUNT
+    reversed_range = fixed and (spec.gpus.min > spec.gpus.max or spec.gpus.min == 0 < spec.gpus.max)
+    unasked = spec.gpus.kind == job_pb2.GpuRequest.KIND_DEFAULT and spec.gpus.min < 1
+    if not all(0 <= count <= 10_000 for count in counts) or reversed_range or unasked:
+        raise Refused("a count of GPUs, ranks or nodes is out of range")
+    times = spec.hang_timeout_s, spec.busy_timeout_s, spec.time_limit_s, spec.shutdown_timeout_s
+    if not all(seconds >= 0 for seconds in times) or spec.max_restarts < 0 or len(spec.after) > 100:
+        raise Refused("a duration, --max-restarts or the number of --after jobs is out of range")
+
+
+def waiting(job: Job, order: int, cluster_has_gpus: bool) -> scheduler.Waiting:
+    spec = job.spec
+    return scheduler.Waiting(
+        job.info.id,
+        job.info.owner,
+        spec.priority,
+        order,
+        job.queued_at,
+        scheduler.need_of(spec, job.excluded, cluster_has_gpus),
+        spec.time_limit_s - job.ran_s if spec.HasField("time_limit_s") else math.inf,
+    )
+
+
+def dependency(job: Job, info_of: Callable[[str], JobInfo | None]) -> tuple[str, bool]:
+    """Why the job cannot start yet, if it cannot, and whether that is for good."""
+    pending = ""
+    for other_id in job.spec.after:
+        other = info_of(other_id)
+        if other and not specs.has_ended(other):
+            pending = f"waiting for job {other_id} to succeed"
+        elif other and other.state != job_pb2.JOB_STATE_SUCCEEDED:
+            return f"job {other_id}, which had to succeed first, ended as {word(job_pb2.JobState, other.state)}", True
+    return pending, False
+
+
+def gpus_in_use(jobs: Iterable[Job]) -> dict[str, int]:
+    """By owner. A CPU job counts as one GPU on each node."""
+    in_use: dict[str, int] = {}
+    for job in jobs:
+        in_use[job.info.owner] = in_use.get(job.info.owner, 0) + max(job.granted.max, 1) * len(job.parts)
+    return in_use
+
+
+def charge(usage: Usage, in_use: Mapping[str, int], now: float) -> None:
+    elapsed = max(now - usage.at, 0) if usage.at else 0
+    decay = 0.5 ** (elapsed / USAGE_HALF_LIFE_S)
+    for owner in {*usage.gpu_seconds, *in_use}:
+        usage.gpu_seconds[owner] = usage.gpu_seconds[owner] * decay + in_use.get(owner, 0) * elapsed
+    usage.at = now

@@ -1,0 +1,157 @@
+"""The coordinator's database. Whatever is acknowledged has been committed here first."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from muster_proto.job_pb2 import JobInfo
+from muster_proto.specs import has_ended
+from muster_proto.state_pb2 import Job, Node
+
+FILE = "muster.db"
+KEPT_JOBS = 20_000
+
+# Migration N takes the schema from version N to N + 1. They are only ever added to.
+MIGRATIONS = (
+    """
+    CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+    CREATE TABLE jobs (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        id TEXT UNIQUE,
+        owner TEXT NOT NULL,
+        request_key TEXT,
+        ended INTEGER NOT NULL DEFAULT 0,
+        info BLOB NOT NULL,
+        body BLOB NOT NULL,
+        UNIQUE (owner, request_key)
+    );
+    CREATE INDEX jobs_by_end ON jobs (ended, number);
+    CREATE TABLE nodes (name TEXT PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE tokens (
+        hash TEXT PRIMARY KEY,
+        kind TEXT NOT NULL,
+        name TEXT NOT NULL,
+        admin INTEGER NOT NULL,
+        created_at REAL NOT NULL,
+        expires_at REAL
+    );
+    """,
+)
+
+
+class StoreError(Exception):
+    """The database could not be read or written. Nothing of the failed change was kept."""
+
+
+class Database:
+    def __init__(self, path: Path | str, migrations: Sequence[str], *, durable: bool) -> None:
+        self._path = path
+        with self._errors():
+            self._connection = sqlite3.connect(path, timeout=10, isolation_level=None)
+            self._connection.execute("PRAGMA journal_mode = WAL")
+            self._connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            # A job's environment must be gone from the file once it is erased.
+            self._connection.execute(f"PRAGMA secure_delete = {'ON' if durable else 'OFF'}")
+            (version,) = self._connection.execute("PRAGMA user_version").fetchone()
+            if version > len(migrations):
+                raise StoreError(f"{path} has schema {version}, from a newer Muster than this one")
+            for number, script in list(enumerate(migrations, 1))[version:]:
+                self._connection.executescript(
+                    f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {number}; COMMIT"
+                )
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        with self._errors():
+            return self._connection.execute(query, values).fetchall()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.rows("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.rows("COMMIT")
+        finally:
+            if self._connection.in_transaction:
+                self.rows("ROLLBACK")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot use {self._path}: {error}") from error
+
+
+class Store(Database):
+    def __init__(self, path: Path | str = ":memory:") -> None:
+        super().__init__(path, MIGRATIONS, durable=True)
+
+    def setting(self, name: str) -> bytes | None:
+        found = self.rows("SELECT value FROM settings WHERE name = ?", name)
+        return bytes(found[0][0]) if found else None
+
+    def save_setting(self, name: str, value: bytes) -> None:
+        self.rows("INSERT OR REPLACE INTO settings VALUES (?, ?)", name, value)
+
+    def add_job(self, job: Job, request_key: str) -> int:
+        """Gives the job the next number, which is its id unless it has one already."""
+        with self.transaction():
+            insert = "INSERT INTO jobs (owner, request_key, info, body) VALUES (?, ?, '', '')"
+            self.rows(insert, job.info.owner, request_key or None)
+            ((number,),) = self.rows("SELECT last_insert_rowid()")
+            job.info.id = job.info.id or str(number)
+            self.rows("UPDATE jobs SET id = ? WHERE number = ?", job.info.id, number)
+            self.save_job(job)
+        return int(number)
+
+    def save_job(self, job: Job) -> None:
+        self.rows(
+            "UPDATE jobs SET ended = ?, info = ?, body = ? WHERE id = ?",
+            has_ended(job.info),
+            job.info.SerializeToString(),
+            job.SerializeToString(),
+            job.info.id,
+        )
+
+    def job(self, job_id: str) -> Job | None:
+        found = self.rows("SELECT body FROM jobs WHERE id = ?", job_id)
+        return Job.FromString(found[0][0]) if found else None
+
+    def submitted_as(self, owner: str, request_key: str) -> str | None:
+        found = self.rows("SELECT id FROM jobs WHERE owner = ? AND request_key = ?", owner, request_key)
+        return found[0][0] if found else None
+
+    def open_jobs(self) -> list[tuple[int, Job]]:
+        found = self.rows("SELECT number, body FROM jobs WHERE ended = 0 ORDER BY number")
+        return [(number, Job.FromString(body)) for number, body in found]
+
+    def page(self, *, ended: bool, owner: str | None, before: int, limit: int) -> list[JobInfo]:
+        found = self.rows(
+            "SELECT info FROM jobs WHERE ended = ? AND number < ? AND owner = coalesce(?, owner) "
+            "ORDER BY number DESC LIMIT ?",
+            *(ended, before, owner, limit),
+        )
+        return [JobInfo.FromString(info) for (info,) in found]
+
+    def tidy(self) -> list[str]:
+        """Drop the oldest history, and return its ids. Erased environments leave the WAL too."""
+        old = "SELECT id FROM jobs WHERE ended = 1 ORDER BY number DESC LIMIT 1000 OFFSET ?"
+        ids = [job_id for (job_id,) in self.rows(old, KEPT_JOBS)]
+        if ids:
+            self.rows(f"DELETE FROM jobs WHERE id IN ({old})", KEPT_JOBS)
+        self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        return ids
+
+    def nodes(self) -> list[Node]:
+        return [Node.FromString(body) for (body,) in self.rows("SELECT body FROM nodes")]
+
+    def save_node(self, node: Node) -> None:
+        self.rows("INSERT OR REPLACE INTO nodes VALUES (?, ?)", node.name, node.SerializeToString())
+
+    def remove_node(self, name: str) -> None:
+        self.rows("DELETE FROM nodes WHERE name = ?", name)
