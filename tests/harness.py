@@ -96,7 +96,15 @@ class Muster:
     def __init__(self, folder):
         self.folder = folder
         self._tag = uuid.uuid4().hex
-        inherited = ("NCCL_", "PET_", "CUDA_VISIBLE", "MUSTER_", "VIRTUAL_ENV", "CONDA_PREFIX")
+        inherited = (
+            "NCCL_",
+            "PET_",
+            "CUDA_VISIBLE",
+            "MUSTER_",
+            "VIRTUAL_ENV",
+            "CONDA_PREFIX",
+            "GRPC_ENABLE_FORK",
+        )
         self.env = {name: v for name, v in os.environ.items() if not name.startswith(inherited)} | {
             "MUSTER_HOME": str(folder / "home"),
             "TEST_TAG": self._tag,

@@ -63,7 +63,7 @@ PAUSES = {
             dist.all_reduce(torch.ones(3))
         dist.destroy_process_group()
         burn(3 * RANK)
-        dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=RANK, world_size=2)
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=RANK, world_size=2)
         burn(3 * RANK)
         dist.broadcast(torch.ones(1), 1)
         """,

@@ -99,6 +99,12 @@ def test_a_collective_that_nothing_cures_rejects_the_job_or_shrinks_a_range(must
     assert shrunk.finding("world-size-changed")
 
 
+def test_a_job_on_one_gpu_is_only_warned_when_nccl_fails(muster):
+    machine = muster.machine(1, [{"kind": "collective-error", "min_gpus": 1}])
+    result = start(muster, machine, "--gpus", 1).result()
+    assert (result.code, result.alarms) == (0, ["rehearsal-failed"])
+
+
 def test_the_rehearsal_checks_results_when_the_user_leaves_a_corrupt_pair_on(muster):
     machine = muster.machine(2, [{"kind": "p2p-corrupt", "pairs": [[0, 1]]}])
     result = start(muster, machine, "--gpus", 2, env={"NCCL_P2P_LEVEL": "SYS"}).result()

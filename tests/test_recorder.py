@@ -44,6 +44,15 @@ def test_a_finished_send_says_nothing_of_an_earlier_collective():
     assert pending([entry(1), entry(1, "send 0->1", "completed", p2p=True)]) == [(1, "all_reduce")]
 
 
+def test_a_finished_collective_says_nothing_of_an_earlier_send():
+    assert pending([entry(1, "send 0->1", p2p=True), entry(2, state="completed")]) == [(1, "send")]
+
+
+def test_the_entry_that_closes_a_batch_of_sends_counts_as_p2p():
+    entries = [entry(4, "send 0->1", p2p=True), entry(4, "coalesced")]
+    assert [e["p2p"] for e in recorder.summarise(entries, True, {"0": 4}, False)] == [True, True]
+
+
 def test_with_blocking_wait_only_the_newest_entry_can_be_pending():
     assert pending([entry(1), entry(2), entry(3, "broadcast")], True) == [(3, "broadcast")]
 

@@ -58,7 +58,10 @@ def test_a_job_runs_with_its_streams_apart_and_is_found_afterwards(muster):
 def test_on_a_terminal_ranks_see_one_of_the_same_size(muster):
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 30, 123, 0, 0))
-    source = "print(os.isatty(1), os.isatty(2), os.get_terminal_size(2).columns); os.write(2, b'1%\\r2%')"
+    source = """
+        print(os.isatty(1), os.isatty(2), os.get_terminal_size(2).columns)
+        os.write(2, b"1%\\r2%")
+        """
     result = start(muster, source, stderr=terminal).result()
     assert result.out == "False True 123\n"
     shown = b""
@@ -78,7 +81,7 @@ def test_ranks_get_torchruns_environment_and_the_users_own_sitecustomize(muster)
         )
     assert seen["CHAINED"] == "yes" and seen["MASTER_PORT"] != str(port)
     assert (seen["TORCHELASTIC_RESTART_COUNT"], seen["TORCHELASTIC_MAX_RESTARTS"]) == ("0", "2")
-    assert seen["CUDA_VISIBLE_DEVICES"] == "" and not [n for n in seen if n.startswith("GRPC_")]
+    assert seen["CUDA_VISIBLE_DEVICES"] == "" and "GRPC_ENABLE_FORK_SUPPORT" not in seen
 
 
 def test_restarts_follow_a_hang_and_a_crash_until_they_run_out(muster):

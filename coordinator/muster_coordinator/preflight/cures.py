@@ -87,6 +87,11 @@ def search(
         return Search(untried.env, False, used)
 
 
+def by_uuid(machine: hw.Machine, gpus: Sequence[int]) -> Env:
+    uuids = {gpu.index: gpu.uuid for gpu in machine.gpus}
+    return {VISIBLE: ",".join(uuids[index] for index in gpus)} if gpus else {}
+
+
 def passed(result: hw.Rehearsal) -> bool:
     return result.outcome == hw.REHEARSAL_OUTCOME_PASSED
 
@@ -99,8 +104,7 @@ def _find(
     trial: Callable[[Env], hw.Rehearsal],
 ) -> Env | None:
     if trial(planned).outcome == hw.REHEARSAL_OUTCOME_WRONG_GPU:
-        uuids = {gpu.index: gpu.uuid for gpu in machine.gpus}
-        planned = planned | {VISIBLE: ",".join(uuids[index] for index in gpus)}
+        planned = planned | by_uuid(machine, gpus)
 
     links = links_among(machine.links, gpus)
     reach = p2p.reach_of({**users_env, **planned})

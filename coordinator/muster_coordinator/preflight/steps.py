@@ -72,22 +72,28 @@ def _rehearse_or_launch(job: Job, plan: Plan, now: float) -> Step:
         users_env = environment_of(job.spec)
         search = cures.search(node.machine, plan.gpus, plan.env, users_env, job.remembered)
         attempt.rehearsals.extend(t for t in search.trials if t not in attempt.rehearsals)
-        if search.env is None:
+        if search.env is None and not _may_not_need_nccl(plan, search.trials):
             return _after_failed_search(job, plan, search.trials, now)
-        env = search.env
+        if search.env is None:
+            findings.append(_rehearsal_finding(search.trials, WARNING))
+        env = plan.env if search.env is None else search.env
         if not search.over:
             activity = f"rehearsing collectives on {text.numbered('GPU', plan.gpus)}"
             activity += f" with {text.settings(env)}" if env else ""
             return Step(RehearseOrder(placement=Placement(gpus=plan.gpus, env=env)), activity)
         if env != plan.env:
             findings.append(_rehearsal_finding(search.trials, WARNING, env))
+    elif any(gpu.lost for gpu in node.machine.gpus) or node.machine.hidden_lost_gpus:
+        # CUDA may skip a lost GPU when it numbers them, and no rehearsal is there to notice.
+        env = env | cures.by_uuid(node.machine, plan.gpus)
     if job.gpu_ceiling:
         larger = [trial for trial in attempt.rehearsals if len(trial.gpus) == len(plan.gpus) + 1]
         findings += [_rehearsal_finding(larger, WARNING)] if larger else []
 
     node.gpus[:], node.ranks, node.reason = plan.gpus, plan.ranks, plan.reason
     node.env.update(env)
-    if cure := {name: value for name, value in env.items() if plan.env.get(name) != value}:
+    cure = {name: value for name, value in env.items() if plan.env.get(name) != value}
+    if cure and attempt.rehearsals:
         node.reason += f"; the rehearsal passed only with {text.settings(cure)}"
     order = LaunchOrder(
         placement=Placement(gpus=plan.gpus, env=env),
@@ -95,6 +101,12 @@ def _rehearse_or_launch(job: Job, plan: Plan, now: float) -> Step:
         dry_run=not _will_launch(job),
     )
     return Step(order, findings=[*findings, *_world_size_change(job)])
+
+
+def _may_not_need_nccl(plan: Plan, trials: list[hw.Rehearsal]) -> bool:
+    """A job on one GPU that CUDA could use is not rejected for NCCL's sake."""
+    in_nccl = trials[0].outcome in (hw.REHEARSAL_OUTCOME_ERROR, hw.REHEARSAL_OUTCOME_HUNG)
+    return len(plan.gpus) == 1 and in_nccl and "gpu-ecc" not in signs.recognise(trials[0].detail)
 
 
 def _after_failed_search(job: Job, plan: Plan, trials: list[hw.Rehearsal], now: float) -> Step:

@@ -64,10 +64,13 @@ class Recorder:
         self._entries, self._dumped_in_call = [], calling
         for nccl in (False, True):
             read = _reader(nccl)
-            # NCCL's entries query CUDA events, which must not happen during graph capture.
-            # torch lets pending work finish before a capture, so nothing is behind then.
-            if read and (not nccl or self._behind[True] or (_blocking_wait() and calling)):
+            # NCCL's unfinished entries query CUDA events, which must not happen during graph
+            # capture. torch lets pending work finish before a capture, so there are none then.
+            if read and (not nccl or self._behind[True] or calling):
                 entries = json.loads(read(True, False)).get("entries", [])
+                if nccl and calling and entries and not entries[-1]["retired"]:
+                    # A call that is still connecting has recorded no event, which reads as done.
+                    entries[-1]["state"] = "scheduled"
                 self._entries += summarise(entries, nccl, self._sequences, _blocking_wait())
 
     def observe(self, calling: bool) -> dict[str, Any]:
@@ -118,7 +121,11 @@ def summarise(
     """Each live group's first pending entries and last finished ones, in the order entered."""
     by_group: dict[str, list[tuple[int, dict[str, Any]]]] = {}
     for place, entry in enumerate(entries):
-        by_group.setdefault(entry["process_group"][0], []).append((place, entry))
+        own = by_group.setdefault(entry["process_group"][0], [])
+        if "coalesced" in entry["profiling_name"] and own and own[-1][1]["is_p2p"]:
+            # The entry that closes batch_isend_irecv is not marked as what it is.
+            entry = dict(entry, is_p2p=entry["is_p2p"] or not own[-1][1]["retired"])
+        own.append((place, entry))
     kept = []
     for name, own in by_group.items():
         # A group made again takes its old name, and a new pg_id once it has an entry.
@@ -140,15 +147,16 @@ def summarise(
 
 
 def _unfinished(own: list[tuple[int, dict[str, Any]]], nccl: bool) -> set[int]:
-    places: set[int] = set()
+    places: dict[int, bool] = {}
     for place, entry in own:
         if not (entry["retired"] or (nccl and entry["state"] == "completed")):
-            places.add(place)
-        elif nccl and (not entry["is_p2p"] or "coalesced" in entry["profiling_name"]):
-            # NCCL finishes a group's work in order. What precedes a finished entry and never
-            # retired is part of a coalesced one, which has no event of its own.
-            places.clear()
-    return places
+            places[place] = entry["is_p2p"]
+        elif nccl and "coalesced" in entry["profiling_name"]:
+            places.clear()  # its parts have no events of their own, and never retire
+        elif nccl and not entry["is_p2p"]:
+            # Collectives finish in order. Sends and receives can have another communicator.
+            places = {earlier: p2p for earlier, p2p in places.items() if p2p}
+    return set(places)
 
 
 def _describe(entry: dict[str, Any], group: str) -> dict[str, Any]:
