@@ -88,7 +88,7 @@ def test_a_damaged_cache_is_discarded_and_rebuilt(tmp_path, damage):
 
 def test_rehearsals_are_keyed_by_torch_and_by_nccl_settings():
     def key(build="2.13", **env):
-        return cache.software_key(machine(2), build, env)
+        return cache.software_key(machine(2), env, build)
 
     assert key() == key(TERM="xterm")
     assert len({key(), key("2.12"), key(NCCL_ALGO="Tree"), key(GLOO_SOCKET_IFNAME="lo")}) == 4

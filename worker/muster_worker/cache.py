@@ -1,6 +1,7 @@
 """What probes and rehearsals found, kept for this boot and this driver.
 
-Each user has their own, so nothing that one user's interpreter reports can affect another's jobs.
+Nothing that one user's interpreter reports may affect another's jobs. So each user has their own,
+and a service, which probes with its own interpreter, keys its rehearsals by owner.
 """
 
 import contextlib
@@ -36,16 +37,12 @@ def pair_key(machine: hw.Machine, link: hw.Link) -> str:
     return " ".join(sorted(gpu.uuid for gpu in machine.gpus if gpu.index in ends(link)))
 
 
-def software_key(machine: hw.Machine, torch_build: str, env: Mapping[str, str]) -> str:
+def software_key(machine: hw.Machine, env: Mapping[str, str], *facts: object) -> str:
     """Everything but the GPUs and Muster's own variables that a rehearsal's result depends on."""
     prefixes = ("NCCL_", "GLOO_", "TORCH_NCCL_", "LD_LIBRARY_PATH", "LD_PRELOAD")
     settings = sorted(item for item in env.items() if item[0].startswith(prefixes))
-    files = []
-    for path in (env.get("NCCL_CONF_FILE") or f"{env.get('HOME')}/.nccl.conf", "/etc/nccl.conf"):
-        with contextlib.suppress(OSError):
-            files.append((path, os.stat(path).st_mtime))
     # Numbers mean other GPUs in another container or allocation.
-    return digest(torch_build, settings, files, [(gpu.index, gpu.uuid) for gpu in machine.gpus])
+    return digest(settings, facts, [(gpu.index, gpu.uuid) for gpu in machine.gpus])
 
 
 class Cache:
@@ -122,6 +119,15 @@ class Cache:
             memory.ClearField("rehearsals")
             for key in [key for key, link in memory.links.items() if link.state not in LASTING]:
                 del memory.links[key]
+
+    def lift_quarantine(self, uuid: str) -> None:
+        """Forget all that stood against one GPU, its pairs included."""
+        with self.edit() as memory:
+            memory.quarantine.pop(uuid, None)
+            memory.ClearField("rehearsals")
+            for table in (memory.links, memory.unfinished):
+                for key in [key for key in table if uuid in key.split()]:
+                    del table[key]
 
     def _remove_stale_files(self) -> None:
         # A home may be shared by many hosts, so another boot's file is not known to be dead.

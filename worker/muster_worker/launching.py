@@ -5,7 +5,7 @@ from pathlib import Path
 
 from muster_proto import job_pb2
 from muster_proto.job_pb2 import JobSpec
-from muster_proto.node_pb2 import Assignment, Placement
+from muster_proto.node_pb2 import Assignment, Placement, Rendezvous
 from muster_proto.specs import environment_of
 from muster_worker import sentinel
 from muster_worker.sentinel.muster_sentinel import FOLDER, OWNER
@@ -30,12 +30,14 @@ def arguments(assignment: Assignment, port: int) -> list[str]:
     if spec.launcher == job_pb2.LAUNCHER_EXEC:
         return [script, *script_arguments]
     # Every torchrun knows the spellings with underscores.
+    meeting = assignment.launch.rendezvous
     options = [
-        "--nnodes=1",
+        f"--nnodes={meeting.nodes or 1}",
+        f"--node_rank={meeting.node_rank}",
         f"--nproc_per_node={assignment.launch.ranks}",
         "--rdzv_backend=static",
         f"--rdzv_id={assignment.job_id}",
-        "--master_addr=127.0.0.1",
+        f"--master_addr={meeting.address or '127.0.0.1'}",
         f"--master_port={port}",
         "--max_restarts=0",  # Muster counts them, and plans each afresh
         "--monitor_interval=0.02",
@@ -77,7 +79,7 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
         "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),
     }
     if spec.launcher == job_pb2.LAUNCHER_EXEC:
-        env.update(rank_env)
+        env.update(rank_env | _meeting_env(assignment.launch.rendezvous))
     else:
         # Muster has read them already, and torchrun would apply them a second time.
         env.update(dict.fromkeys(name for name in users if name.startswith("PET_")))
@@ -87,4 +89,23 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
         "env": env,
         "rank_env": rank_env,
         "store_variable": STORE,
+        "output": output_file(assignment),
     }
+
+
+def output_file(assignment: Assignment) -> str:
+    """Appending from several hosts loses lines on NFS, so each later node has a file of its own."""
+    path, place = os.fsdecode(assignment.spec.output), assignment.launch.rendezvous.node_rank
+    path = path.replace("%j", assignment.job_id)
+    return f"{path}.node{place}" if path and place else path
+
+
+def _meeting_env(meeting: Rendezvous) -> dict[str, str]:
+    """For a command that starts its own ranks. torchrun reads the PET_ ones by itself."""
+    facts = {
+        "NNODES": meeting.nodes,
+        "NODE_RANK": meeting.node_rank,
+        "MASTER_ADDR": meeting.address,
+        "MASTER_PORT": meeting.port,
+    }
+    return {p + name: str(v) for name, v in facts.items() for p in ("", "PET_") if meeting.nodes}

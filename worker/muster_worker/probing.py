@@ -95,7 +95,7 @@ class Prober:
         self._total = len(pairs)
         try:
             while self._checks:
-                program, self._spare = self._spare or Supervised("probe", self._context), None
+                program, self._spare = self._spare or Supervised.start("probe", self._context), None
                 try:
                     await self._run(program, next_batch(self._checks))
                 finally:
@@ -131,7 +131,7 @@ class Prober:
 
     def _start_spare(self) -> None:
         """The next process imports torch while this one's deadline runs out."""
-        self._spare = self._spare or Supervised("probe", self._context)
+        self._spare = self._spare or Supervised.start("probe", self._context)
 
     def _begin(self) -> Check:
         check = self._checks[0]

@@ -8,10 +8,11 @@ from pathlib import Path
 from muster_proto import hardware_pb2 as hw
 from muster_proto import text
 from muster_proto.links import ends, nominal_host_gbps
-from muster_proto.node_pb2 import Placement
+from muster_proto.node_pb2 import RehearseOrder
 from muster_worker.deadlines import timed_events
 from muster_worker.hardware import Hardware, program_order
 from muster_worker.launching import placement_env
+from muster_worker.sentinel.muster_sentinel.record import read_untrusted
 from muster_worker.supervised import Context, Event, Supervised
 
 _OUTCOMES = {
@@ -20,6 +21,7 @@ _OUTCOMES = {
     "wrong-gpu": hw.REHEARSAL_OUTCOME_WRONG_GPU,
     "not-started": hw.REHEARSAL_OUTCOME_NOT_STARTED,
 }
+SLOWEST_NETWORK_GBPS = 0.01  # 100 Mbit/s
 _TRANSPORT = re.compile(r"NCCL INFO Channel .* via (.+)")
 _NETWORK = re.compile(r"(NET/.+?)/\d+(?:\(\d+\))?(/GDRDMA)?")
 # An optional time, then host:pid:tid [device].
@@ -59,34 +61,43 @@ def _logging_to(folder: Path) -> dict[str, str]:
 
 
 def _logs_in(folder: Path) -> list[str]:
-    return [path.read_text(errors="replace") for path in sorted(folder.glob("nccl.*.log"))]
+    paths = sorted(folder.glob("nccl.*.log"))[:64]
+    return [read_untrusted(str(path), 0, 4 << 20).decode(errors="replace") for path in paths]
 
 
 async def rehearse(
-    machine: hw.Machine, placement: Placement, hardware: Hardware, context: Context
+    machine: hw.Machine, order: RehearseOrder, hardware: Hardware, context: Context
 ) -> hw.Rehearsal:
+    placement, meeting = order.placement, order.rendezvous
     gpus = [gpu for gpu in machine.gpus if gpu.index in placement.gpus]
     links = [link for link in machine.links if set(ends(link)) <= set(placement.gpus)]
     speeds = [link.host_gbps or nominal_host_gbps(link) for link in links]
     result = hw.Rehearsal(gpus=placement.gpus, env=placement.env)
-    program = Supervised("rehearsal", context)
+    if meeting.nodes:
+        speeds.append(SLOWEST_NETWORK_GBPS)
+    ranks = max(len(gpus), 1)  # a CPU job's network is rehearsed too
+    program = Supervised.start("rehearsal", context)
     try:
         program.order(
             program_order(hardware, gpus)
             | {
                 "env": {**placement_env(placement), **_logging_to(program.work)},
                 "store": str(program.work / "store"),
+                "address": [meeting.address, meeting.port] if meeting.nodes else None,
+                "first_rank": meeting.node_rank * ranks,
+                "world_size": max(meeting.nodes, 1) * ranks,
                 "slowest_gbps": max(min(speeds, default=10.0), 0.01),
             }
         )
-        detail = await _await_outcome(program, len(gpus), result)
+        detail = await _await_outcome(program, ranks, result)
     finally:
         await program.close()
     log = "\n".join([*_logs_in(program.work), program.output()])
-    result.transports[:] = ["Gloo, simulated"] if hardware.simulated else transports_in(log)
+    on_gloo = ["Gloo, simulated"] if gpus and hardware.simulated else [] if gpus else ["Gloo"]
+    result.transports[:] = on_gloo or transports_in(log)
     if result.outcome != hw.REHEARSAL_OUTCOME_PASSED:
         result.detail = text.printable("\n".join([*complaints_in(log), detail]))
-    if hardware.simulated or len(gpus) < 2:
+    if on_gloo or (len(gpus) < 2 and not meeting.nodes):
         result.ClearField("bus_gbps")  # it would be the speed of the host's memory
     result.finished_at = time.time()
     return result

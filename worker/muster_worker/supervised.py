@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from muster_worker import shim
+from muster_worker.accounts import Account
 from muster_worker.programs.channel import Channel
 from muster_worker.shim import logfile, processes
 
@@ -33,34 +35,46 @@ class Context:
     env: Mapping[str, str]
     # On local disk. A shim that loses its worker removes it.
     scratch: Path
+    # Absent if the program runs as the worker does.
+    account: Account | None = None
 
 
 class Supervised:
-    def __init__(
-        self,
+    def __init__(self, folder: Path, logs: Path | None = None) -> None:
+        """Adopts the shim that an earlier worker left in this folder. `start` makes a new one."""
+        self.folder, self.work, self.logs = folder, folder / shim.WORK, logs or folder
+        # Open for reading too, so that a write neither blocks nor fails while no shim reads.
+        self._control = os.open(self.folder / shim.CONTROL, os.O_RDWR | os.O_NONBLOCK)
+        self._offset = 0
+        self._news = asyncio.Event()
+        self._gone = False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._channel: Channel | None = None
+        self.pid = _living_shim(folder)
+        # The shim's last event, once every process is gone.
+        self.end: Event | None = None
+
+    @classmethod
+    def start(
+        cls,
         program: str,
         context: Context,
         *,
         logs: Path | None = None,
         attempt: int = 0,
         echo: bool = False,
+        detached: bool = False,
         grace_s: float = 0,
         patience_s: float = 2,
-    ) -> None:
+    ) -> "Supervised":
         """`grace_s` is for ranks that outlive a failure, `patience_s` for SIGKILL to work."""
-        self.folder = Path(tempfile.mkdtemp(prefix=f"{program}-", dir=context.scratch))
-        self.work = self.folder / shim.WORK
-        self.work.mkdir()
-        os.mkfifo(self.folder / shim.CONTROL, 0o600)
-        # Open for reading too, so that a write neither blocks nor fails while no shim reads.
-        self._control = os.open(self.folder / shim.CONTROL, os.O_RDWR | os.O_NONBLOCK)
-        self._logs = logs or self.folder
-        self._offset = 0
-        self._news = asyncio.Event()
-        self._gone = False
-        # The shim's last event, once every process is gone.
-        self.end: Event | None = None
-
+        folder = Path(tempfile.mkdtemp(prefix=f"{program}-", dir=context.scratch))
+        (folder / shim.WORK).mkdir(0o700)
+        os.mkfifo(folder / shim.CONTROL, 0o600)
+        if context.account:
+            folder.chmod(0o711)
+            os.chown(folder / shim.WORK, context.account.uid, context.account.gid)
+        self = cls(folder, logs)
         ours, theirs = socket.socketpair()
         root = Path(shim.__file__).parents[2]
         with theirs:
@@ -70,29 +84,33 @@ class Supervised:
                 env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                 stdin=None if echo else subprocess.DEVNULL,
                 stdout=None if echo else subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL if detached else None,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.pid = self._process.pid
-        self._channel = Channel(ours)
+        self.pid, self._channel = self._process.pid, Channel(ours)
         self._channel.send(
             {
                 "program": program,
                 "python": context.python,
                 "workdir": context.workdir,
-                "env": {**context.env, shim.MARK: str(self.folder)},
+                "env": {**context.env, shim.MARK: str(folder)},
+                "account": context.account and context.account._asdict(),
                 "scratch": str(context.scratch),
-                "folder": str(self.folder),
-                "logs": str(self._logs),
+                "folder": str(folder),
+                "logs": str(self.logs),
                 "attempt": attempt,
                 "echo": echo,
+                "detached": detached,
                 "grace_s": grace_s,
                 "patience_s": patience_s,
             }
         )
-        asyncio.get_running_loop().add_reader(ours, self._on_readable)
+        asyncio.get_running_loop().add_reader(ours, self._on_readable, ours)
+        return self
 
     def order(self, order: Event, claims: Sequence[int] = ()) -> None:
+        assert self._channel, "an adopted shim has had its order"
         with contextlib.suppress(OSError):  # the shim has ended, and its last event says why
             self._channel.send(order, claims)
 
@@ -113,16 +131,18 @@ class Supervised:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._news.wait(), timeout_s)
         self._news.clear()
+        self._gone = self._gone or not (self._channel or _living_shim(self.folder))
         gone, events = self._gone, self._read_events()
         self.end = self.end or next((e for e in events if e["event"] == "ended"), None)
         if gone and self.end is None:
             await self._sweep()
-            self.end = {"event": "ended", "error": "Muster's shim was killed, and the job with it"}
+            how = "Muster's shim was killed" if self._channel else "its processes went while the worker was away"
+            self.end = {"event": "ended", "error": how, "lost": not self._channel}
             events.append(self.end)
         return events
 
     def output(self) -> str:
-        chunks = (chunk.data for chunk, _ in logfile.read(str(self._logs)))
+        chunks = (chunk.data for chunk, _ in logfile.read(str(self.logs)))
         return b"".join(chunks).decode(errors="replace")
 
     async def close(self) -> None:
@@ -130,24 +150,26 @@ class Supervised:
         if self._control < 0:
             return
         self.stop()
+        self._request({"release": True})
         while not self._gone or self.end is None:
-            await self.events(1)
-        self._process.wait()
+            await self.events(0.1)
+        if self._process and self._channel:
+            self._process.wait()
+            self._channel.socket.close()
         os.close(self._control)
         self._control = -1
-        self._channel.socket.close()
 
     def _request(self, request: Event) -> None:
         with contextlib.suppress(OSError):
             os.write(self._control, json.dumps(request).encode() + b"\n")
 
-    def _on_readable(self) -> None:
+    def _on_readable(self, lifeline: socket.socket) -> None:
         try:
-            self._gone = not self._channel.socket.recv(4096)
+            self._gone = not lifeline.recv(4096)
         except OSError:
             self._gone = True
         if self._gone:
-            asyncio.get_running_loop().remove_reader(self._channel.socket)
+            asyncio.get_running_loop().remove_reader(lifeline)
         self._news.set()
 
     def _read_events(self) -> list[Event]:
@@ -171,3 +193,16 @@ class Supervised:
                 return
             processes.send(pids, signal.SIGKILL)
             await asyncio.sleep(0.05)
+
+
+def _living_shim(folder: Path) -> int:
+    """Its pid, or zero. The lock cannot be fooled by a reboot or a reused pid."""
+    try:
+        with open(folder / shim.LOCK) as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return int(lock.read() or 0)
+    except OSError:
+        pass
+    return 0

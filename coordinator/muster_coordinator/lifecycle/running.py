@@ -31,6 +31,8 @@ def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: f
     if status.claim_lost and len(job.parts) == 1 and not attempt.outcome:
         preparing.start_again(job, now)
         return
+    if not (status.command or status.done):
+        return
     if not part.assignment.launch.confirmed:
         part.assignment.launch.confirmed, part.beacon_port = True, status.beacon_port
         attempt.nodes[index].command[:] = status.command

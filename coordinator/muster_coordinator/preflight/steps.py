@@ -26,6 +26,7 @@ _OUTCOMES = {
     hw.REHEARSAL_OUTCOME_WRONG_RESULT: "gave wrong results",
     hw.REHEARSAL_OUTCOME_WRONG_GPU: "ran on other GPUs",
     hw.REHEARSAL_OUTCOME_NOT_STARTED: "could not start",
+    hw.REHEARSAL_OUTCOME_INTERRUPTED: "was interrupted",
 }
 
 
@@ -86,24 +87,36 @@ def _rehearse(job: Job, index: int, plan: Plan, now: float) -> Next | Ready | Un
         users_env = environment_of(job.spec)
         search = cures.search(node.machine, plan.gpus, plan.env, users_env, part.remembered)
         attempt.rehearsals.extend(t for t in search.trials if t not in attempt.rehearsals)
-        if search.env is None:
+        if search.env is None and (len(job.parts) > 1 or not _may_not_need_nccl(plan, search.trials)):
             return _after_failed_search(job, index, plan, search.trials, now)
-        env = search.env
+        if search.env is None:
+            findings.append(rehearsal_finding(search.trials, WARNING))
+        env = plan.env if search.env is None else search.env
         if not search.over:
             activity = f"rehearsing collectives on {text.numbered('GPU', plan.gpus)}"
             activity += f" with {text.settings(env)}" if env else ""
             return Next(RehearseOrder(placement=Placement(gpus=plan.gpus, env=env)), activity)
         if env != plan.env:
             findings.append(rehearsal_finding(search.trials, WARNING, env))
+    elif any(gpu.lost for gpu in node.machine.gpus) or node.machine.hidden_lost_gpus:
+        # CUDA may skip a lost GPU when it numbers them, and no rehearsal is there to notice.
+        env = env | cures.by_uuid(node.machine, plan.gpus)
     if part.gpu_ceiling:
         larger = [trial for trial in attempt.rehearsals if len(trial.gpus) == len(plan.gpus) + 1]
         findings += [rehearsal_finding(larger, WARNING)] if larger else []
 
     node.gpus[:], node.ranks, node.reason = plan.gpus, plan.ranks, plan.reason
     node.env.update(env)
-    if cure := {name: value for name, value in env.items() if plan.env.get(name) != value}:
+    cure = {name: value for name, value in env.items() if plan.env.get(name) != value}
+    if cure and attempt.rehearsals:
         node.reason += f"; the rehearsal passed only with {text.settings(cure)}"
     return Ready(findings)
+
+
+def _may_not_need_nccl(plan: Plan, trials: list[hw.Rehearsal]) -> bool:
+    """A job on one GPU that CUDA could use is not rejected for NCCL's sake."""
+    in_nccl = trials[0].outcome in (hw.REHEARSAL_OUTCOME_ERROR, hw.REHEARSAL_OUTCOME_HUNG)
+    return len(plan.gpus) == 1 and in_nccl and "gpu-ecc" not in signs.recognise(trials[0].detail)
 
 
 def _after_failed_search(

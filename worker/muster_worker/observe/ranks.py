@@ -39,7 +39,9 @@ class _Launched:
 
 
 class RankObserver:
-    def __init__(self, work: Path, shim_pid: int) -> None:
+    def __init__(self, work: Path, shim_pid: int, *, alone: bool = True) -> None:
+        """Only on a node that is `alone` must every rank of the world be here."""
+        self._alone = alone
         self._work, self._shim_pid = work, shim_pid
         self._clock, self._oom, self._heartbeats = RunningClock(), OomCounter(), Heartbeats(work)
         self._tree, self._tree_at = Tree(), -TREE_AGE_S
@@ -74,7 +76,7 @@ class RankObserver:
         reporters = self._heartbeats.reporters.values()
         speaking = speakers(reporters, {rank: own.pid for rank, own in self._launched.items()})
         live = [reporter.beat for reporter in speaking.values() if reporter.gone_at is None]
-        expected = range(min(max((beat.world_size for beat in live), default=0), 4096))
+        expected = range(min(max((beat.world_size for beat in live), default=0), 4096 * self._alone))
         numbers = sorted({*self._launched, *speaking, *expected})
         ranks = [self._observe(number, speaking, now) for number in numbers]
         if has_rival_worlds(reporters):
@@ -85,10 +87,11 @@ class RankObserver:
     async def sample_with_stacks(self) -> list[RankObservation]:
         """For someone who asks. The signal can cut a native sleep short, so it is a last resort."""
         with contextlib.suppress(OSError):
-            (self._work / WANT_STACKS).touch()
+            (self._work / WANT_STACKS).touch(exist_ok=False)  # which follows no link
         await asyncio.sleep(0.6)  # two of the sentinel's ticks
         ranks = self.sample()
-        (self._work / WANT_STACKS).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self._work / WANT_STACKS).unlink()
         silent = [
             r
             for r in ranks
@@ -123,6 +126,7 @@ class RankObserver:
             error=text.printable(end.get("error", "")),
             output_tail=tails.get(-1, ""),
             oom_kills=self._oom_kills,
+            lost=end.get("lost", False),
             unkillable_pids=end.get("survivors", ()),
         )
 

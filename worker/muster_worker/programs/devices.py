@@ -85,9 +85,32 @@ class Devices:
         self.synchronize(gpu)
 
 
+class HostDevices(Devices):
+    """The CPU in place of each GPU."""
+
+    backend = "gloo"
+
+    def device(self, gpu: int) -> torch.device:
+        return torch.device("cpu")
+
+    def select(self, gpu: int) -> None:
+        pass
+
+    def uuid(self, gpu: int) -> str | None:
+        return None
+
+    def pinned(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(like)
+
+    def synchronize(self, *gpus: int) -> None:
+        pass
+
+
 def devices_for(order: dict[str, Any]) -> Devices:
+    if not order["gpus"]:
+        return HostDevices()
     if order["simulation"] is None:
         return Devices()
     from .simulated import SimulatedDevices
 
-    return SimulatedDevices(order["simulation"], order["gpus"])
+    return SimulatedDevices(order["simulation"], order["gpus"], order.get("world_size", 0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import os
 import signal
@@ -16,6 +17,8 @@ from .devices import Devices, devices_for
 from .system import die_with_parent
 
 COLLECTIVE_S = 15.0
+# Another node may still be importing torch.
+MEETING_S = 180.0
 # Some faults begin only above a size, where NCCL changes its protocol or algorithm.
 SMALL, MEDIUM, LARGE = 1 << 10, 2 << 20, 32 << 20
 TIMED_CALLS = 3
@@ -33,22 +36,22 @@ class _Rank:
     def __init__(self, channel: Channel, order: dict[str, Any], gpu: int) -> None:
         self._channel, self._order, self._gpu = channel, order, gpu
         self._devices: Devices = devices_for(order)
-        self._rank, self._world = gpu, len(order["gpus"])
+        self._rank, self._world = order["first_rank"] + gpu, order["world_size"]
         self._meetings = 0
         self.started = False
 
     def rehearse(self) -> dict[str, Any]:
         self._begin("context", None)
         # CUDA skips a GPU that it cannot use, and then numbers the rest differently from NVML.
-        got, wanted = self._devices.uuid(self._gpu), self._order["gpus"][self._gpu]["uuid"]
-        if got not in (None, wanted):
+        got = self._devices.uuid(self._gpu)
+        if got and got != (wanted := self._order["gpus"][self._gpu]["uuid"]):
             raise _Failed("wrong-gpu", f"CUDA's device {self._gpu} is {got}, not {wanted}")
         self._devices.select(self._gpu)
         self._device = self._devices.device(self._gpu)
         # Loading a kernel can mean compiling it, which no collective's deadline should cover.
         numbers = torch.cat([self._numbers(SMALL) + 1, self._numbers(SMALL) * 2])
         torch.equal(numbers, torch.zeros_like(numbers))
-        self._store = dist.FileStore(self._order["store"], self._world)
+        self._store = self._open_store()
         self._store.set_timeout(_NEVER)
         self._meet()
 
@@ -69,7 +72,24 @@ class _Rank:
         seconds = self._all_reduce(LARGE)
         if self._all_agree(seconds < 0.1):
             seconds = self._time_all_reduce(LARGE)
+        self._part()
         return {"bus_gbps": LARGE / seconds / 1e9 * 2 * (self._world - 1) / self._world}
+
+    def _open_store(self) -> dist.Store:
+        if self._order["address"] is None:
+            return dist.FileStore(self._order["store"], self._world)
+        self._begin("meeting the other nodes", MEETING_S)
+        self.started = True
+        host, port = self._order["address"]
+        return dist.TCPStore(host, port, self._world, self._rank == 0, _NEVER)
+
+    def _part(self) -> None:
+        """A node is killed once its ranks have passed, so none may pass before all have finished."""
+        self._meet()
+        with contextlib.suppress(RuntimeError):  # rank 0 holds the store, and may be gone first
+            self._store.add("parted", 1)
+        while self._rank == 0 and self._store.add("parted", 0) < self._world:
+            time.sleep(0.01)
 
     def _numbers(self, size: int) -> torch.Tensor:
         """Small whole numbers, which floats add exactly in any order."""
@@ -147,7 +167,7 @@ class _Rank:
         self._store.wait([f"met{self._meetings}"])
 
     def _begin(self, phase: str, allow_s: float | None) -> None:
-        begin_phase(self._channel, phase, allow_s, self._rank)
+        begin_phase(self._channel, phase, allow_s, self._gpu)
 
 
 def _run_rank(channel: Channel, order: dict[str, Any], gpu: int) -> int:
@@ -173,7 +193,7 @@ def _run_rank(channel: Channel, order: dict[str, Any], gpu: int) -> int:
 def main(channel: Channel) -> int:
     order = take_order(channel)
     # Forking saves an import for each rank. It is safe because nothing has touched CUDA yet.
-    for gpu in range(len(order["gpus"])):
+    for gpu in range(max(len(order["gpus"]), 1)):
         if os.fork() == 0:
             os._exit(_run_rank(channel, order, gpu))
     _, status = os.wait()

@@ -13,38 +13,23 @@ from typing import Any
 
 import torch
 
-from .devices import Devices
+from .devices import HostDevices
 
 # NCCL's levels with the paths that each admits, and its old numbers for them.
 _LEVELS = {"LOC": 0, "NVL": 1, "PIX": 2, "PXB": 3, "PHB": 5, "SYS": 6}
 _LEVELS.update({"0": 0, "1": 2, "2": 3, "3": 5, "4": 6})
 
 
-class SimulatedDevices(Devices):
-    backend = "gloo"
-
-    def __init__(self, simulation: dict[str, Any], gpus: list[dict[str, Any]]) -> None:
-        self._simulation = simulation
-        self._gpus = gpus
-
-    def device(self, gpu: int) -> torch.device:
-        return torch.device("cpu")
-
-    def select(self, gpu: int) -> None:
-        pass
+class SimulatedDevices(HostDevices):
+    def __init__(self, simulation: dict[str, Any], gpus: list[dict[str, Any]], world_size: int) -> None:
+        self._simulation, self._gpus, self._world_size = simulation, gpus, world_size
 
     def uuid(self, gpu: int) -> str | None:
         name = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[gpu]
         return str(self._simulation["uuids"][int(name)]) if name.isdigit() else name
 
-    def pinned(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(like)
-
     def offers_p2p(self, a: int, b: int) -> bool:
         return bool(self._link(a, b)["advertised"])
-
-    def synchronize(self, *gpus: int) -> None:
-        pass
 
     def copy(
         self,
@@ -66,7 +51,7 @@ class SimulatedDevices(Devices):
         for fault in self._faults("collective-error", "collective-hang"):
             cure = fault["cured_by"]
             cured = cure and all(os.environ.get(name) == value for name, value in cure.items())
-            if not cured and len(self._gpus) >= fault["min_gpus"] and size >= fault["min_bytes"]:
+            if not cured and self._world_size >= fault["min_gpus"] and size >= fault["min_bytes"]:
                 if fault["kind"] == "collective-hang":
                     print(fault["message"], flush=True)
                     threading.Event().wait()

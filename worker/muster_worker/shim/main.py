@@ -2,10 +2,11 @@
 
 The worker's first message says what to start, and its second is the program's order, with the
 GPU claims that the shim then holds too. The socket is also a lifeline: when it closes, the job
-ends.
+ends. Only a service's job, once ordered, is `detached` and runs on for the next worker to adopt.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import selectors
@@ -22,7 +23,7 @@ from typing import Any
 from muster_worker.programs import system
 from muster_worker.programs.channel import Channel
 from muster_worker.sentinel.muster_sentinel import record
-from muster_worker.shim import CONTROL, EVENTS, WORK, cgroup, logfile, processes
+from muster_worker.shim import CONTROL, EVENTS, LOCK, WORK, cgroup, logfile, processes
 from muster_worker.shim.output import Relay
 from muster_worker.shim.teardown import Teardown, descendants, rank_processes
 
@@ -37,7 +38,13 @@ class Shim:
     def __init__(self, worker: Channel, start: dict[str, Any]) -> None:
         self._worker, self._start = worker, start
         self._folder = Path(start["folder"])
+        lock = os.open(self._folder / LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.write(lock, str(os.getpid()).encode())
         self._events = os.open(self._folder / EVENTS, os.O_WRONLY | os.O_CREAT, 0o600)
+        if start["account"]:
+            os.fchown(self._events, -1, start["account"]["gid"])
+            os.fchmod(self._events, 0o640)  # the sentinel reads whether the job is stopping
         with contextlib.suppress(OSError):
             os.posix_fallocate(self._events, 0, RESERVED_BYTES)
         self._events_size = 0
@@ -46,7 +53,8 @@ class Shim:
         self._selector = selectors.DefaultSelector()
         self._cgroup = cgroup.create(f"muster-{os.getpid()}")
         self._leaders: list[int] = []
-        self._ordered = self._abandoned = False
+        self._claims: list[int] = []
+        self._ordered = self._abandoned = self._released = False
         self._code: int | None = None
         self._failed_at: float | None = None
         self._teardown: Teardown | None = None
@@ -56,9 +64,10 @@ class Shim:
         system.adopt_orphans()
         try:
             self._spawn()
-        except (OSError, subprocess.SubprocessError) as error:
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            why = getattr(error, "strerror", error)
             self._record(
-                {"event": "ended", "error": f"cannot start {self._start['python']}: {error}"}
+                {"event": "ended", "error": f"cannot start {self._start['python']}: {why}"}
             )
             return
         self._selector.register(self._worker.socket, selectors.EVENT_READ, self._hear_worker)
@@ -74,6 +83,11 @@ class Shim:
             cgroup.remove(self._cgroup)
         tails, survivors = self._relay.tails(), self._teardown.survivors
         self._record({"event": "ended", "code": self._code, "tails": tails, "survivors": survivors})
+        for claim in self._claims:
+            os.close(claim)
+        # Until a worker has taken the result, the beacon must say that it is not lost.
+        while self._start["detached"] and self._ordered and not self._released and self._folder.exists():
+            self._step(1.0)
         if self._abandoned:
             shutil.rmtree(self._start["scratch"], ignore_errors=True)
 
@@ -89,16 +103,14 @@ class Shim:
         ours, theirs = socket.socketpair()
         streams = {n: system.open_stream(n in self._relay.terminals()) for n in (1, 2)}
         starter = Path(system.__file__).with_name("start.py")
-        group = self._cgroup
         self._process = subprocess.Popen(
             [self._start["python"], "-u", starter, self._start["program"], str(theirs.fileno())],
-            cwd=self._start["workdir"],
             env=self._start["env"],
             stdout=streams[1][1],
             stderr=streams[2][1],
             pass_fds=[theirs.fileno()],
             start_new_session=True,
-            preexec_fn=(lambda: cgroup.join(group)) if group else None,
+            preexec_fn=self._become_the_job,
         )
         theirs.close()
         self._program = Channel(ours)
@@ -106,6 +118,20 @@ class Shim:
             os.close(writer)
             self._relay.add(reader, -1, number)
         self._relay.start()
+
+    def _become_the_job(self) -> None:
+        """Runs in the child. Only the owner may enter the folder or start the interpreter."""
+        if self._cgroup:
+            cgroup.join(self._cgroup)
+        if account := self._start["account"]:
+            os.setgroups(account["groups"])
+            os.setgid(account["gid"])
+            os.setuid(account["uid"])
+        try:
+            os.chdir(self._start["workdir"])
+        except OSError as error:
+            os.write(2, os.fsencode(f"cannot enter {error.filename}: {error.strerror}\n"))
+            os._exit(126)
 
     def _step(self, timeout_s: float) -> None:
         for key, _ in self._selector.select(timeout_s):
@@ -124,13 +150,18 @@ class Shim:
             self._take_order()
             return
         self._selector.unregister(self._worker.socket)
-        self._abandoned = True
-        self._stop(signal.SIGTERM, ORPHAN_GRACE_S)
+        if not (self._start["detached"] and self._ordered):
+            self._abandoned = True
+            self._stop(signal.SIGTERM, ORPHAN_GRACE_S)
 
     def _take_order(self) -> None:
         if (order := self._worker.take()) is None:
             return
-        self._ordered = True
+        self._ordered, self._claims = True, order["fds"]
+        if order.get("beacon"):
+            beacon = socket.socket(fileno=self._claims.pop())
+            beacon.setblocking(False)
+            self._selector.register(beacon, selectors.EVENT_READ, lambda: _answer(beacon))
         order["terminals"] = self._relay.terminals()
 
         def pass_on() -> None:
@@ -154,6 +185,8 @@ class Shim:
         fds = event.pop("fds")
         if event["event"] == "started" and event["pid"] in descendants():
             self._leaders.append(event["pid"])
+        if event["event"] == "output" and fds:
+            self._relay.copy_to(fds.pop())
         for fd, stream in zip(fds, event.get("streams", ()), strict=False):
             self._relay.add(fd, int(event["rank"]), 1 if stream == 1 else 2)
         if event["event"] == "exited" and event["code"] and not self._failed_at:
@@ -164,7 +197,9 @@ class Shim:
     def _hear_control(self) -> None:
         for line in os.read(self._control, 1 << 16).splitlines():
             request = json.loads(line)
-            if "grace_s" in request:
+            if "release" in request:
+                self._released = True
+            elif "grace_s" in request:
                 self._stop(request["signal"], request["grace_s"])
             elif request["signal"] in (signal.SIGSTOP, signal.SIGCONT):
                 processes.send(descendants(), request["signal"])
@@ -203,6 +238,11 @@ class Shim:
             self._record(event | {"tails": {}})  # the exit code still fits in the reserved space
         with contextlib.suppress(OSError):
             self._worker.socket.send(b".", socket.MSG_DONTWAIT)
+
+
+def _answer(beacon: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        beacon.accept()[0].close()
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ class Relay:
         self._echo = {1, 2} if echo else set()
         self._sources: dict[int, tuple[int, int]] = {}
         self._tails: dict[tuple[int, int], bytes] = {}
+        self._copy: int | None = None
         self._poller = select.epoll()
         self._wake_reader, self._wake_writer = os.pipe()
         self._poller.register(self._wake_reader, select.EPOLLIN)
@@ -36,6 +37,10 @@ class Relay:
         self.resize()
         os.set_blocking(fd, False)
         self._poller.register(fd, select.EPOLLIN)
+
+    def copy_to(self, fd: int) -> None:
+        """Write everything to a file too, which the job's owner has opened."""
+        self._copy = fd
 
     def resize(self) -> None:
         """Give the ranks' terminals the size of the real one."""
@@ -79,11 +84,19 @@ class Relay:
             return
         self._tails[source] = (self._tails.get(source, b"") + data[-TAIL_BYTES:])[-TAIL_BYTES:]
         self._log.write(Chunk(stream, rank, data))
-        rest = memoryview(data)
-        while rest and stream in self._echo:
-            try:
-                rest = rest[os.write(stream, rest) :]
-            except BlockingIOError:
-                select.select([], [stream], [])
-            except OSError:
-                self._echo.discard(stream)  # the reader has gone; the log goes on
+        if self._copy is not None:
+            _write(self._copy, data)  # a full disk may have room again later
+        if stream in self._echo and not _write(stream, data):
+            self._echo.discard(stream)  # the reader has gone; the log goes on
+
+
+def _write(fd: int, data: bytes) -> bool:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+        except OSError:
+            return False
+    return True
