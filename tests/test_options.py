@@ -11,9 +11,9 @@ from muster.options import JobOptions, parse_duration
 
 def parse(*arguments):
     flags = run.make_context("run", list(arguments)).params
-    return options_from({k: v for k, v in flags.items() if k in JobOptions.model_fields}), flags[
-        "command"
-    ]
+    return options_from(
+        JobOptions, {k: v for k, v in flags.items() if k in JobOptions.model_fields}
+    ), flags["command"]
 
 
 @pytest.mark.parametrize(

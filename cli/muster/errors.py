@@ -7,14 +7,26 @@ from muster_proto.text import printable
 FOUND_ERROR = 3
 
 
-class CommandError(click.ClickException):
+class MusterError(click.ClickException):
+    """What the Python client raises, too."""
+
     def show(self, file: object = None) -> None:
         click.echo(f"muster: {printable(self.message)}", err=True)
 
 
-class BadInput(CommandError):
+class BadInput(MusterError):
     exit_code = 2
 
 
-class Unreachable(CommandError):
+class Rejected(MusterError):
+    """No node could ever run the job."""
+
+    exit_code = 3
+
+
+class Denied(MusterError):
+    exit_code = 6
+
+
+class Unreachable(MusterError):
     exit_code = 6

@@ -12,6 +12,7 @@ from muster.options import JobOptions, TorchrunOptions, flag
 from muster_proto.yaml_file import explain
 
 F = TypeVar("F", bound=Callable[..., Any])
+Options = TypeVar("Options", bound=JobOptions)
 
 _SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
 _VARIABLES = {name: f"PET_{name.upper()}" for name in TorchrunOptions.model_fields}
@@ -36,34 +37,41 @@ class JobCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
-def job_flags(command: F) -> F:
-    fields = JobOptions.model_fields
-    for name in sorted(fields, key=lambda name: name in _VARIABLES)[::-1]:
-        field = fields[name]
-        kind: dict[str, Any] = (
-            {"is_flag": True} if field.annotation is bool else {"metavar": field.title}
-        )
-        command = click.option(
-            flag(name),
-            *([_SHORT[name]] if name in _SHORT else []),
-            name,
-            multiple=name == "env",
-            help=field.description,
-            hidden=not field.description,
-            **kind,
-        )(command)
-    return command
+def job_flags(model: type[JobOptions]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        fields = model.model_fields
+        for name in sorted(fields, key=lambda name: name in _VARIABLES)[::-1]:
+            field = fields[name]
+            kind: dict[str, Any] = (
+                {"is_flag": True} if field.annotation is bool else {"metavar": field.title}
+            )
+            command = click.option(
+                flag(name),
+                *([_SHORT[name]] if name in _SHORT else []),
+                name,
+                multiple=isinstance(field.default, list | dict),
+                help=field.description,
+                hidden=not field.description,
+                **kind,
+            )(command)
+        return command
+
+    return decorate
 
 
-def options_from(flags: dict[str, Any]) -> JobOptions:
-    given = {name: value for name, value in flags.items() if value not in (None, False, ())}
+def given_in(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: v for name, v in flags.items() if v is not None and v is not False and v != ()}
+
+
+def options_from(model: type[Options], flags: dict[str, Any]) -> Options:
+    given = given_in(flags)
     inherited = {name: os.environ[v] for name, v in _VARIABLES.items() if os.environ.get(v)}
     try:
-        return JobOptions.model_validate(inherited | given)
+        return model.model_validate(inherited | given)
     except pydantic.ValidationError as invalid:
         error = invalid.errors()[0]
-        problem = explain(error, JobOptions)
+        problem = explain(error, model)
         if error["loc"]:
             name = str(error["loc"][0])
-            problem = f"{flag(name) if name in given else _VARIABLES[name]}: {problem}"
+            problem = f"{flag(name) if name in given else _VARIABLES.get(name, name)}: {problem}"
         raise BadInput(problem) from invalid

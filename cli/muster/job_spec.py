@@ -15,16 +15,27 @@ from muster_proto.channels import users_environment
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 
 
-def build_spec(options: JobOptions, command: Sequence[str], *, needs_torch: bool = True) -> JobSpec:
+def build_spec(
+    options: JobOptions,
+    command: Sequence[str],
+    *,
+    needs_torch: bool = True,
+    folder: str = "",
+    inherited: Mapping[str, str] | None = None,
+) -> JobSpec:
     """Raises BadInput for whatever can be known to be wrong before anything starts."""
     try:
-        workdir = os.getcwd()
+        workdir = os.path.abspath(folder)
     except OSError as error:
         raise BadInput("the current folder no longer exists") from error
-    env = users_environment() | options.env
+    if not os.path.isdir(workdir):
+        raise BadInput(f"there is no folder {folder}")
+    env = dict(users_environment() if inherited is None else inherited) | options.env
+    if any("\0" in word for word in (*command, *env, *env.values())):
+        raise BadInput("an argument or a variable holds a NUL character")
     launcher = _launcher(options)
     if command:
-        command = [_check_script(command[0], launcher), *command[1:]]
+        command = [_check_script(command[0], launcher, folder), *command[1:]]
     spec = JobSpec(
         name=text.printable(options.name or _default_name(command, launcher)),
         command=map(os.fsencode, command),
@@ -53,7 +64,7 @@ def build_spec(options: JobOptions, command: Sequence[str], *, needs_torch: bool
         if launcher in (job_pb2.LAUNCHER_EXEC, job_pb2.LAUNCHER_PROGRAM):
             # `python` in a wrapper must find the interpreter that preflight tested.
             env["PATH"] = _path_with(chosen.path, env)
-            if command and not shutil.which(command[0], path=env["PATH"]):
+            if command and "/" not in command[0] and not shutil.which(command[0], path=env["PATH"]):
                 raise BadInput(f"there is no program {command[0]}")
     spec.environment.extend(os.fsencode(f"{name}={value}") for name, value in env.items())
     return spec
@@ -72,25 +83,26 @@ def _launcher(options: JobOptions) -> job_pb2.Launcher.ValueType:
     return job_pb2.LAUNCHER_MODULE if options.module else job_pb2.LAUNCHER_SCRIPT
 
 
-def _check_script(script: str, launcher: job_pb2.Launcher.ValueType) -> str:
+def _check_script(script: str, launcher: job_pb2.Launcher.ValueType, folder: str) -> str:
+    path = os.path.join(folder, script)
     if launcher == job_pb2.LAUNCHER_MODULE:
         if not re.fullmatch(r"[\w.-]+", script) or script.endswith(".py"):
             raise BadInput(f"-m takes a module's name, such as package.train, not {script}")
     elif launcher == job_pb2.LAUNCHER_SCRIPT:
-        if not os.path.exists(script):
+        if not os.path.exists(path):
             hint = "; to run a command, put --exec before it" if shutil.which(script) else ""
-            raise BadInput(f"there is no script {script}{hint}")
-        if os.path.isdir(script) and not os.path.exists(os.path.join(script, "__main__.py")):
-            raise BadInput(f"{script} is a folder, not a script")
-        if not os.access(script, os.R_OK):
-            raise BadInput(f"you may not read {script}")
+            raise BadInput(f"there is no script {path}{hint}")
+        if os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
+            raise BadInput(f"{path} is a folder, not a script")
+        if not os.access(path, os.R_OK):
+            raise BadInput(f"you may not read {path}")
         return f"./{script}" if script.startswith("-") else script
-    elif os.path.isfile(script) and not shutil.which(script):
-        if not os.access(script, os.X_OK):
-            raise BadInput(
-                f"{script} is not executable; run chmod +x on it, or name its interpreter"
-            )
-        return f"./{script}"
+    elif "/" in script or (os.path.isfile(path) and not shutil.which(script)):
+        if not os.path.isfile(path):
+            raise BadInput(f"there is no program {path}")
+        if not os.access(path, os.X_OK):
+            raise BadInput(f"{path} is not executable; run chmod +x on it, or name its interpreter")
+        return script if "/" in script else f"./{script}"
     return script
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import shutil
-import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,27 +11,31 @@ from typing import TYPE_CHECKING, cast
 from muster import places
 from muster.errors import BadInput
 from muster_coordinator.cluster import Cluster
-from muster_coordinator.service import Coordinator
+from muster_coordinator.jobs_api import JobsApi
+from muster_coordinator.logs import Logs
+from muster_coordinator.nodes_api import NodesApi
+from muster_coordinator.service import Clock, Coordinator
+from muster_coordinator.store import Store
 from muster_proto import channels, service_pb2_grpc
 from muster_proto.job_pb2 import JobSpec, Report
 from muster_proto.service_pb2 import FollowRequest, SubmitRequest
 from muster_proto.yaml_file import FileError
-from muster_worker.attempt import Settings
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.nvidia import Nvidia
+from muster_worker.settings import Settings
 from muster_worker.worker import Worker
 
 if TYPE_CHECKING:
     from muster_proto.service_pb2_grpc import JobsAsyncStub
 
 
-def hardware_for(machine_file: Path | None) -> Hardware:
+def hardware_for(machine_file: Path | None, twin: str = "") -> Hardware:
     if machine_file is None:
         return Nvidia()
     from muster_worker.hardware.simulated import Simulated
 
     try:
-        return Simulated(machine_file)
+        return Simulated(machine_file, twin)
     except FileError as error:
         raise BadInput(str(error)) from error
 
@@ -81,12 +84,13 @@ async def local_cluster(
 ) -> AsyncIterator[LocalCluster]:
     """For one job. When the block ends, so has every process that was started for it."""
     path = str(scratch / "socket")
-    coordinator = Coordinator(Cluster(lambda: job_id))
+    now = Clock()
+    coordinator = Coordinator(Cluster(Store(), now(), solo_id=job_id), Logs(), now, private=True)
     server = channels.private_server(path)
-    coordinator.serve_on(server)
+    service_pb2_grpc.add_JobsServicer_to_server(JobsApi(coordinator), server)
+    service_pb2_grpc.add_NodesServicer_to_server(NodesApi(coordinator), server)
     await server.start()
-    name = socket.gethostname().partition(".")[0]
-    worker = Worker(Settings(name, hardware, scratch, places.cache_folder(), logs, attached=True))
+    worker = Worker(Settings(places.host_name(), hardware, scratch, places.cache_folder(), logs))
     async with channels.private_channel(path) as channel:
         serving = asyncio.create_task(worker.serve(channel))
         clock = asyncio.create_task(coordinator.keep_time())
@@ -98,4 +102,5 @@ async def local_cluster(
             worker.leave()
             clock.cancel()
             await asyncio.wait([serving, clock])
+            await worker.close()
             await server.stop(grace=0.5)

@@ -11,6 +11,7 @@ COMMANDS = {
     "run": "Check the GPUs, launch a job on them and watch it.",
     "doctor": "Check this machine and show what a job would get.",
     "diagnose": "Explain saved logs and the output of NVIDIA's tools.",
+    "submit": "Queue a job on a cluster.",
     "ps": "List jobs.",
     "status": "Show how a job stands.",
     "logs": "Print a job's output.",
@@ -18,6 +19,14 @@ COMMANDS = {
     "wait": "Wait for a job to end, and exit with its code.",
     "cancel": "Stop a job.",
     "report": "Show a job's report.",
+    "nodes": "List a cluster's nodes.",
+    "drain": "Keep new jobs off a node or a GPU.",
+    "resume": "Put a node or a GPU back into use.",
+    "login": "Save your token for a cluster.",
+    "schema": "Print the JSON Schema of a job's spec.",
+    "coordinator": "Run a cluster's coordinator.",
+    "worker": "Run a node's worker.",
+    "token": "Make, list and revoke a cluster's tokens.",
 }
 
 

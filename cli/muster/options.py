@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import signal
 from typing import Annotated, Any, Literal
 
@@ -58,9 +59,27 @@ def _check_gpus(value: str) -> str:
 
 
 def _check_nnodes(value: str) -> str:
-    if parse_range(value)[0] != 1:
-        raise ValueError("Muster runs a job on one node, so this must be 1")
+    if parse_range(value)[0] == 0:
+        raise ValueError("a job needs at least one node")
     return value
+
+
+def parse_size(value: object) -> int:
+    """Bytes. Vendors' "24 GB" is 24 GiB, and so is a bare 24."""
+    match = re.fullmatch(r"(\d{1,7}(?:\.\d+)?) ?(?:([gm])(?:i?b)?)?", str(value).strip().lower())
+    if not match:
+        raise ValueError(f"'{value}' is not a size such as 24G or 11000M")
+    return int(float(match[1]) * (2**20 if match[2] == "m" else 2**30))
+
+
+def _listed(value: object) -> object:
+    """One, or several with commas between them, or a list of either."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [part.strip() for item in items for part in str(item).split(",") if part.strip()]
+
+
+def _words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
 
 
 def _matching(pattern: str, wanted: str) -> AfterValidator:
@@ -102,12 +121,15 @@ def _option(help: str, metavar: str = "", default: object = None) -> Any:
 class TorchrunOptions(BaseModel):
     """torchrun's own, each of which a PET_* variable can set."""
 
-    model_config = ConfigDict(extra="forbid", defer_build=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True, coerce_numbers_to_str=True)
 
     nproc_per_node: (
         Annotated[str, _matching(r"[1-9]\d{0,3}|auto|cpu|gpu", "1 or more, auto, cpu or gpu")]
         | None
     ) = _option("Ranks on each node. Default: one for each GPU.", "N")
+    nnodes: Annotated[str, AfterValidator(_check_nnodes)] = _option(
+        "Nodes, for submit: N or MIN:MAX.", "N", "1"
+    )
     max_restarts: Count = _option("Restarts after a hang or a crash.", "N", 0)
     module: bool = _option("SCRIPT is a module, as for python -m.", default=False)
     no_python: bool = _option("SCRIPT is a program, run as it is.", default=False)
@@ -136,7 +158,6 @@ class TorchrunOptions(BaseModel):
     virtual_local_rank: bool = False
 
     # Muster arranges the rendezvous, the start and the signals itself.
-    nnodes: Annotated[str, AfterValidator(_check_nnodes)] = "1"
     node_rank: Annotated[int, Field(ge=0, le=0)] = 0
     standalone: bool = False
     master_addr: str | None = None
@@ -186,7 +207,11 @@ class JobOptions(TorchrunOptions):
     no_audit: bool = False
 
     @model_validator(mode="after")
-    def _check_together(self) -> "JobOptions":
+    def _validate(self) -> "JobOptions":
+        self.check_together()
+        return self
+
+    def check_together(self) -> None:
         for first, second in (
             ("module", "no_python"),
             ("exec", "module"),
@@ -197,7 +222,33 @@ class JobOptions(TorchrunOptions):
                 raise ValueError(f"{flag(first)} and {flag(second)} cannot be used together")
         if self.gpus == "0" and self.nproc_per_node == "gpu":
             raise ValueError("--nproc-per-node gpu needs GPUs, and --gpus 0 asks for none")
-        return self
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class QueueOptions(JobOptions):
+    after: Names = _option("Start only once these jobs have succeeded.", "JOB", [])
+    gpu_model: str | None = _option("Only GPUs whose model's name holds this.", "TEXT")
+    gpu_memory: Annotated[int, BeforeValidator(parse_size)] | None = _option(
+        "Only GPUs with this much memory, such as 24G.", "SIZE"
+    )
+    node: Names = _option("Only these nodes.", "NAME", [])
+    output: str | None = _option(
+        "Append the whole output to this file. %j is the job's id.", "FILE"
+    )
+    workdir: str | None = _option("The folder to run in. Default: the current one.", "FOLDER")
+
+
+class JobFile(QueueOptions):
+    """A job for `muster submit`."""
+
+    script: str = Field(
+        description="The script; or with module, no_python or exec, what they name."
+    )
+    args: Annotated[list[str], BeforeValidator(_words)] = Field(
+        [], description="The script's arguments."
+    )
 
 
 def flag(field: str) -> str:

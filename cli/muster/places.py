@@ -19,6 +19,15 @@ def cache_folder() -> Path:
     return state_folder() / "cache" if own_home else platformdirs.user_cache_path("muster")
 
 
+def token_file() -> Path:
+    own_home = os.environ.get("MUSTER_HOME")
+    return (state_folder() if own_home else platformdirs.user_config_path("muster")) / "token"
+
+
+def host_name() -> str:
+    return os.uname().nodename.partition(".")[0]
+
+
 def make_scratch() -> Path:
     """A private folder on local disk. TMPDIR comes last, since it may be on NFS."""
     problems = []

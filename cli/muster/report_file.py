@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from muster.errors import BadInput
+from muster.render.terminal import say
 from muster_proto.contract_json import SCHEMA, from_json, to_json
 from muster_proto.job_pb2 import Report
 
@@ -36,6 +37,14 @@ def write_report(report: Report, path: Path) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def save_report(report: Report, path: Path) -> None:
+    """At a job's end, whose exit code a failure here must not hide."""
+    try:
+        write_report(report, path)
+    except OSError as error:
+        say(f"cannot write {path}: {error.strerror}")
 
 
 def read_report(path: Path) -> Report:

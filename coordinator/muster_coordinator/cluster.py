@@ -70,7 +70,8 @@ class Cluster:
                 self.job(other)
             need = scheduler.need_of(spec, (), self._has_gpus)
             sizes = {
-                name: scheduler.Room(name, 0, node.record.machine.gpus) for name, node in self.nodes.items()
+                name: scheduler.Room(name, 0, node.record.machine.gpus)
+                for name, node in self.nodes.items()
             }
             if why := scheduler.why_never(need, sizes):
                 raise NeverFits(why)
@@ -136,14 +137,20 @@ class Cluster:
         if statuses is None or not all(s.done or s.stack_requests >= wanted for s in statuses):
             return None
         ranks = [rank for status in statuses for rank in status.ranks]
-        dumps = [Stack(ranks=[r.rank], label=d.label, frames=d.frames) for r in ranks for d in r.dumps]
+        dumps = [
+            Stack(ranks=[r.rank], label=d.label, frames=d.frames) for r in ranks for d in r.dumps
+        ]
         return [*verdicts.stacks(ranks), *frames.grouped(dumps)]
 
     # Workers' reports.
 
     def hear(self, name: str, request: SyncRequest, now: float, address: str = "") -> None:
         node = self.nodes.get(name)
-        if node is None or (request.HasField("machine") and request.machine != node.record.machine) or address != node.record.address:
+        if (
+            node is None
+            or (request.HasField("machine") and request.machine != node.record.machine)
+            or address != node.record.address
+        ):
             record = Node()
             record.CopyFrom(node.record if node else Node(name=name))
             record.address = address
@@ -154,7 +161,9 @@ class Cluster:
         statuses = {status.attempt_id: status for status in request.attempts}
         self.needs_scheduling |= not self.is_up(node, now) or set(statuses) != set(node.statuses)
         node.sampled_at = {
-            key: node.sampled_at[key] if key in node.statuses and node.statuses[key].sample == status.sample else now
+            key: node.sampled_at[key]
+            if key in node.statuses and node.statuses[key].sample == status.sample
+            else now
             for key, status in statuses.items()
         }
         node.statuses, node.heard_at, node.connected = statuses, now, True
@@ -197,7 +206,9 @@ class Cluster:
     def pass_time(self, now: float) -> None:
         queueing.charge(self._usage, queueing.gpus_in_use(self._placed.values()), now)
         for job in list(self._placed.values()):
-            silent = not job.solo and any(self._is_silent(n.name, now) for n in job.attempts[-1].nodes)
+            silent = not job.solo and any(
+                self._is_silent(n.name, now) for n in job.attempts[-1].nodes
+            )
             if silent or job.spec.HasField("time_limit_s"):
                 with self.changing(job):
                     lifecycle.pass_time(job, now)
@@ -228,24 +239,36 @@ class Cluster:
                 continue
             if entry.need not in never:
                 never[entry.need] = scheduler.why_never(entry.need, rooms)
-            pending, failed = queueing.dependency(job, self._info) if job.spec.after else ("", False)
+            pending, failed = (
+                queueing.dependency(job, self._info) if job.spec.after else ("", False)
+            )
             if failed or never[entry.need]:
                 state = job_pb2.JOB_STATE_CANCELLED if failed else job_pb2.JOB_STATE_REJECTED
-                cause = finding("dependency-failed", ERROR, pending) if failed else finding("never-fits", ERROR, never[entry.need] or "")
+                cause = (
+                    finding("dependency-failed", ERROR, pending)
+                    if failed
+                    else finding("never-fits", ERROR, never[entry.need] or "")
+                )
                 with self.changing(job):
                     lifecycle.refuse(job, state, cause, now)
             elif pending or now < job.not_before:
-                reasons[entry.id] = pending or "waiting to try again, after GPUs turned out not to be free"
+                reasons[entry.id] = (
+                    pending or "waiting to try again, after GPUs turned out not to be free"
+                )
             else:
                 ready.append(entry)
         in_use = queueing.gpus_in_use(self._placed.values())
-        starts, waits = scheduler.schedule(ready, list(rooms.values()), in_use, self._usage.gpu_seconds, now)
+        starts, waits = scheduler.schedule(
+            ready, list(rooms.values()), in_use, self._usage.gpu_seconds, now
+        )
         reasons |= waits
         self.changed_jobs |= {key for key, why in reasons.items() if self._reasons.get(key) != why}
         self._reasons = reasons
         for start in starts:
             with self.changing(self.jobs[start.id]) as job:
-                lifecycle.begin_attempt(job, [self.nodes[n].record for n in start.nodes], start.granted, now)
+                lifecycle.begin_attempt(
+                    job, [self.nodes[n].record for n in start.nodes], start.granted, now
+                )
 
     def _start_in_place(self, job: Job, now: float) -> None:
         """A job that needs no placing: it has the one node, or looks again at those it ran on."""
@@ -270,7 +293,9 @@ class Cluster:
         watch.note_progress(status.ranks, now)
         statuses = self._statuses(job)
         ages = [
-            0 if part.HasField("answer") else now - self.nodes[share.name].sampled_at.get(status.attempt_id, 0)
+            0
+            if part.HasField("answer")
+            else now - self.nodes[share.name].sampled_at.get(status.attempt_id, 0)
             for part, share in zip(job.parts, job.attempts[-1].nodes, strict=True)
         ]
         if statuses is None or max(ages) > FRESH_SAMPLE_S:
@@ -308,7 +333,8 @@ class Cluster:
                 beacon=node.beacons.get(attempt.id),
                 peers_progress=len(job.parts) > 1 and now - watch.progress_at < self._timeout_s / 2,
                 stopping=bool(attempt.outcome),
-                can_restart_elsewhere=attempt.number <= job.spec.max_restarts and self._fits_without_the_silent(job, now),
+                can_restart_elsewhere=attempt.number <= job.spec.max_restarts
+                and self._fits_without_the_silent(job, now),
             )
             if why:
                 lifecycle.lose_node(job, index, why, watch, now)
@@ -332,7 +358,11 @@ class Cluster:
 
     def _admit(self, job: Job, order: int) -> None:
         job_id, owner = job.info.id, job.info.owner
-        self.jobs[job_id], self._orders[job_id], self._sizes[job_id] = job, order, job.spec.ByteSize()
+        self.jobs[job_id], self._orders[job_id], self._sizes[job_id] = (
+            job,
+            order,
+            job.spec.ByteSize(),
+        )
         self._owned[owner] += 1
         self._owned_bytes[owner] += self._sizes[job_id]
         self._index(job)

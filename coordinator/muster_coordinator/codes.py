@@ -346,7 +346,7 @@ CODES: dict[str, Code] = {
     "node-lost": Code(
         Kind.CRASH,
         "a node went silent or restarted, and took its ranks with it",
-        "Look at the node and its worker. With --max-restarts the job would have gone on elsewhere.",
+        "Look at the node and its worker. With --max-restarts a job goes on elsewhere.",
     ),
     "launch-failed": Code(
         Kind.CRASH,

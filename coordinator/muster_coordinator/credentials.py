@@ -38,10 +38,14 @@ def issue(store: Store, identity: Identity, now: float, lasts_s: float | None = 
     return secret
 
 
-def admit(store: Store, identity: Identity, secret: str, now: float, lasts_s: float | None = None) -> None:
+def admit(
+    store: Store, identity: Identity, secret: str, now: float, lasts_s: float | None = None
+) -> None:
     expires = None if lasts_s is None else now + lasts_s
     with store.transaction():
-        store.rows("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?)", hash_of(secret), *identity, now, expires)
+        store.rows(
+            "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?)", hash_of(secret), *identity, now, expires
+        )
         store.rows(
             "DELETE FROM tokens WHERE hash IN (SELECT hash FROM tokens WHERE kind = ? AND name = ? "
             "ORDER BY created_at DESC LIMIT -1 OFFSET ?)",

@@ -39,7 +39,7 @@ class Options:
 
 @contextlib.asynccontextmanager
 async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
-    """Gives the task that keeps time, which ends only if it fails. Raises OSError and StoreError."""
+    """Gives the task that keeps time. Raises OSError and StoreError."""
     database, now = store.Store(options.state / store.FILE), Clock()
     if not database.setting("certificate"):
         with database.transaction():
@@ -56,9 +56,13 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     for name in ("", *names):
         await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    reflection.enable_server_reflection(
+        [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
     port = _listen(server, options, database)
-    addresses = options.advertise or [tokens.join_address(host, port) for host in _hosts(options.host)]
+    addresses = options.advertise or [
+        tokens.join_address(host, port) for host in _hosts(options.host)
+    ]
     if database.setting("addresses") != (encoded := json.dumps(addresses).encode()):
         database.save_setting("addresses", encoded)
     await server.start()
@@ -70,7 +74,9 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
                 logins = await asyncio.start_unix_server(lambda _, w: _log_in(database, w), name)
                 stack.callback(logins.close)
             except OSError:
-                log.warning("another coordinator takes logins here; use `muster login --port %d`", port)
+                log.warning(
+                    "another coordinator takes logins here; use `muster login --port %d`", port
+                )
         if options.metrics:
             _serve_metrics(coordinator, *options.metrics)
         clock = asyncio.create_task(coordinator.keep_time())
@@ -97,7 +103,7 @@ def _listen(server: grpc.aio.Server, options: Options, database: store.Store) ->
 def _hosts(listening_on: str) -> list[str]:
     if listening_on not in ("0.0.0.0", "::"):
         return [listening_on]
-    # The name alone would not do: on Debian a host's own name means 127.0.1.1, or nothing to others.
+    # The name alone would not do: on Debian a host's own name means 127.0.1.1.
     own = [
         entry.address
         for name, entries in psutil.net_if_addrs().items()
@@ -139,4 +145,6 @@ def _serve_metrics(coordinator: Coordinator, host: str, port: int) -> None:
     try:
         prometheus_client.start_http_server(port, host, registry)
     except OSError as error:
-        raise OSError(error.errno, f"cannot serve metrics on {host}:{port}: {error.strerror}") from error
+        raise OSError(
+            error.errno, f"cannot serve metrics on {host}:{port}: {error.strerror}"
+        ) from error

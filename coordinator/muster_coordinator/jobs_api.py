@@ -27,7 +27,11 @@ _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, *_ENDING[1:])
 
 class JobsApi(service_pb2_grpc.JobsServicer):
     def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator, self._cluster, self._now = coordinator, coordinator.cluster, coordinator.now
+        self._coordinator, self._cluster, self._now = (
+            coordinator,
+            coordinator.cluster,
+            coordinator.now,
+        )
         self._streams: collections.Counter[str] = collections.Counter()
 
     async def Submit(self, request: api.SubmitRequest, context: Context) -> api.SubmitResponse:
@@ -38,7 +42,9 @@ class JobsApi(service_pb2_grpc.JobsServicer):
 
     async def List(self, request: api.ListRequest, context: Context) -> api.ListResponse:
         async with self._call(context) as user:
-            numbered = request.before.isascii() and request.before.isdigit() and len(request.before) < 18
+            numbered = (
+                request.before.isascii() and request.before.isdigit() and len(request.before) < 18
+            )
             jobs = self._cluster.store.page(
                 ended=request.ended,
                 owner=user.name if request.mine else None,
@@ -48,10 +54,12 @@ class JobsApi(service_pb2_grpc.JobsServicer):
         for info in jobs:
             self._explain(info)
             if not _may_read(user, info):
-                info.name = info.command = info.activity = ""
+                info.name = info.command = info.activity = info.cause = ""
         return api.ListResponse(jobs=jobs)
 
-    async def Follow(self, request: api.FollowRequest, context: Context) -> AsyncIterator[api.FollowResponse]:
+    async def Follow(
+        self, request: api.FollowRequest, context: Context
+    ) -> AsyncIterator[api.FollowResponse]:
         async with self._stream(request.job_id, context) as job:
 
             def read() -> Report:
@@ -59,19 +67,25 @@ class JobsApi(service_pb2_grpc.JobsServicer):
                 self._explain(report.job)
                 return report
 
-            async for report in self._coordinator.changes(f"job {job.info.id}", read, context, "user"):
+            async for report in self._coordinator.changes(
+                f"job {job.info.id}", read, context, "user"
+            ):
                 yield api.FollowResponse(report=report)
                 if specs.has_ended(report.job):
                     return
 
-    async def Logs(self, request: api.LogsRequest, context: Context) -> AsyncIterator[api.LogsResponse]:
+    async def Logs(
+        self, request: api.LogsRequest, context: Context
+    ) -> AsyncIterator[api.LogsResponse]:
         async with self._stream(request.job_id, context) as job:
             cursor = request.cursor
             async for _ in self._coordinator.wakings(f"job {job.info.id}", context, "user"):
                 last = specs.has_ended(job.info) or not request.follow
                 while (page := self._coordinator.logs.read(job.info.id, cursor))[0]:
                     chunks, cursor = page
-                    wanted = [c for c in chunks if not request.HasField("rank") or c.rank == request.rank]
+                    wanted = [
+                        c for c in chunks if not request.HasField("rank") or c.rank == request.rank
+                    ]
                     yield api.LogsResponse(chunks=wanted, cursor=cursor)
                 if last:
                     return
@@ -105,11 +119,15 @@ class JobsApi(service_pb2_grpc.JobsServicer):
                     break
         return api.StacksResponse(stacks=stacks)
 
-    async def ListNodes(self, request: api.ListNodesRequest, context: Context) -> api.ListNodesResponse:
+    async def ListNodes(
+        self, request: api.ListNodesRequest, context: Context
+    ) -> api.ListNodesResponse:
         async with self._call(context):
             names = [name for name in sorted(self._cluster.nodes) if name > request.after]
             nodes, now = [self._cluster.nodes[name] for name in names[:NODES_PAGE]], self._now()
-        return api.ListNodesResponse(nodes=[n.info(self._cluster.is_up(n, now), now) for n in nodes])
+        return api.ListNodesResponse(
+            nodes=[n.info(self._cluster.is_up(n, now), now) for n in nodes]
+        )
 
     async def Drain(self, request: api.DrainRequest, context: Context) -> api.DrainResponse:
         async with self._call(context, admin=True) as user:
@@ -120,7 +138,9 @@ class JobsApi(service_pb2_grpc.JobsServicer):
 
     async def Resume(self, request: api.ResumeRequest, context: Context) -> api.ResumeResponse:
         async with self._call(context, admin=True):
-            self._cluster.drain(request.node, request.gpu if request.HasField("gpu") else None, None)
+            self._cluster.drain(
+                request.node, request.gpu if request.HasField("gpu") else None, None
+            )
         return api.ResumeResponse()
 
     @contextlib.asynccontextmanager
@@ -128,7 +148,9 @@ class JobsApi(service_pb2_grpc.JobsServicer):
         async with self._coordinator.request(context):
             user = await self._coordinator.caller(context, "user")
             if admin and not user.admin:
-                await context.abort(grpc.StatusCode.PERMISSION_DENIED, "only an administrator may do that")
+                await context.abort(
+                    grpc.StatusCode.PERMISSION_DENIED, "only an administrator may do that"
+                )
             yield user
 
     @contextlib.asynccontextmanager
@@ -145,7 +167,9 @@ class JobsApi(service_pb2_grpc.JobsServicer):
     async def _job(self, job_id: str, user: Identity, context: Context) -> Job:
         job = self._cluster.job(job_id)
         if not _may_read(user, job.info):
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"job {job_id} belongs to {job.info.owner}")
+            await context.abort(
+                grpc.StatusCode.PERMISSION_DENIED, f"job {job_id} belongs to {job.info.owner}"
+            )
         return job
 
     def _explain(self, info: JobInfo) -> None:

@@ -27,7 +27,9 @@ MIGRATIONS = (
     );
     """,
 )
-DROPPED = LogChunk(stream=2, rank=-1, data=b"\n[muster: the log grew too large, and a part was dropped here]\n")
+DROPPED = LogChunk(
+    stream=2, rank=-1, data=b"\n[muster: the log grew too large, and a part was dropped here]\n"
+)
 
 
 class Logs(Database):
@@ -47,7 +49,13 @@ class Logs(Database):
                 self.rows("INSERT INTO chunks VALUES (?, ?, ?, ?, ?)", *row)
                 size += len(chunk.data) + ROW_BYTES
             self.rows("REPLACE INTO sizes VALUES (?, ?)", job, size)
-            self.rows("REPLACE INTO positions VALUES (?, ?, ?, ?)", job, source, push.end.segment, push.end.offset)
+            self.rows(
+                "REPLACE INTO positions VALUES (?, ?, ?, ?)",
+                job,
+                source,
+                push.end.segment,
+                push.end.offset,
+            )
             middle = job, HEAD_BYTES, size - JOB_BYTES + HEAD_BYTES
             self.rows("DELETE FROM chunks WHERE job = ? AND start BETWEEN ? AND ?", *middle)
         return push.end
@@ -55,8 +63,9 @@ class Logs(Database):
     def read(self, job: str, cursor: int) -> tuple[list[LogChunk], int]:
         """A page from the cursor on, and the cursor after it."""
         found = self.rows(
-            "SELECT start, stream, rank, data FROM chunks WHERE job = ?1 AND start >= ?2 AND start < "
-            "?3 + (SELECT min(start) FROM chunks WHERE job = ?1 AND start >= ?2) ORDER BY start",
+            "SELECT start, stream, rank, data FROM chunks WHERE job = ?1 AND start >= ?2 "
+            "AND start < ?3 + (SELECT min(start) FROM chunks WHERE job = ?1 AND start >= ?2) "
+            "ORDER BY start",
             *(job, cursor, PAGE_BYTES),
         )
         chunks = []

@@ -1,4 +1,4 @@
-"""Prometheus metrics. They name no user and no job, since anyone who reaches the port reads them."""
+"""Prometheus metrics. They name no user and no job, since the port is open to all."""
 
 import collections
 from collections.abc import Iterator
@@ -23,13 +23,21 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
     ended = CounterMetricFamily("muster_jobs_ended", "Jobs by how they ended.", labels=["state"])
     for state in specs.EXIT_CODES:
         ended.add_metric([word(job_pb2.JobState, state)], cluster.endings[state])
-    errors = CounterMetricFamily("muster_job_errors", "Ended jobs with each error.", labels=["code"])
+    errors = CounterMetricFamily(
+        "muster_job_errors", "Ended jobs with each error.", labels=["code"]
+    )
     for code, count in sorted(cluster.error_codes.items()):
         errors.add_metric([code], count)
-    queued = (j.queued_at for j in cluster.jobs.values() if j.info.state == job_pb2.JOB_STATE_QUEUED)
+    queued = (
+        j.queued_at for j in cluster.jobs.values() if j.info.state == job_pb2.JOB_STATE_QUEUED
+    )
     yield from (jobs, ended, errors)
-    yield GaugeMetricFamily("muster_longest_wait_seconds", "Of any queued job.", now - min(queued, default=now))
-    yield CounterMetricFamily("muster_store_errors", "Failed writes to the database.", coordinator.store_errors)
+    yield GaugeMetricFamily(
+        "muster_longest_wait_seconds", "Of any queued job.", now - min(queued, default=now)
+    )
+    yield CounterMetricFamily(
+        "muster_store_errors", "Failed writes to the database.", coordinator.store_errors
+    )
 
     up = GaugeMetricFamily("muster_node_up", "Whether its worker reports.", labels=["node"])
     drained = GaugeMetricFamily("muster_node_drained", "Whether it is drained.", labels=["node"])
@@ -44,7 +52,9 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
             elif fault_of(gpu):
                 counts["faulty"] += 1
             else:
-                counts["assigned" if gpu.index in taken else "foreign" if gpu.holders else "free"] += 1
+                counts[
+                    "assigned" if gpu.index in taken else "foreign" if gpu.holders else "free"
+                ] += 1
         up.add_metric([name], cluster.is_up(node, now))
         drained.add_metric([name], node.record.HasField("drained"))
         pairs.add_metric([name], sum(link.state in FAULTY for link in machine.links))

@@ -85,7 +85,9 @@ class LiveNode:
             share, attempt = self.share_of(job), job.attempts[-1]
             room.preparing |= bool(job.granted.max) and not share.gpus
             room.cpus_taken += 0 if job.granted.max else job.spec.ranks_per_node or 1
-            limit_s = job.spec.time_limit_s - job.ran_s if job.spec.HasField("time_limit_s") else math.inf
+            limit_s = (
+                job.spec.time_limit_s - job.ran_s if job.spec.HasField("time_limit_s") else math.inf
+            )
             ends_by = (attempt.launched_at or attempt.began_at) + limit_s
             room.tenants.append(scheduler.Tenant(len(share.gpus), attempt.began_at, ends_by))
         return room
@@ -95,7 +97,9 @@ class LiveNode:
         barred = self.taken(but=job) | set(self.record.drained_gpus)
         allowed = [g for g in machine.gpus if g.index not in barred and scheduler.matches(need, g)]
         links = links_among(machine.links, (gpu.index for gpu in allowed))
-        kept = hw.Machine(gpus=allowed if need.max_gpus else [], links=links if need.max_gpus else [])
+        kept = hw.Machine(
+            gpus=allowed if need.max_gpus else [], links=links if need.max_gpus else []
+        )
         machine.ClearField("gpus")
         machine.ClearField("links")
         machine.MergeFrom(kept)
@@ -119,7 +123,9 @@ class LiveNode:
         )
 
 
-def rooms_of(nodes: Mapping[str, LiveNode], now: float, fresh_s: float) -> dict[str, scheduler.Room]:
+def rooms_of(
+    nodes: Mapping[str, LiveNode], now: float, fresh_s: float
+) -> dict[str, scheduler.Room]:
     return {n: node.room(is_up(node, now, fresh_s)) for n, node in nodes.items()}
 
 

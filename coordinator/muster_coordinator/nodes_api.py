@@ -38,7 +38,9 @@ class NodesApi(service_pb2_grpc.NodesServicer):
                 log.info("%s joined", node.name)
         return api.JoinResponse()
 
-    async def Sync(self, requests: AsyncIterator[api.SyncRequest], context: Context) -> AsyncIterator[api.SyncResponse]:
+    async def Sync(
+        self, requests: AsyncIterator[api.SyncRequest], context: Context
+    ) -> AsyncIterator[api.SyncResponse]:
         coordinator, cluster = self._coordinator, self._cluster
         identity = await coordinator.caller(context, "node")
         first = await anext(requests, None)
@@ -80,7 +82,9 @@ class NodesApi(service_pb2_grpc.NodesServicer):
             with contextlib.suppress(asyncio.CancelledError, grpc.aio.BaseError):
                 await listener
 
-    async def PushLogs(self, request: api.PushLogsRequest, context: Context) -> api.PushLogsResponse:
+    async def PushLogs(
+        self, request: api.PushLogsRequest, context: Context
+    ) -> api.PushLogsResponse:
         async with self._coordinator.request(context):
             node = self._cluster.nodes.get((await self._coordinator.caller(context, "node")).name)
             job = node.jobs.get(request.job_id) if node else None

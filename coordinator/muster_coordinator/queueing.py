@@ -9,7 +9,6 @@ from muster_proto.contract_json import word
 from muster_proto.job_pb2 import JobInfo, JobSpec
 from muster_proto.state_pb2 import Job, Usage
 
-MAX_SPEC_BYTES = 1 << 20
 # For each user, among the jobs that have not ended.
 MAX_JOBS = 10_000
 MAX_BYTES = 128 << 20
@@ -34,8 +33,10 @@ class NotFound(Refused):
 
 def check(spec: JobSpec, jobs: int, size: int) -> None:
     """`jobs` and `size` are what the owner has in the queue already."""
-    if spec.ByteSize() > MAX_SPEC_BYTES:
-        raise Refused(f"the job, with its environment, is larger than {MAX_SPEC_BYTES >> 20} MiB")
+    if spec.ByteSize() > specs.MAX_SPEC_BYTES:
+        raise Refused(
+            f"the job, with its environment, is larger than {specs.MAX_SPEC_BYTES >> 20} MiB"
+        )
     if jobs >= MAX_JOBS or size + spec.ByteSize() > MAX_BYTES:
         raise TooMany(f"you have {jobs} jobs that have not ended, which is as many as one user may")
     if not (spec.command and spec.python.startswith("/") and spec.workdir.startswith(b"/")):
@@ -77,7 +78,8 @@ def dependency(job: Job, info_of: Callable[[str], JobInfo | None]) -> tuple[str,
         if other and not specs.has_ended(other):
             pending = f"waiting for job {other_id} to succeed"
         elif other and other.state != job_pb2.JOB_STATE_SUCCEEDED:
-            return f"job {other_id}, which had to succeed first, ended as {word(job_pb2.JobState, other.state)}", True
+            state = word(job_pb2.JobState, other.state)
+            return f"job {other_id}, which had to succeed first, ended as {state}", True
     return pending, False
 
 
@@ -85,7 +87,9 @@ def gpus_in_use(jobs: Iterable[Job]) -> dict[str, int]:
     """By owner. A CPU job counts as one GPU on each node."""
     in_use: dict[str, int] = {}
     for job in jobs:
-        in_use[job.info.owner] = in_use.get(job.info.owner, 0) + max(job.granted.max, 1) * len(job.parts)
+        in_use[job.info.owner] = in_use.get(job.info.owner, 0) + max(job.granted.max, 1) * len(
+            job.parts
+        )
     return in_use
 
 

@@ -162,7 +162,9 @@ def in_turn(
     queue: Iterable[Waiting], in_use: Mapping[str, int], usage: Mapping[str, float]
 ) -> Iterator[Waiting]:
     """`in_use` is read afresh after each job, so that starts count against their owner at once."""
-    lines: dict[tuple[int, str], collections.deque[Waiting]] = collections.defaultdict(collections.deque)
+    lines: dict[tuple[int, str], collections.deque[Waiting]] = collections.defaultdict(
+        collections.deque
+    )
     for job in sorted(queue, key=lambda job: job.order):
         lines[job.priority, job.owner].append(job)
 
@@ -235,7 +237,9 @@ def _may_pass(job: Waiting, ahead: Waiting | None, room: Room, now: float) -> bo
     return _count(ahead.need, room.gpus) - older < needed
 
 
-def _start(job: Waiting, able: list[Room], reserved: Mapping[str, Waiting], now: float) -> Start | None:
+def _start(
+    job: Waiting, able: list[Room], reserved: Mapping[str, Waiting], now: float
+) -> Start | None:
     need = job.need
     fitting = [
         room
@@ -286,11 +290,13 @@ def _why_waiting(job: Waiting, able: list[Room], reserved: Mapping[str, Waiting]
         return "waiting for a node to join"
     if len([room for room in able if room.open]) < need.min_nodes:
         closed = [room.name for room in able if not room.open]
-        return f"waiting for {', '.join(closed[:4])}, which {'is' if len(closed) == 1 else 'are'} down or drained"
+        return f"waiting for nodes that are down or drained: {', '.join(closed[:8])}"
     roomy = [room for room in able if _has_room(need, room)]
     if len(roomy) < need.min_nodes:
         most = max((_free(need, room) for room in able if room.open), default=0)
-        return f"waiting for {describe(need)}" + (f"; the most free on a node is {most}" if need.max_gpus else "")
+        return f"waiting for {describe(need)}" + (
+            f"; the most free on a node is {most}" if need.max_gpus else ""
+        )
     if ahead := next((reserved[room.name] for room in roomy if room.name in reserved), None):
         return f"waiting behind job {ahead.id}, for which room is being kept"
     return "waiting for another job's preflight"

@@ -57,17 +57,25 @@ class Coordinator:
         self.cluster, self.logs, self.now, self.private = cluster, logs, now, private
         self.store_errors = 0
         self._complained_at = 0.0
-        self._events: weakref.WeakValueDictionary[str, asyncio.Event] = weakref.WeakValueDictionary()
+        self._events: weakref.WeakValueDictionary[str, asyncio.Event] = (
+            weakref.WeakValueDictionary()
+        )
         self._schedule_at = 0.0
         self._calls: dict[str, asyncio.Task[None]] = {}
 
     async def caller(self, context: Context, kind: str) -> Identity:
         if self.private:
             return Identity(kind, "", admin=True)
-        header = dict(tuple(context.invocation_metadata() or ())).get("authorization", "")  # type: ignore[arg-type, var-annotated]
-        identity = credentials.identify(self.cluster.store, header.removeprefix("Bearer "), time.time())
+        header = next((v for k, v in context.invocation_metadata() or () if k == "authorization"), "")
+        identity = credentials.identify(
+            self.cluster.store, str(header).removeprefix("Bearer "), time.time()
+        )
         if identity is None or identity.kind != kind:
-            problem = f"this needs a {kind} token" if identity else "the token is wrong, expired or revoked"
+            problem = (
+                f"this needs a {kind} token"
+                if identity
+                else "the token is wrong, expired or revoked"
+            )
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, problem)
         return identity
 
@@ -101,7 +109,10 @@ class Coordinator:
             with self.surviving():
                 self.cluster.schedule(began)
             self._schedule_at = began + (self.now() - began) / SCHEDULING_SHARE
-        for prefix, changed in (("job", self.cluster.changed_jobs), ("node", self.cluster.changed_nodes)):
+        for prefix, changed in (
+            ("job", self.cluster.changed_jobs),
+            ("node", self.cluster.changed_nodes),
+        ):
             for name in changed:
                 self.wake(f"{prefix} {name}")
             changed.clear()
@@ -160,7 +171,9 @@ class Coordinator:
         for job_id in self.cluster.store.tidy():
             self.logs.forget(job_id)
         self.logs.shrink(self.cluster.jobs)
-        members = {t.name for t in credentials.listed(self.cluster.store, time.time()) if t.kind == "node"}
+        members = {
+            t.name for t in credentials.listed(self.cluster.store, time.time()) if t.kind == "node"
+        }
         for name in set(self.cluster.nodes) - members:
             self.cluster.forget_node(name)
 
@@ -181,7 +194,9 @@ async def _call_beacon(node: LiveNode, attempt_id: str, port: int) -> None:
     heard_at, result = node.heard_at, Beacon.UNREACHABLE
     try:
         if port and node.record.address:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(node.record.address, port), BEACON_S)
+            _, writer = await asyncio.wait_for(
+                asyncio.open_connection(node.record.address, port), BEACON_S
+            )
             writer.close()
             result = Beacon.ALIVE
     except ConnectionRefusedError:

@@ -29,4 +29,8 @@ def reason_to_give_up(
         return None
     if beacon is Beacon.REFUSED:
         return f"{silent}, and the job's processes there have gone"
-    return f"{silent}, and cannot be reached" if can_restart_elsewhere or silent_s > PATIENCE * timeout_s else None
+    return (
+        f"{silent}, and cannot be reached"
+        if can_restart_elsewhere or silent_s > PATIENCE * timeout_s
+        else None
+    )

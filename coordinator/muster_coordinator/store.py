@@ -123,7 +123,9 @@ class Store(Database):
         return Job.FromString(found[0][0]) if found else None
 
     def submitted_as(self, owner: str, request_key: str) -> str | None:
-        found = self.rows("SELECT id FROM jobs WHERE owner = ? AND request_key = ?", owner, request_key)
+        found = self.rows(
+            "SELECT id FROM jobs WHERE owner = ? AND request_key = ?", owner, request_key
+        )
         return found[0][0] if found else None
 
     def open_jobs(self) -> list[tuple[int, Job]]:

@@ -90,6 +90,8 @@ class _RehearsalOutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrappe
     """CUDA numbers the GPUs differently from nvidia-smi."""
     REHEARSAL_OUTCOME_NOT_STARTED: _RehearsalOutcome.ValueType  # 6
     """It never reached a collective, so it says nothing of the links."""
+    REHEARSAL_OUTCOME_INTERRUPTED: _RehearsalOutcome.ValueType  # 7
+    """Another node failed, and this one's part was given up."""
 
 class RehearsalOutcome(_RehearsalOutcome, metaclass=_RehearsalOutcomeEnumTypeWrapper): ...
 
@@ -102,6 +104,8 @@ REHEARSAL_OUTCOME_WRONG_GPU: RehearsalOutcome.ValueType  # 5
 """CUDA numbers the GPUs differently from nvidia-smi."""
 REHEARSAL_OUTCOME_NOT_STARTED: RehearsalOutcome.ValueType  # 6
 """It never reached a collective, so it says nothing of the links."""
+REHEARSAL_OUTCOME_INTERRUPTED: RehearsalOutcome.ValueType  # 7
+"""Another node failed, and this one's part was given up."""
 global___RehearsalOutcome = RehearsalOutcome
 
 @typing.final
@@ -439,6 +443,8 @@ class Rehearsal(google.protobuf.message.Message):
     BUS_GBPS_FIELD_NUMBER: builtins.int
     FINISHED_AT_FIELD_NUMBER: builtins.int
     CACHED_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    BLAMED_NODES_FIELD_NUMBER: builtins.int
     outcome: global___RehearsalOutcome.ValueType
     detail: builtins.str
     """The error, with NCCL's warnings."""
@@ -456,6 +462,12 @@ class Rehearsal(google.protobuf.message.Message):
     def transports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """As NCCL logged them: "P2P/CUMEM", "SHM/direct", "NET/IB"."""
 
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """If it spanned several nodes: all of them, and those where it failed first."""
+
+    @property
+    def blamed_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -467,9 +479,11 @@ class Rehearsal(google.protobuf.message.Message):
         bus_gbps: builtins.float | None = ...,
         finished_at: builtins.float = ...,
         cached: builtins.bool = ...,
+        nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        blamed_nodes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bus_gbps", b"_bus_gbps", "bus_gbps", b"bus_gbps"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bus_gbps", b"_bus_gbps", "bus_gbps", b"bus_gbps", "cached", b"cached", "detail", b"detail", "env", b"env", "finished_at", b"finished_at", "gpus", b"gpus", "outcome", b"outcome", "transports", b"transports"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_bus_gbps", b"_bus_gbps", "blamed_nodes", b"blamed_nodes", "bus_gbps", b"bus_gbps", "cached", b"cached", "detail", b"detail", "env", b"env", "finished_at", b"finished_at", "gpus", b"gpus", "nodes", b"nodes", "outcome", b"outcome", "transports", b"transports"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_bus_gbps", b"_bus_gbps"]) -> typing.Literal["bus_gbps"] | None: ...
 
 global___Rehearsal = Rehearsal

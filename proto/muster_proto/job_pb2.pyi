@@ -304,6 +304,7 @@ class JobInfo(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     PLACE_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     state: global___JobState.ValueType
@@ -322,6 +323,8 @@ class JobInfo(google.protobuf.message.Message):
     priority: builtins.int
     place: builtins.str
     """The latest launch's nodes and GPUs, for people."""
+    cause: builtins.str
+    """The code of the finding that ended it badly."""
     def __init__(
         self,
         *,
@@ -337,9 +340,10 @@ class JobInfo(google.protobuf.message.Message):
         owner: builtins.str = ...,
         priority: builtins.int = ...,
         place: builtins.str = ...,
+        cause: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_signal", b"_signal", "ended_at", b"ended_at", "signal", b"signal"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_signal", b"_signal", "activity", b"activity", "command", b"command", "ended_at", b"ended_at", "id", b"id", "name", b"name", "owner", b"owner", "place", b"place", "priority", b"priority", "signal", b"signal", "simulated", b"simulated", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_signal", b"_signal", "activity", b"activity", "cause", b"cause", "command", b"command", "ended_at", b"ended_at", "id", b"id", "name", b"name", "owner", b"owner", "place", b"place", "priority", b"priority", "signal", b"signal", "simulated", b"simulated", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
     @typing.overload

@@ -468,3 +468,32 @@ class AttemptStatus(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "command", b"command", "contact", b"contact", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "machine", b"machine", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
+
+@typing.final
+class LaunchRecord(google.protobuf.message.Message):
+    """What a service's worker keeps on disk from a launch on, for the next worker to adopt."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ASSIGNMENT_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    SHIM_FIELD_NUMBER: builtins.int
+    shim: builtins.str
+    """The shim's folder, within the attempt's."""
+    @property
+    def assignment(self) -> global___Assignment:
+        """Less the spec."""
+
+    @property
+    def status(self) -> global___AttemptStatus: ...
+    def __init__(
+        self,
+        *,
+        assignment: global___Assignment | None = ...,
+        status: global___AttemptStatus | None = ...,
+        shim: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "shim", b"shim", "status", b"status"]) -> None: ...
+
+global___LaunchRecord = LaunchRecord

@@ -2,6 +2,8 @@
 
 from muster_proto import job_pb2
 
+MAX_SPEC_BYTES = 1 << 20
+
 EXIT_CODES = {
     job_pb2.JOB_STATE_SUCCEEDED: 0,
     job_pb2.JOB_STATE_FAILED: 1,

@@ -39,7 +39,9 @@ class Token:
     secret: str = field(repr=False)
 
     def encode(self) -> str:
-        packed = json.dumps([self.kind, self.addresses, self.fingerprint, self.secret], separators=(",", ":"))
+        packed = json.dumps(
+            [self.kind, self.addresses, self.fingerprint, self.secret], separators=(",", ":")
+        )
         return PREFIX + base64.urlsafe_b64encode(packed.encode()).decode().rstrip("=")
 
     @classmethod
@@ -49,7 +51,9 @@ class Token:
         try:
             if not packed.startswith(PREFIX):
                 raise BadToken(f"that is not a Muster token, which begins with {PREFIX}")
-            found, addresses, *rest = json.loads(base64.urlsafe_b64decode(packed[len(PREFIX) :] + "=="))
+            found, addresses, *rest = json.loads(
+                base64.urlsafe_b64decode(packed[len(PREFIX) :] + "==")
+            )
             token = cls(str(found), tuple(map(str, addresses)), *map(str, rest))
             for address in token.addresses:
                 split_address(address)
@@ -90,7 +94,7 @@ def login_socket(port: int | None) -> str:
 
 
 def find_route(token: Token) -> Route:
-    """Blocks. grpcio cannot pin a certificate, so it is fetched, checked, and made the only root."""
+    """Blocks. grpcio cannot pin a certificate, so it is fetched, checked and trusted alone."""
     results: queue.SimpleQueue[Route | str] = queue.SimpleQueue()
 
     def try_address(address: str) -> None:

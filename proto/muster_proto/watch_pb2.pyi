@@ -373,6 +373,8 @@ class Exit(google.protobuf.message.Message):
     OUTPUT_TAIL_FIELD_NUMBER: builtins.int
     OOM_KILLS_FIELD_NUMBER: builtins.int
     UNKILLABLE_PIDS_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
+    STOPPED_FIELD_NUMBER: builtins.int
     code: builtins.int
     """Of torchrun or the --exec command. Absent if the shim was lost."""
     error: builtins.str
@@ -381,6 +383,10 @@ class Exit(google.protobuf.message.Message):
     """The end of the output that belongs to no one rank."""
     oom_kills: builtins.int
     """How many processes the kernel killed for memory in the attempt's last seconds."""
+    lost: builtins.bool
+    """The node restarted, or lost its record of the attempt."""
+    stopped: builtins.bool
+    """The coordinator had ordered the stop."""
     @property
     def unkillable_pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Processes that outlived SIGKILL, stuck in the kernel."""
@@ -393,9 +399,11 @@ class Exit(google.protobuf.message.Message):
         output_tail: builtins.str = ...,
         oom_kills: builtins.int = ...,
         unkillable_pids: collections.abc.Iterable[builtins.int] | None = ...,
+        lost: builtins.bool = ...,
+        stopped: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_code", b"_code", "code", b"code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_code", b"_code", "code", b"code", "error", b"error", "oom_kills", b"oom_kills", "output_tail", b"output_tail", "unkillable_pids", b"unkillable_pids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_code", b"_code", "code", b"code", "error", b"error", "lost", b"lost", "oom_kills", b"oom_kills", "output_tail", b"output_tail", "stopped", b"stopped", "unkillable_pids", b"unkillable_pids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_code", b"_code"]) -> typing.Literal["code"] | None: ...
 
 global___Exit = Exit

@@ -2,47 +2,45 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
+import shutil
 import signal
 import socket
-import time
+import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+
+from google.protobuf.message import DecodeError
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2, text
-from muster_proto.node_pb2 import Assignment, AttemptStatus, Placement
+from muster_proto.node_pb2 import Assignment, AttemptStatus, LaunchRecord, Placement
 from muster_proto.specs import environment_of
-from muster_proto.watch_pb2 import RankObservation
-from muster_worker import claims, launching
-from muster_worker.cache import Cache, software_key
-from muster_worker.hardware import Hardware
-from muster_worker.hardware.visibility import restrict
-from muster_worker.observe.ranks import RankObserver
+from muster_worker import accounts, claims, launching, network, reconcile, shipping, survey
+from muster_worker.cache import software_key
+from muster_worker.deadlines import timed_events
 from muster_worker.probing import Prober
+from muster_worker.programs.access import settings_files
 from muster_worker.rehearsing import rehearse
+from muster_worker.settings import Settings
 from muster_worker.supervised import Context, Supervised
+from muster_worker.watching import Watcher
 
-SAMPLE_S = 0.25
-# A suspended or stuck job must not keep the turn from everyone else for ever.
-LONGEST_TURN_S = 300.0
+# In a service's folder for the attempt, from just before the launch.
+RECORD = "launch"
 # For the other ranks, once one has failed.
 FAILURE_GRACE_S = 2.0
 # The driver can take long to tear down a large context.
 KILL_PATIENCE_S = 30.0
 
 
-@dataclass(frozen=True)
-class Settings:
-    name: str
-    hardware: Hardware
-    # On local disk.
-    scratch: Path
-    cache: Path
-    logs: Path
-    # Whether the job's input and output are this process's own.
-    attached: bool
+def launch_record(folder: Path) -> LaunchRecord | None:
+    try:
+        record = LaunchRecord.FromString((folder / RECORD).read_bytes())
+    except (OSError, DecodeError):
+        return None
+    return record if record.shim else None
 
 
 class AttemptRunner:
@@ -52,19 +50,25 @@ class AttemptRunner:
         settings: Settings,
         gpu_claims: claims.GpuClaims,
         changed: Callable[[], None],
+        push: shipping.Push,
     ) -> None:
         self.status = AttemptStatus(attempt_id=assignment.attempt_id)
         self._assignment, self._settings = assignment, settings
-        self._claims, self._changed = gpu_claims, changed
-        spec = assignment.spec
-        self._context = Context(
-            spec.python, os.fsdecode(spec.workdir), environment_of(spec), settings.scratch
-        )
+        self._claims, self._changed, self._push = gpu_claims, changed, push
         self._ordered = asyncio.Event()
-        self._turn: socket.socket | None = None
-        self._machine = hw.Machine()
+        self._turn = survey.Turn(settings)
+        self._folder: Path | None = None
+        self._context: Context | None = None
         self._shim: Supervised | None = None
+        self._port: tuple[int, socket.socket] | None = None
+        self._listener: asyncio.Server | None = None
+        self._adopted: LaunchRecord | None = None
+        self._launched = False
         self._task = asyncio.create_task(self._run())
+
+    def adopt(self, folder: Path, record: LaunchRecord) -> None:
+        """Go on with what an earlier worker launched. Call it before the loop runs again."""
+        self._folder, self._adopted, self._launched = folder, record, True
 
     def assign(self, assignment: Assignment) -> None:
         self._assignment = assignment
@@ -76,151 +80,218 @@ class AttemptRunner:
         if self._shim:
             self._shim.send_signal(signal.SIGSTOP if suspended else signal.SIGCONT)
 
-    async def close(self) -> None:
+    async def close(self, *, leave_running: bool = False) -> None:
         self._task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await self._task
-        self._give_turn()
+        await asyncio.wait([self._task])
+        self._turn.give()
+        self._stop_listening()
+        if self._launched and leave_running:
+            return
         if self._shim:
             await self._shim.close()
+        if self._port:
+            self._port[1].close()
+        if self._folder and self._settings.is_service:
+            await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
 
     async def _run(self) -> None:
         while True:
             self._ordered.clear()
-            if self._assignment.step == self.status.step:
+            assignment = self._assignment
+            if assignment.step <= self.status.step:
                 await self._ordered.wait()
                 continue
-            self.status = AttemptStatus(
-                attempt_id=self.status.attempt_id, step=self._assignment.step
-            )
+            self.status = AttemptStatus(attempt_id=assignment.attempt_id, step=assignment.step)
             try:
-                await getattr(self, f"_{self._assignment.WhichOneof('order')}")()
+                if self._adopted:
+                    await self._resume(self._adopted)
+                elif not self._context and (answer := reconcile.answer_without_memory(assignment)):
+                    self.status = answer
+                else:
+                    await getattr(self, f"_{assignment.WhichOneof('order')}")()
+            except accounts.NotAllowed as refusal:
+                self.status.unfit = text.printable(str(refusal))
             except Exception as error:  # the job must end with a reason, not wait for ever
                 kind = "" if isinstance(error, OSError) else f"{type(error).__name__}: "
                 self.status.error = text.printable(f"the worker could not go on: {kind}{error}")
             self.status.done = True
             self._changed()
 
+    @property
+    def _as_job(self) -> Context:
+        assert self._context, "the survey comes first"
+        return self._context
+
     def _say(self, activity: str) -> None:
-        self.status.activity = activity
-        self._changed()
+        if activity != self.status.activity:
+            self.status.activity = activity
+            self._changed()
 
     async def _survey(self) -> None:
-        spec, order = self._assignment.spec, self._assignment.survey
+        assignment, service = self._assignment, self._settings.is_service
+        spec, order = assignment.spec, assignment.survey
+        if not self._context:
+            await self._set_up()
         if spec.purpose == job_pb2.PURPOSE_RUN:
             self._stand_by()
         if order.delay_s:
-            self._give_turn()
+            self._turn.give()
             await asyncio.sleep(order.delay_s)
         cpu_only = spec.gpus.kind == job_pb2.GpuRequest.KIND_COUNT and not spec.gpus.max
         if not cpu_only and not (spec.purpose == job_pb2.PURPOSE_DOCTOR and spec.skip_preflight):
-            await self._take_turn()
-        hardware = self._settings.hardware
-        machine = await hardware.inventory(patient=not cpu_only)
-        self._machine = restrict(machine, self._context.env.get("CUDA_VISIBLE_DEVICES"))
-        for gpu in self._machine.gpus:
-            if rival := self._claims.rival(gpu.uuid):
-                gpu.holders.insert(0, rival)
-        self._cache = Cache(self._settings.cache, hardware.identity, self._machine)
+            await self._turn.take(self._say)
+        bounds = os.environ if service else self._as_job.env
+        machine, cache = await survey.look(
+            self._settings, bounds, self._claims, patient=not cpu_only
+        )
         if order.forget_good or spec.retest:
-            self._cache.forget(faults_too=spec.retest)
-        if order.quarantine:
-            with self._cache.edit() as memory:
-                memory.quarantine.update(order.quarantine)
-        self._cache.recall(self._machine)
-        self.status.machine.CopyFrom(self._machine)
-        self.status.rehearsals.extend(self._cache.rehearsals(self._software()))
+            cache.forget(faults_too=spec.retest)
+        if quarantine := {
+            g.uuid: order.quarantine[g.uuid] for g in machine.gpus if g.uuid in order.quarantine
+        }:
+            with cache.edit() as memory:
+                memory.quarantine.update(quarantine)
+        cache.recall(machine)
+        if not service:
+            survey.honour_service(machine)
+        if assignment.nodes > 1:
+            self._stop_listening()
+            self._listener, contact = await network.listen(self._settings.name)
+            self.status.contact.CopyFrom(contact)
+        self._machine, self._cache = machine, cache
+        self._software = software_key(
+            machine, self._as_job.env, spec.torch_build, assignment.owner, self._files
+        )
+        self.status.machine.CopyFrom(machine)
+        self.status.rehearsals.extend(cache.rehearsals(self._software))
+
+    async def _set_up(self) -> None:
+        spec, settings = self._assignment.spec, self._settings
+        context = Context(
+            spec.python, os.fsdecode(spec.workdir), environment_of(spec), settings.scratch
+        )
+        if not settings.is_service:
+            self._context, self._files = context, settings_files(context.env)
+            return
+        owner = self._assignment.owner
+        account = await asyncio.to_thread(
+            accounts.account_for, owner, allow_root=settings.allow_root
+        )
+        self._folder = Path(tempfile.mkdtemp(dir=settings.scratch))
+        self._folder.chmod(0o711)
+        context = dataclasses.replace(context, scratch=self._folder, account=account)
+        problem, self._files = await _check_access(self._assignment, context)
+        if problem:
+            raise accounts.NotAllowed(f"there, {owner} {problem}")
+        self._context = context
 
     async def _probe(self) -> None:
-        prober = Prober(
-            self._machine, self._settings.hardware, self._context, self._cache, self._say
-        )
+        service = self._settings.is_service
+        context = self._settings.own_context(self._as_job.scratch) if service else self._as_job
+        prober = Prober(self._machine, self._settings.hardware, context, self._cache, self._say)
         await prober.probe([(pair.a, pair.b) for pair in self._assignment.probe.pairs])
         self.status.machine.CopyFrom(self._machine)
 
+    async def _reach(self) -> None:
+        if self._claim(self._assignment.reach.placement):
+            self._turn.give()
+            self.status.free_port = self._take_port()
+            self.status.reached.extend(await network.reach(self._assignment.reach.peers))
+
     async def _rehearse(self) -> None:
-        placement = self._assignment.rehearse.placement
-        if self._claim(placement):
-            result = await rehearse(
-                self._machine, placement, self._settings.hardware, self._context
-            )
-            if result.outcome != hw.REHEARSAL_OUTCOME_NOT_STARTED:
-                self._cache.remember_rehearsal(self._software(), result)
-            self.status.rehearsals.append(result)
+        order = self._assignment.rehearse
+        if not self._claim(order.placement):
+            return
+        rehearsal = asyncio.create_task(
+            rehearse(self._machine, order, self._settings.hardware, self._as_job)
+        )
+        try:
+            while not rehearsal.done() and not self._assignment.HasField("stop"):
+                await asyncio.wait([rehearsal], timeout=0.1)
+            await asyncio.wait([rehearsal], timeout=self._assignment.stop.grace_s)
+        finally:
+            rehearsal.cancel()
+            await asyncio.wait([rehearsal])
+        if rehearsal.cancelled():
+            self.status.rehearsals.add(outcome=hw.REHEARSAL_OUTCOME_INTERRUPTED)
+            return
+        result = rehearsal.result()
+        if result.outcome != hw.REHEARSAL_OUTCOME_NOT_STARTED and not order.rendezvous.nodes:
+            self._cache.remember_rehearsal(self._software, result)
+        self.status.rehearsals.append(result)
 
     async def _launch(self) -> None:
         assignment = self._assignment
         order = assignment.launch
         if not order.dry_run and not self._claim(order.placement):
             return
-        self._give_turn()
-        port, port_claim = claims.take_port(assignment.spec.preferred_port)
-        with port_claim:
-            if assignment.spec.command:
-                shown = launching.shown_command(
-                    assignment.spec, launching.arguments(assignment, port)
-                )
-                self.status.command.extend(map(text.printable, shown))
-            if order.dry_run:
-                return
-            shim = self._stand_by()
-            held = [*self._claims.fds(), port_claim.fileno()]
-            self._changed()
-            shim.order(launching.launch_order(assignment, port, shim.work), held)
-            health = asyncio.create_task(self._follow_health(list(order.placement.gpus)))
-            try:
-                await self._watch(shim)
-            finally:
-                health.cancel()
-                await asyncio.wait([health])
+        self._turn.give()
+        self._stop_listening()
+        port = order.rendezvous.port or self._take_port()
+        if assignment.spec.command:
+            shown = launching.shown_command(assignment.spec, launching.arguments(assignment, port))
+            self.status.command.extend(map(text.printable, shown))
+        if order.dry_run:
+            return
+        shim, held = (
+            self._stand_by(),
+            self._claims.fds() + ([self._port[1].fileno()] if self._port else []),
+        )
+        launch = launching.launch_order(assignment, port, shim.work)
+        if self._settings.is_service:
+            with network.beacon() as beacon:
+                self.status.beacon_port = beacon.getsockname()[1]
+                self._record_launch(shim)
+                shim.order(launch | {"beacon": True}, [*held, beacon.fileno()])
+        else:
+            shim.order(launch, held)
+        self._launched = True
+        await self._watch(shim)
+
+    def _record_launch(self, shim: Supervised) -> None:
+        """On disk before anything starts, so that no later worker can start it again."""
+        record = LaunchRecord(
+            assignment=self._assignment, status=self.status, shim=shim.folder.name
+        )
+        record.assignment.ClearField("spec")  # it holds the environment
+        with open(
+            self._as_job.scratch / RECORD, "xb", opener=lambda p, f: os.open(p, f, 0o600)
+        ) as file:
+            file.write(record.SerializeToString())
+            file.flush()
+            os.fsync(file.fileno())
+
+    async def _resume(self, record: LaunchRecord) -> None:
+        assert self._folder, "an adopted attempt has its folder"
+        self.status.MergeFrom(record.status)
+        self._shim = Supervised(self._folder / record.shim)
+        await self._watch(self._shim)
 
     async def _watch(self, shim: Supervised) -> None:
-        observer = RankObserver(shim.work, shim.pid)
-        signals, stop, due = 0, b"", 0.0
-        while shim.end is None:
-            observer.note(await shim.events(max(due - time.monotonic(), 0)))
-            assignment = self._assignment
-            for number in assignment.signals[signals:]:
-                shim.send_signal(number)
-            signals = len(assignment.signals)
-            if assignment.stack_requests > self.status.stack_requests:
-                self._report(await observer.sample_with_stacks())
-                self.status.stack_requests = assignment.stack_requests
-            if assignment.HasField("stop") and stop != assignment.stop.SerializeToString():
-                if not stop:
-                    self._report(await observer.dump_before_kill(assignment.stop.dump_ranks))
-                    self.status.dumped = True
-                stop = assignment.stop.SerializeToString()
-                shim.stop(assignment.stop.signal, assignment.stop.grace_s)
-            if time.monotonic() >= due and shim.end is None:
-                due = time.monotonic() + SAMPLE_S
-                self._report(observer.sample())
-        ranks, end = observer.conclude(shim.end)
-        self._report(ranks)
-        self.status.exit.CopyFrom(end)
-
-    def _report(self, ranks: list[RankObservation]) -> None:
-        self.status.ClearField("ranks")
-        self.status.ranks.extend(ranks)
-        self.status.sample += 1
         self._changed()
-
-    async def _follow_health(self, indices: list[int]) -> None:
-        if indices:
-            async with contextlib.aclosing(self._settings.hardware.health(indices)) as updates:
-                async for gpus in updates:
-                    self.status.ClearField("gpus")
-                    self.status.gpus.extend(gpus)
+        watcher = Watcher(shim, self.status, lambda: self._assignment, self._changed)
+        if not self._settings.is_service:
+            await watcher.watch(self._settings.hardware)
+            return
+        ended = asyncio.Event()
+        logs = asyncio.create_task(shipping.ship(shim.logs, self._assignment, self._push, ended))
+        try:
+            await watcher.watch(self._settings.hardware)
+            ended.set()
+            await logs
+        finally:
+            logs.cancel()
 
     def _stand_by(self) -> Supervised:
         """torchrun's import, which takes seconds, runs while preflight does."""
-        spec = self._assignment.spec
-        self._shim = self._shim or Supervised(
+        spec, service = self._assignment.spec, self._settings.is_service
+        self._shim = self._shim or Supervised.start(
             "command" if spec.launcher == job_pb2.LAUNCHER_EXEC else "launcher",
-            self._context,
+            self._as_job,
             logs=self._settings.logs,
             attempt=self._assignment.attempt_number,
-            echo=self._settings.attached,
+            echo=not service,
+            detached=service,
             grace_s=spec.shutdown_timeout_s
             if spec.HasField("shutdown_timeout_s")
             else FAILURE_GRACE_S,
@@ -233,24 +304,39 @@ class AttemptRunner:
         taken = self._claims.hold(gpu.uuid for gpu in gpus)
         # A GPU that was busy in the survey is shared by choice.
         self.status.claim_lost = any(gpu.uuid in taken and not gpu.holders for gpu in gpus)
-        if self.status.claim_lost:
-            self._claims.hold(())
         return not self.status.claim_lost
 
-    async def _take_turn(self) -> None:
-        """One preflight at a time, so that none probes a GPU as another job claims it."""
-        name, began = f"turn/{self._settings.hardware.identity}", time.monotonic()
-        while not self._turn and time.monotonic() - began < LONGEST_TURN_S:
-            self._turn = claims.take(name)
-            if not self._turn:
-                if time.monotonic() - began > 1:
-                    self._say("waiting for another job's preflight")
-                await asyncio.sleep(0.05)
+    def _take_port(self) -> int:
+        self._port = self._port or claims.take_port(self._assignment.spec.preferred_port)
+        return self._port[0]
 
-    def _give_turn(self) -> None:
-        if self._turn:
-            self._turn.close()
-            self._turn = None
+    def _stop_listening(self) -> None:
+        if self._listener:
+            self._listener.close()
 
-    def _software(self) -> str:
-        return software_key(self._machine, self._assignment.spec.torch_build, self._context.env)
+
+async def _check_access(
+    assignment: Assignment, context: Context
+) -> tuple[str, list[tuple[str, float]]]:
+    """What the owner cannot do here, if anything, and the files that rehearsals depend on."""
+    first, launcher = os.fsdecode(assignment.spec.command[0]), assignment.spec.launcher
+    program = Supervised.start("access", context)
+    try:
+        program.order(
+            {
+                "env": {},
+                "script": launcher == job_pb2.LAUNCHER_SCRIPT and first,
+                "program": launcher in (job_pb2.LAUNCHER_PROGRAM, job_pb2.LAUNCHER_EXEC) and first,
+                "writes": launching.output_file(assignment),
+            }
+        )
+        async with contextlib.aclosing(timed_events(program)) as events:
+            async for event in events:
+                if event["event"] == "result":
+                    return str(event["problem"]), event["files"]
+    finally:
+        await program.close()
+    said = (program.end or {}).get("error") or program.output().strip().rpartition("\n")[2]
+    return (
+        said if said.startswith("cannot") else f"cannot use {context.python}: {said or 'no answer'}"
+    )[:500], []

@@ -26,7 +26,7 @@ UNFINISHED_MEANS_HUNG = 2
 MAX_REHEARSALS = 200
 STALE_FILE_S = 90 * 24 * 3600
 
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def digest(*parts: object) -> str:
@@ -47,7 +47,7 @@ def software_key(machine: hw.Machine, env: Mapping[str, str], *facts: object) ->
 
 class Cache:
     def __init__(self, folder: Path, hardware: str, machine: hw.Machine) -> None:
-        name = digest(_BOOT_ID.read_text(), machine.driver, hardware)
+        name = digest(BOOT_ID.read_text(), machine.driver, hardware)
         self._path = folder / f"preflight-{name}.json"
         # What was last read or written, which also serves while the disk is full.
         self._memory = hw.PreflightCache()

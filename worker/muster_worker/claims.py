@@ -51,7 +51,8 @@ def holder_of(name: str) -> Holder | None:
 class GpuClaims:
     """One job's GPUs. They outlast an attempt, so that nobody takes them before its restart."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str = "gpu") -> None:
+        self._kind = kind
         self._held: dict[str, socket.socket] = {}
 
     def hold(self, uuids: Iterable[str]) -> set[str]:
@@ -60,12 +61,12 @@ class GpuClaims:
         for uuid in set(self._held) - wanted:
             self._held.pop(uuid).close()
         for uuid in wanted - set(self._held):
-            if claim := take(f"gpu/{uuid}"):
+            if claim := take(f"{self._kind}/{uuid}"):
                 self._held[uuid] = claim
         return wanted - set(self._held)
 
     def rival(self, uuid: str) -> Holder | None:
-        return None if uuid in self._held else holder_of(f"gpu/{uuid}")
+        return None if uuid in self._held else holder_of(f"{self._kind}/{uuid}")
 
     def fds(self) -> list[int]:
         return [claim.fileno() for claim in self._held.values()]

@@ -45,7 +45,7 @@ class Supervised:
         self.folder, self.work, self.logs = folder, folder / shim.WORK, logs or folder
         # Open for reading too, so that a write neither blocks nor fails while no shim reads.
         self._control = os.open(self.folder / shim.CONTROL, os.O_RDWR | os.O_NONBLOCK)
-        self._offset = 0
+        self._offset = self._signals_passed = 0
         self._news = asyncio.Event()
         self._gone = False
         self._process: subprocess.Popen[bytes] | None = None
@@ -117,6 +117,12 @@ class Supervised:
     def send_signal(self, number: int) -> None:
         self._request({"signal": number})
 
+    def pass_signals(self, signals: Sequence[int]) -> None:
+        """`signals` is all so far. The shim sends each once, whichever worker asks."""
+        for place in range(self._signals_passed, len(signals)):
+            self._request({"signal": signals[place], "place": place})
+        self._signals_passed = len(signals)
+
     def stop(self, number: int = signal.SIGKILL, grace_s: float = 0) -> None:
         """Only the first call signals. Later ones can shorten the grace."""
         self._request({"signal": number, "grace_s": grace_s})
@@ -136,7 +142,11 @@ class Supervised:
         self.end = self.end or next((e for e in events if e["event"] == "ended"), None)
         if gone and self.end is None:
             await self._sweep()
-            how = "Muster's shim was killed" if self._channel else "its processes went while the worker was away"
+            how = (
+                "Muster's shim was killed"
+                if self._channel
+                else "its processes went while the worker was away"
+            )
             self.end = {"event": "ended", "error": how, "lost": not self._channel}
             events.append(self.end)
         return events

@@ -1,15 +1,24 @@
 """The worker: reports what it has, and makes that match what it is told it should have."""
 
 import asyncio
+import contextlib
+import shutil
 from collections.abc import AsyncIterator, Sequence
 from typing import cast
 
 from muster_proto import service_pb2_grpc
 from muster_proto.channels import grpc
+from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Assignment
-from muster_proto.service_pb2 import SyncRequest
-from muster_worker.attempt import AttemptRunner, Settings
+from muster_proto.service_pb2 import PushLogsRequest, PushLogsResponse, SyncRequest
+from muster_worker import reconcile
+from muster_worker.attempt import AttemptRunner, launch_record
 from muster_worker.claims import GpuClaims
+from muster_worker.settings import Settings
+from muster_worker.upkeep import Upkeep
+
+HEARTBEAT_S = 1.0
+PUSH_S = 20.0
 
 
 class Worker:
@@ -18,47 +27,86 @@ class Worker:
         self._runners: dict[str, AttemptRunner] = {}
         self._claims: dict[str, GpuClaims] = {}
         self._changed = asyncio.Event()
+        self._connected = asyncio.Event()
         self._leaving = False
+        self.upkeep = Upkeep(settings, lambda: not self._runners, lambda: self._changed.set())
+
+    def adopt(self) -> int:
+        """Take over what earlier workers launched. Returns how many attempts that is."""
+        for folder in self._settings.scratch.iterdir():
+            if record := launch_record(folder):
+                self._begin(record.assignment).adopt(folder, record)
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+        return len(self._runners)
 
     async def serve(self, channel: grpc.aio.Channel) -> None:
-        """Work for the coordinator at the other end. Nothing is left running when this ends."""
-        nodes = cast("service_pb2_grpc.NodesAsyncStub", service_pb2_grpc.NodesStub(channel))
+        """Work for the coordinator at the other end, until the call ends. Attempts outlast it."""
+        self._nodes = cast("service_pb2_grpc.NodesAsyncStub", service_pb2_grpc.NodesStub(channel))
+        self._changed = asyncio.Event()  # an earlier call's reader may still wait on the old one
+        call = self._nodes.Sync(self._reports(self._changed))
         try:
-            async for response in nodes.Sync(self._reports()):
+            async for response in call:
+                self._connected.set()
+                self.upkeep.hear(response)
                 await self._reconcile(response.assignments)
         finally:
-            await self._reconcile([])
+            self._connected.clear()
+            call.cancel()
 
     def leave(self) -> None:
         """Make `serve` end its call cleanly, and return."""
         self._leaving = True
         self._changed.set()
 
+    async def close(self) -> None:
+        """A service's launched jobs run on. Nothing else is left running."""
+        for runner in self._runners.values():
+            await runner.close(leave_running=self._settings.is_service)
+
     def suspend(self, suspended: bool) -> None:
         for runner in self._runners.values():
             runner.suspend(suspended)
 
-    async def _reports(self) -> AsyncIterator[SyncRequest]:
-        while not self._leaving:
-            self._changed.clear()
-            yield SyncRequest(
-                node=self._settings.name,
-                simulated=self._settings.hardware.simulated,
-                attempts=[runner.status for runner in self._runners.values()],
-            )
-            await self._changed.wait()
+    async def _reports(self, changed: asyncio.Event) -> AsyncIterator[SyncRequest]:
+        sent = None
+        while not self._leaving and changed is self._changed:
+            changed.clear()
+            machine = self.upkeep.machine
+            if not self._settings.is_service:
+                machine = Machine(simulated=self._settings.hardware.simulated)
+            statuses = [runner.status for runner in self._runners.values()]
+            news, sent = None if machine == sent else machine, machine
+            yield SyncRequest(node=self._settings.name, machine=news, attempts=statuses)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(changed.wait(), HEARTBEAT_S)
+
+    async def _push(self, request: PushLogsRequest) -> PushLogsResponse:
+        await self._connected.wait()
+        return await self._nodes.PushLogs(request, timeout=PUSH_S)
 
     async def _reconcile(self, assignments: Sequence[Assignment]) -> None:
-        # Old attempts go first: their GPUs stay claimed until their processes have gone.
-        for attempt_id in set(self._runners) - {a.attempt_id for a in assignments}:
-            await self._runners.pop(attempt_id).close()
-        for job_id in set(self._claims) - {a.job_id for a in assignments}:
-            self._claims.pop(job_id).hold(())
+        # An attempt is reported, and keeps its GPUs, until its processes have gone.
+        over = reconcile.unwanted(self._runners, assignments)
         for assignment in assignments:
             if runner := self._runners.get(assignment.attempt_id):
                 runner.assign(assignment)
-            else:
-                gpu_claims = self._claims.setdefault(assignment.job_id, GpuClaims())
-                self._runners[assignment.attempt_id] = AttemptRunner(
-                    assignment, self._settings, gpu_claims, self._changed.set
-                )
+        await asyncio.gather(*(self._runners[attempt_id].close() for attempt_id in over))
+        for job_id in set(self._claims) - {assignment.job_id for assignment in assignments}:
+            self._claims.pop(job_id).hold(())
+        if over and self._settings.is_service:
+            await self.upkeep.refresh()
+        for attempt_id in over:
+            del self._runners[attempt_id]
+            self._changed.set()
+        for assignment in assignments:
+            if assignment.attempt_id not in self._runners:
+                self._begin(assignment)
+
+    def _begin(self, assignment: Assignment) -> AttemptRunner:
+        gpu_claims = self._claims.setdefault(assignment.job_id, GpuClaims())
+        runner = AttemptRunner(
+            assignment, self._settings, gpu_claims, lambda: self._changed.set(), self._push
+        )
+        self._runners[assignment.attempt_id] = runner
+        return runner

@@ -11,6 +11,7 @@ from muster.flags import options_from
 from muster.foreground import signals_to
 from muster.job_spec import build_spec
 from muster.local import hardware_for, local_cluster, scratch_folder
+from muster.options import JobOptions
 from muster.render.checkup import checkup_json
 from muster.render.findings import findings_lines
 from muster.render.machine import gpu_lines, host_lines, matrix_lines, plan_lines
@@ -53,7 +54,9 @@ def doctor(
         raise BadInput("--quick probes nothing, so it cannot --retest")
     # "auto" gives each usable GPU a rank, and keeps PET_* variables out of it.
     flags = {"gpus": gpus, "python": python, "share_gpus": share_gpus, "no_preflight": quick}
-    options = options_from(flags | {"nproc_per_node": "auto", "nnodes": "1", "node_rank": "0"})
+    options = options_from(
+        JobOptions, flags | {"nproc_per_node": "auto", "nnodes": "1", "node_rank": "0"}
+    )
     hardware = hardware_for(simulate)
     spec = build_spec(options, (), needs_torch=not quick)
     spec.purpose, spec.retest, spec.rank_per_cpu = job_pb2.PURPOSE_DOCTOR, retest, False

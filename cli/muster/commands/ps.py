@@ -1,17 +1,15 @@
 import time
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from muster import history
-from muster.errors import BadInput
+from muster import history, jobs
+from muster.errors import BadInput, MusterError
 from muster.render.report import age, state_colour
+from muster.render.table import Cell, show_table
 from muster.render.terminal import say, show_json
-from muster_proto import finding_pb2, job_pb2, text
+from muster_proto import job_pb2
 from muster_proto.contract_json import SCHEMA, to_json, word
-from muster_proto.job_pb2 import Report
+from muster_proto.job_pb2 import JobInfo
 
 RECENT = 20
 
@@ -20,46 +18,59 @@ RECENT = 20
 @click.option(
     "-a", "--all", "everything", is_flag=True, help=f"Not only the latest {RECENT} that have ended."
 )
+@click.option("--mine", is_flag=True, help="Leave out other users' jobs.")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
-def ps(everything: bool, as_json: bool) -> None:
-    """List jobs, newest first."""
-    reports = []
+def ps(everything: bool, mine: bool, as_json: bool) -> None:
+    """List your runs and the cluster's jobs, newest first."""
+    found, failure = _runs(everything), None
+    try:
+        if client := jobs.cluster():
+            found += client.jobs(mine=mine)
+            found += client.jobs(ended=True, mine=mine, limit=None if everything else RECENT)
+    except MusterError as error:
+        failure = error  # the local runs are still worth showing
+    # A job that ended between the two calls is in both.
+    found = sorted({job.id: job for job in found}.values(), key=lambda job: -job.submitted_at)
+    if as_json:
+        show_json({"schema": SCHEMA, "jobs": [to_json(job) for job in found]})
+    elif found:
+        owners = any(job.owner for job in found)
+        headings = (
+            "JOB",
+            *(["USER"] if owners else []),
+            "NAME",
+            "STATE",
+            "GPUS",
+            "SUBMITTED",
+            "TIME",
+            "WHY",
+        )
+        show_table(headings, (_row(job, owners) for job in found))
+    elif not failure:
+        say("there has been no job yet")
+    if failure:
+        raise failure
+
+
+def _runs(everything: bool) -> list[JobInfo]:
+    found = []
     for place, run in enumerate(history.runs()):
         if everything or place < RECENT or run.live_socket() or run.other_host():
             try:
-                reports.append(run.report())
+                found.append(run.report().job)
             except BadInput as damaged:
                 say(damaged.message)
-    if as_json:
-        show_json({"schema": SCHEMA, "jobs": [to_json(report.job) for report in reports]})
-    elif not reports:
-        say("there has been no run yet")
-    else:
-        table = Table(
-            "JOB", "NAME", "STATE", "GPUS", "STARTED", "TIME", "WHY", box=None, pad_edge=False
-        )
-        for report in reports:
-            table.add_row(*_row(report))
-        console = Console()
-        console.width = console.width if console.is_terminal else 400
-        console.print(table)
+    return found
 
 
-def _row(report: Report) -> list[Text]:
-    job = report.job
-    gpus = [
-        text.spans(node.gpus) or "CPU" for attempt in report.attempts[-1:] for node in attempt.nodes
-    ]
-    troubles = (f.code for f in report.findings if f.severity != finding_pb2.SEVERITY_NOTE)
-    cells = [
+def _row(job: JobInfo, owners: bool) -> list[Cell]:
+    return [
         job.id,
+        *([job.owner] if owners else []),
         job.name,
-        word(job_pb2.JobState, job.state),
-        "; ".join(gpus) + (" (simulated)" if job.simulated else ""),
+        (word(job_pb2.JobState, job.state), state_colour(job)),
+        job.place + (" (simulated)" if job.simulated else ""),
         time.strftime("%b %d %H:%M", time.localtime(job.submitted_at)),
         age(job),
-        job.activity or next(troubles, ""),
+        job.activity or job.cause,
     ]
-    row = [Text(text.printable(cell)) for cell in cells]
-    row[2].stylize(state_colour(job))
-    return row

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from muster import history
+from muster import jobs
 from muster.errors import BadInput
 from muster.render.report import report_lines
 from muster.render.terminal import show, show_json
@@ -17,7 +17,7 @@ from muster_proto.contract_json import to_json
 def report(job_or_file: str, output: Path | None, as_json: bool) -> None:
     """Show the whole report of a job, or a saved one. `last` means the newest job."""
     is_file = Path(job_or_file).is_file() or "." in job_or_file or "/" in job_or_file
-    found = read_report(Path(job_or_file)) if is_file else history.find(job_or_file).report()
+    found = read_report(Path(job_or_file)) if is_file else jobs.find(job_or_file).report()
     if output:
         check_destination(output)
         try:

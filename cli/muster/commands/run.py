@@ -12,10 +12,11 @@ from muster.flags import JobCommand, job_flags, options_from
 from muster.foreground import signals_to
 from muster.job_spec import build_spec
 from muster.local import hardware_for, local_cluster, scratch_folder
+from muster.options import JobOptions, parse_range
 from muster.render.progress import Progress
 from muster.render.report import headline, next_plan_lines
 from muster.render.terminal import say, show, show_json, tell
-from muster.report_file import check_destination, write_report
+from muster.report_file import check_destination, save_report
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import to_json
 from muster_proto.job_pb2 import JobSpec, Report
@@ -29,7 +30,7 @@ from muster_worker.launching import placement_env
     epilog="Every other torchrun option is accepted too, with dashes or underscores. "
     "TIME is 90, 90s, 2h, 1:30:00, 1-12:00:00 or off.",
 )
-@job_flags
+@job_flags(JobOptions)
 @click.option(
     "--report",
     "report_path",
@@ -50,7 +51,9 @@ def run(
     **flags: Any,
 ) -> None:
     """Check the GPUs, launch SCRIPT on them with torchrun, and watch it."""
-    options = options_from(flags)
+    options = options_from(JobOptions, flags)
+    if parse_range(options.nnodes)[0] > 1:
+        raise BadInput("`muster run` uses one node; for several, use `muster submit` on a cluster")
     if not command:
         raise BadInput("name a script to run, as in `muster run --gpus 2 train.py`")
     if as_json and not dry_run:
@@ -65,10 +68,7 @@ def run(
         kept = None if dry_run else _keep_run()
         report = asyncio.run(_run(spec, hardware, scratch, kept))
     if report_path:
-        try:
-            write_report(report, report_path)
-        except OSError as error:
-            say(f"cannot write {report_path}: {error.strerror}")
+        save_report(report, report_path)
     if as_json:
         show_json(to_json(report))
     elif not dry_run:

@@ -27,7 +27,8 @@ def finding_lines(found: Finding, *, full: bool = False) -> Iterator[str]:
     """A finding in a few lines; `full` leaves out no frame and no evidence."""
     colour = COLOURS.get(found.severity)
     label = f"{word(finding_pb2.Severity, found.severity)}[{found.code}]"
-    first, *rest = _wrap(f"{label} {found.summary}")
+    node = f"{found.node}: " if found.node and found.node not in found.summary else ""
+    first, *rest = _wrap(f"{label} {node}{found.summary}")
     yield styled(label, colour, bold=True) + styled(first[len(label) :])
     yield from map(styled, rest)
     if found.severity == finding_pb2.SEVERITY_NOTE and not full:

@@ -78,15 +78,20 @@ def describe_node(node: AttemptNode) -> str:
     )
 
 
-def plan_lines(attempt: Attempt) -> Iterator[str]:
+def plan_lines(attempt: Attempt, *, name_nodes: bool = False) -> Iterator[str]:
     """The choice, its reason, and what the rehearsal showed."""
     for node in attempt.nodes:
-        where = f"{node.name}: " if len(attempt.nodes) > 1 else ""
+        where = f"{node.name}: " if name_nodes else ""
         yield f"{styled('plan:', bold=True)} {styled(where + describe_node(node))}"
         yield styled(f"  why: {node.reason}")
-    env = attempt.nodes[0].env
+    env, spanning = dict(attempt.nodes[0].env), len(attempt.nodes) > 1
     for result in attempt.rehearsals:
-        if result.outcome == hw.REHEARSAL_OUTCOME_PASSED and dict(result.env) == dict(env):
+        chosen = (
+            bool(result.nodes) and dict(result.env).items() <= env.items()
+            if spanning
+            else dict(result.env) == env
+        )
+        if result.outcome == hw.REHEARSAL_OUTCOME_PASSED and chosen:
             facts = [
                 ", ".join(result.transports),
                 f"bus bandwidth {result.bus_gbps:.1f} GB/s" if result.bus_gbps else "",

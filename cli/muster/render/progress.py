@@ -53,7 +53,7 @@ class Progress:
         for attempt in report.attempts[self._attempts :]:
             if attempt.number > 1:
                 lines.append(styled(f"restarting: attempt {attempt.number}", bold=True))
-            lines += plan_lines(attempt)
+            lines += plan_lines(attempt, name_nodes=bool(report.job.owner))
         self._attempts = len(report.attempts)
         if lines:
             self._activity.show("")

@@ -57,7 +57,7 @@ def has_next_plan(report: Report) -> bool:
 def next_plan_lines(report: Report) -> Iterator[str]:
     if has_next_plan(report):
         yield styled("No restart was left. Run the job again, and it gets this:", bold=True)
-        yield from plan_lines(report.plan)
+        yield from plan_lines(report.plan, name_nodes=bool(report.job.owner))
 
 
 def report_lines(report: Report, *, full: bool) -> Iterator[str]:
@@ -71,7 +71,7 @@ def report_lines(report: Report, *, full: bool) -> Iterator[str]:
     for attempt in report.attempts:
         yield ""
         yield styled(attempt_heading(attempt), bold=True)
-        yield from plan_lines(attempt)
+        yield from plan_lines(attempt, name_nodes=bool(report.job.owner))
     if has_next_plan(report):
         yield ""
         yield from next_plan_lines(report)

@@ -161,7 +161,9 @@ def _hear_shared_step(job: Job, now: float) -> None:
 
 
 def _placement(node: AttemptNode, shared: cures.Env | None = None) -> Placement:
-    return Placement(gpus=node.gpus, env=node.env if shared is None else span.with_shared(node, shared))
+    return Placement(
+        gpus=node.gpus, env=node.env if shared is None else span.with_shared(node, shared)
+    )
 
 
 def _rendezvous(job: Job, index: int) -> Rendezvous | None:
@@ -189,7 +191,9 @@ def _after_reach(job: Job, now: float) -> None:
     if len(interfaces) < len(nodes):
         index, paths = span.most_cut_off(contacts, reached)
         summary = f"{nodes[index].name} and the job's other nodes cannot reach each other"
-        _give_up_on(job, index, [finding("node-unreachable", ERROR, summary, evidence=paths[:20])], now)
+        _give_up_on(
+            job, index, [finding("node-unreachable", ERROR, summary, evidence=paths[:20])], now
+        )
         return
     for node, interface in zip(nodes, interfaces, strict=True):
         node.env.update(span.interface_env(interface, environment_of(job.spec)))
@@ -202,7 +206,9 @@ def _after_reach(job: Job, now: float) -> None:
 
 def _after_spanning_rehearsal(job: Job, now: float) -> None:
     nodes = job.attempts[-1].nodes
-    result = span.combine([part.answer.rehearsals[0] for part in job.parts], [n.name for n in nodes])
+    result = span.combine(
+        [part.answer.rehearsals[0] for part in job.parts], [n.name for n in nodes]
+    )
     tried = span.strictest([AttemptNode(env=job.parts[0].assignment.rehearse.placement.env)])
     result.gpus[:] = nodes[0].gpus
     result.env.clear()
@@ -221,7 +227,9 @@ def _span(job: Job, now: float) -> None:
         search = cures.Search(planned, True, [])
     else:
         first, users_env = nodes[0], environment_of(job.spec)
-        search = cures.search(first.machine, first.gpus, planned, users_env, job.spanning, spanning=True)
+        search = cures.search(
+            first.machine, first.gpus, planned, users_env, job.spanning, spanning=True
+        )
     if search.env is None:
         names = [node.name for node in nodes]
         found = _spanning_finding(search.trials, None)

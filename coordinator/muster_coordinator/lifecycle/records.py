@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from muster_coordinator.findings import ERROR
+from muster_coordinator.findings import ERROR, cause_first
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import JobInfo, JobSpec, JobState
@@ -22,7 +22,9 @@ def create(info: JobInfo, uid: str, spec: JobSpec, now: float, *, solo: bool) ->
 
 def is_launching(job: Job) -> bool:
     """Whether ranks may exist."""
-    return any(p.assignment.HasField("launch") and not p.assignment.launch.dry_run for p in job.parts)
+    return any(
+        p.assignment.HasField("launch") and not p.assignment.launch.dry_run for p in job.parts
+    )
 
 
 def give(part: Part, order: Order) -> None:
@@ -34,7 +36,7 @@ def give(part: Part, order: Order) -> None:
 
 
 def record(job: Job, findings: Iterable[Finding], index: int | None = None) -> None:
-    """Add findings, of node `index` if given. Only an error is worth repeating in a later attempt."""
+    """Add findings, of node `index` if given. Only an error is repeated in a later attempt."""
     number = max(len(job.attempts), 1)
     for found in findings:
         if index is not None and not job.solo:
@@ -69,6 +71,8 @@ def end(job: Job, state: JobState.ValueType, now: float) -> None:
     job.info.state, job.info.ended_at, job.info.activity = state, now, ""
     if state != job_pb2.JOB_STATE_CANCELLED:
         job.info.ClearField("signal")
+    errors = [found.code for found in cause_first(job.findings) if found.severity == ERROR]
+    job.info.cause = errors[0] if errors and state != job_pb2.JOB_STATE_SUCCEEDED else ""
     job.spec.ClearField("environment")
 
 

@@ -42,7 +42,9 @@ def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: f
         return
     part.answer.CopyFrom(status)
     if status.error or status.claim_lost:
-        part.answer.exit.error = status.error or "someone outside the queue took a GPU at the launch"
+        part.answer.exit.error = (
+            status.error or "someone outside the queue took a GPU at the launch"
+        )
     if not _succeeded(part.answer.exit) and not attempt.outcome:
         _stop(job, job_pb2.JOB_STATE_FAILED, BLOCKED_GRACE_S)
     _conclude_if_over(job, watch, now)
@@ -77,7 +79,9 @@ def lose_node(job: Job, index: int, why: str, watch: hangs.Watch, now: float) ->
     summary = f"{attempt.nodes[index].name} {why}"
     # Ranks that lose their peer fail long before a node's silence proves anything.
     cause = attempt.outcome in (job_pb2.JOB_STATE_UNSPECIFIED, job_pb2.JOB_STATE_FAILED)
-    lost = finding("node-lost", ERROR if cause else WARNING, summary, ranks=_ranks_on(attempt, index))
+    lost = finding(
+        "node-lost", ERROR if cause else WARNING, summary, ranks=_ranks_on(attempt, index)
+    )
     record(job, [lost], index)
     if not attempt.outcome:
         _stop(job, job_pb2.JOB_STATE_FAILED, BLOCKED_GRACE_S)
@@ -175,11 +179,15 @@ def _explain_failure(job: Job, ranks: list[RankObservation], watch: hangs.Watch)
     for index, part in enumerate(job.parts):
         if part.answer.exit.lost:
             summary = f"{attempt.nodes[index].name} lost the job: {part.answer.exit.error}"
-            record(job, [finding("node-lost", ERROR, summary, ranks=_ranks_on(attempt, index))], index)
+            record(
+                job, [finding("node-lost", ERROR, summary, ranks=_ranks_on(attempt, index))], index
+            )
     if any(part.lost or part.answer.exit.lost for part in job.parts):
         return
     # The node that failed of itself says more than those that were then stopped.
-    exits = sorted((p.answer.exit for p in job.parts), key=lambda e: (not e.error, e.stopped, _succeeded(e)))
+    exits = sorted(
+        (p.answer.exit for p in job.parts), key=lambda e: (not e.error, e.stopped, _succeeded(e))
+    )
     merged = Exit()
     merged.CopyFrom(exits[0])
     merged.oom_kills = sum(end.oom_kills for end in exits)

@@ -37,7 +37,9 @@ def choose_interfaces(
     return [best(contact) for contact in contacts]
 
 
-def most_cut_off(contacts: Sequence[Contact], reached: Sequence[Sequence[Reached]]) -> tuple[int, list[str]]:
+def most_cut_off(
+    contacts: Sequence[Contact], reached: Sequence[Sequence[Reached]]
+) -> tuple[int, list[str]]:
     """The node with the most broken paths, and every broken path in words."""
     blame, paths = [0] * len(contacts), []
     for source, own in enumerate(reached):

@@ -87,7 +87,9 @@ def _rehearse(job: Job, index: int, plan: Plan, now: float) -> Next | Ready | Un
         users_env = environment_of(job.spec)
         search = cures.search(node.machine, plan.gpus, plan.env, users_env, part.remembered)
         attempt.rehearsals.extend(t for t in search.trials if t not in attempt.rehearsals)
-        if search.env is None and (len(job.parts) > 1 or not _may_not_need_nccl(plan, search.trials)):
+        if search.env is None and (
+            len(job.parts) > 1 or not _may_not_need_nccl(plan, search.trials)
+        ):
             return _after_failed_search(job, index, plan, search.trials, now)
         if search.env is None:
             findings.append(rehearsal_finding(search.trials, WARNING))
@@ -146,7 +148,10 @@ def _rejection(trials: list[hw.Rehearsal]) -> list[Finding]:
 
 
 def rehearsal_finding(
-    trials: list[hw.Rehearsal], severity: Severity.ValueType, cure: cures.Env | None = None, where: str = ''
+    trials: list[hw.Rehearsal],
+    severity: Severity.ValueType,
+    cure: cures.Env | None = None,
+    where: str = "",
 ) -> Finding:
     first = trials[0]
     where = where or f"on {text.numbered('GPU', first.gpus)}"
@@ -176,7 +181,9 @@ def world_size_change(job: Job) -> list[Finding]:
         return [finding("world-size-changed", WARNING, summary)]
     request, count = job.spec.gpus, len(job.attempts[-1].nodes[0].gpus)
     if len(sizes) == 1 and request.kind == GpuRequest.KIND_COUNT and count < request.max:
-        summary = f"the job gets {count} of up to {request.max} GPUs, so its world size is {sizes[0]}"
+        summary = (
+            f"the job gets {count} of up to {request.max} GPUs, so its world size is {sizes[0]}"
+        )
         return [finding("world-size-changed", NOTE, summary)]
     return []
 

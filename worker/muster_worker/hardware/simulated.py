@@ -16,11 +16,11 @@ from muster_worker.hardware.machine_file import GpuFault, read_machine_file
 class Simulated:
     simulated = True
 
-    def __init__(self, path: Path) -> None:
-        """Raises FileError."""
+    def __init__(self, path: Path, twin: str = "") -> None:
+        """Each `twin` is another machine of the same build. Raises FileError."""
         self._file = read_machine_file(path)
         # Runs that name the same file share its GPUs. An edit makes it another machine.
-        seed = f"{path.resolve()!r} {self._file.model_dump_json()}"
+        seed = f"{path.resolve()!r} {twin} {self._file.model_dump_json()}"
         self.identity = hashlib.sha256(seed.encode()).hexdigest()[:24]
         self._uuids = [
             f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.identity} {index}')}"

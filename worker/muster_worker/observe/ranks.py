@@ -55,6 +55,10 @@ class RankObserver:
         self._gone_before_stop: set[int] = set()
         self._oom_kills = 0
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping_at is not None
+
     def note(self, events: Iterable[Event]) -> None:
         for event in events:
             if event["event"] == "started":
@@ -76,7 +80,9 @@ class RankObserver:
         reporters = self._heartbeats.reporters.values()
         speaking = speakers(reporters, {rank: own.pid for rank, own in self._launched.items()})
         live = [reporter.beat for reporter in speaking.values() if reporter.gone_at is None]
-        expected = range(min(max((beat.world_size for beat in live), default=0), 4096 * self._alone))
+        expected = range(
+            min(max((beat.world_size for beat in live), default=0), 4096 * self._alone)
+        )
         numbers = sorted({*self._launched, *speaking, *expected})
         ranks = [self._observe(number, speaking, now) for number in numbers]
         if has_rival_worlds(reporters):

@@ -36,7 +36,7 @@ class _Rank:
     def __init__(self, channel: Channel, order: dict[str, Any], gpu: int) -> None:
         self._channel, self._order, self._gpu = channel, order, gpu
         self._devices: Devices = devices_for(order)
-        self._rank, self._world = order["first_rank"] + gpu, order["world_size"]
+        self._rank, self._world = int(order["first_rank"]) + gpu, int(order["world_size"])
         self._meetings = 0
         self.started = False
 
@@ -84,7 +84,7 @@ class _Rank:
         return dist.TCPStore(host, port, self._world, self._rank == 0, _NEVER)
 
     def _part(self) -> None:
-        """A node is killed once its ranks have passed, so none may pass before all have finished."""
+        """A node is killed once its ranks pass, so none may pass before all have finished."""
         self._meet()
         with contextlib.suppress(RuntimeError):  # rank 0 holds the store, and may be gone first
             self._store.add("parted", 1)

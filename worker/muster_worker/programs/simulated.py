@@ -21,7 +21,9 @@ _LEVELS.update({"0": 0, "1": 2, "2": 3, "3": 5, "4": 6})
 
 
 class SimulatedDevices(HostDevices):
-    def __init__(self, simulation: dict[str, Any], gpus: list[dict[str, Any]], world_size: int) -> None:
+    def __init__(
+        self, simulation: dict[str, Any], gpus: list[dict[str, Any]], world_size: int
+    ) -> None:
         self._simulation, self._gpus, self._world_size = simulation, gpus, world_size
 
     def uuid(self, gpu: int) -> str | None:

@@ -47,7 +47,7 @@ class Shim:
             os.fchmod(self._events, 0o640)  # the sentinel reads whether the job is stopping
         with contextlib.suppress(OSError):
             os.posix_fallocate(self._events, 0, RESERVED_BYTES)
-        self._events_size = 0
+        self._events_size = self._signals_sent = 0
         self._control = os.open(self._folder / CONTROL, os.O_RDWR | os.O_NONBLOCK)
         self._relay = Relay(logfile.Writer(start["logs"], start["attempt"]), start["echo"])
         self._selector = selectors.DefaultSelector()
@@ -86,7 +86,12 @@ class Shim:
         for claim in self._claims:
             os.close(claim)
         # Until a worker has taken the result, the beacon must say that it is not lost.
-        while self._start["detached"] and self._ordered and not self._released and self._folder.exists():
+        while (
+            self._start["detached"]
+            and self._ordered
+            and not self._released
+            and self._folder.exists()
+        ):
             self._step(1.0)
         if self._abandoned:
             shutil.rmtree(self._start["scratch"], ignore_errors=True)
@@ -203,7 +208,8 @@ class Shim:
                 self._stop(request["signal"], request["grace_s"])
             elif request["signal"] in (signal.SIGSTOP, signal.SIGCONT):
                 processes.send(descendants(), request["signal"])
-            else:
+            elif request["place"] >= self._signals_sent:
+                self._signals_sent = request["place"] + 1
                 processes.send(self._ranks(), request["signal"])
 
     def _ranks(self) -> dict[int, bool]:

@@ -1,0 +1,227 @@
+"""The Python client of a cluster."""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import tenacity
+
+from muster import places
+from muster.errors import BadInput, Denied, MusterError, Rejected, Unreachable
+from muster_proto import channels, service_pb2_grpc, specs
+from muster_proto import service_pb2 as api
+from muster_proto.channels import grpc
+from muster_proto.finding_pb2 import Stack
+from muster_proto.job_pb2 import JobInfo, JobSpec, Report
+from muster_proto.service_pb2 import LogChunk, NodeInfo
+from muster_proto.tokens import BadToken, NoAnswer, Token, find_route
+
+T = TypeVar("T")
+Stub = service_pb2_grpc.JobsStub
+
+CALL_S = 15.0
+# Long enough for a coordinator to restart.
+SUBMIT_PATIENCE_S = 10.0
+STREAM_PATIENCE_S = 600.0
+
+_ERRORS: dict[grpc.StatusCode, type[MusterError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: BadInput,
+    grpc.StatusCode.NOT_FOUND: BadInput,
+    grpc.StatusCode.FAILED_PRECONDITION: Rejected,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Rejected,
+    grpc.StatusCode.UNAUTHENTICATED: Denied,
+    grpc.StatusCode.PERMISSION_DENIED: Denied,
+    grpc.StatusCode.INTERNAL: Unreachable,
+}
+
+
+class _Interrupted(Unreachable):
+    """The connection was lost, and the call may be tried again."""
+
+
+def saved_token() -> str | None:
+    with contextlib.suppress(OSError):
+        return os.environ.get("MUSTER_TOKEN") or places.token_file().read_text(errors="replace")
+    return None
+
+
+class Client:
+    """Does what the commands do. Failures raise a MusterError.
+
+    Without a token it uses MUSTER_TOKEN, or the one that `muster login` saved.
+    """
+
+    def __init__(self, token: str | None = None, *, run_socket: str | None = None) -> None:
+        """`run_socket` reaches the private coordinator of a `muster run` instead."""
+        self._socket = run_socket
+        self._channel: grpc.Channel | None = None
+        if run_socket is None:
+            if not (token := token or saved_token()):
+                raise Denied("you are not logged in to a cluster; run `muster login`")
+            try:
+                self._token = Token.decode(token, "user")
+            except BadToken as error:
+                raise Denied(str(error)) from error
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    def submit(
+        self, script: str | os.PathLike[str], *args: str | os.PathLike[str], **options: Any
+    ) -> str:
+        """Queue a script, or a spec file. `options` has a spec's keys. Returns the job's id."""
+        from muster.submission import spec_for_queue
+
+        paths = {name: os.fspath(v) for name, v in options.items() if isinstance(v, os.PathLike)}
+        return self.submit_spec(
+            spec_for_queue([os.fspath(word) for word in (script, *args)], options | paths)
+        )
+
+    def submit_spec(self, spec: JobSpec) -> str:
+        if spec.ByteSize() > specs.MAX_SPEC_BYTES:
+            raise BadInput("the job, with its environment, is larger than 1 MiB")
+        request = api.SubmitRequest(spec=spec, request_key=uuid.uuid4().hex)
+        self._call(lambda _: None)  # a coordinator that is down is not waited for
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Interrupted),
+            wait=tenacity.wait_fixed(0.5),
+            stop=tenacity.stop_after_delay(SUBMIT_PATIENCE_S),
+            reraise=True,
+        )
+        return retrying(lambda: self._call(lambda jobs: jobs.Submit(request, timeout=CALL_S))).job_id
+
+    def jobs(
+        self, *, ended: bool = False, mine: bool = False, limit: int | None = None
+    ) -> list[JobInfo]:
+        """Jobs that have not ended, or with `ended` those that have. Newest first."""
+        found: list[JobInfo] = []
+        request = api.ListRequest(ended=ended, mine=mine, limit=min(limit or 1000, 1000))
+        while limit is None or len(found) < limit:
+            page = self._call(lambda jobs: jobs.List(request, timeout=CALL_S)).jobs
+            found += page
+            if len(page) < request.limit:
+                break
+            request.before = page[-1].id
+        return found[:limit]
+
+    def status(self, job_id: str) -> Report:
+        request = api.FollowRequest(job_id=job_id)
+
+        def first(jobs: Stub) -> Report:
+            call = jobs.Follow(request, timeout=CALL_S)
+            try:
+                return next(iter(call)).report
+            finally:
+                call.cancel()
+
+        return self._call(first)
+
+    def follow(self, job_id: str) -> Iterator[Report]:
+        """The report now and after each change, until the job ends."""
+        request = api.FollowRequest(job_id=job_id)
+        return (response.report for response in self._stream(lambda jobs: jobs.Follow(request)))
+
+    def wait(self, job_id: str) -> Report:
+        """The last report."""
+        for report in self.follow(job_id):  # noqa: B007
+            pass
+        return report
+
+    def logs(
+        self, job_id: str, *, follow: bool = False, rank: int | None = None
+    ) -> Iterator[LogChunk]:
+        """The job's output. After a lost connection it goes on from where it was."""
+        pages = self.log_pages(job_id, follow=follow, rank=rank)
+        return (chunk for page in pages for chunk in page.chunks)
+
+    def log_pages(
+        self, job_id: str, *, follow: bool = False, rank: int | None = None, cursor: int = 0
+    ) -> Iterator[api.LogsResponse]:
+        """The same, with a cursor after each page, from which a later call can go on."""
+        request = api.LogsRequest(job_id=job_id, follow=follow, rank=rank, cursor=cursor)
+        for response in self._stream(lambda jobs: jobs.Logs(request)):
+            request.cursor = response.cursor
+            yield response
+
+    def cancel(self, job_id: str) -> None:
+        """Asking a second time ends the grace period."""
+        self._call(lambda jobs: jobs.Cancel(api.CancelRequest(job_id=job_id), timeout=CALL_S))
+
+    def signal(self, job_id: str, number: int) -> None:
+        request = api.SignalRequest(job_id=job_id, signal=number)
+        self._call(lambda jobs: jobs.Signal(request, timeout=CALL_S))
+
+    def stacks(self, job_id: str) -> list[Stack]:
+        request = api.StacksRequest(job_id=job_id)
+        return list(self._call(lambda jobs: jobs.Stacks(request, timeout=CALL_S)).stacks)
+
+    def nodes(self) -> list[NodeInfo]:
+        found: list[NodeInfo] = []
+        request = api.ListNodesRequest()
+        while page := self._call(lambda jobs: jobs.ListNodes(request, timeout=CALL_S)).nodes:
+            found += page
+            request.after = page[-1].name
+        return found
+
+    def drain(self, node: str, gpu: int | None = None, reason: str = "") -> None:
+        request = api.DrainRequest(node=node, gpu=gpu, reason=reason)
+        self._call(lambda jobs: jobs.Drain(request, timeout=CALL_S))
+
+    def resume(self, node: str, gpu: int | None = None) -> None:
+        self._call(lambda jobs: jobs.Resume(api.ResumeRequest(node=node, gpu=gpu), timeout=CALL_S))
+
+    def _call(self, call: Callable[[Stub], T]) -> T:
+        with self._connected() as jobs:
+            return call(jobs)
+
+    def _stream(self, start: Callable[[Stub], Any]) -> Iterator[Any]:
+        """A stream that has once begun outlasts a restart of the coordinator."""
+        deadline = 0.0
+        while True:
+            try:
+                with self._connected() as jobs:
+                    deadline = deadline or -1.0
+                    for response in start(jobs):
+                        deadline = -1.0
+                        yield response
+                return
+            except _Interrupted:
+                deadline = time.monotonic() + STREAM_PATIENCE_S if deadline < 0 else deadline
+                if time.monotonic() > deadline or self._socket:
+                    raise
+                time.sleep(0.5)
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Stub]:
+        try:
+            if self._channel is None and self._socket:
+                self._channel = grpc.insecure_channel(
+                    f"unix:{self._socket}", channels.PRIVATE_OPTIONS
+                )
+            elif self._channel is None:
+                route = find_route(self._token)
+                self._channel = grpc.secure_channel(route.target, route.credentials, route.options)
+            yield service_pb2_grpc.JobsStub(self._channel)
+        except NoAnswer as error:
+            raise _Interrupted(str(error)) from error
+        except grpc.RpcError as error:
+            if error.code() in _ERRORS:
+                raise _ERRORS[error.code()](error.details() or "refused") from error
+            self._channel = None  # other threads may still be using it
+            who = (
+                "the run does not answer; is it suspended?"
+                if self._socket
+                else "lost the coordinator"
+            )
+            raise _Interrupted(f"{who} ({error.details()})") from error

@@ -1,0 +1,65 @@
+import asyncio
+import os
+from pathlib import Path
+
+import click
+
+from muster import services
+from muster.errors import BadInput
+from muster.options import parse_duration
+from muster_coordinator import daemon
+from muster_coordinator.cluster import NODE_TIMEOUT_S
+from muster_coordinator.store import StoreError
+from muster_proto.tokens import split_address
+
+# Workers report each second.
+SHORTEST_NODE_TIMEOUT_S = 3
+
+
+@click.command()
+@click.option("--state-dir", type=Path, required=True, metavar="DIR", help="On local disk.")
+@click.option("--listen", default="0.0.0.0:7470", show_default=True, metavar="HOST:PORT")
+@click.option(
+    "--advertise",
+    multiple=True,
+    metavar="HOST:PORT",
+    help="The address that tokens hold, if not this host's own.",
+)
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here, without TLS.")
+@click.option(
+    "--node-timeout",
+    default=f"{NODE_TIMEOUT_S:.0f}s",
+    show_default=True,
+    metavar="TIME",
+    help="The silence after which a node is down.",
+)
+def coordinator(
+    state_dir: Path, listen: str, advertise: tuple[str, ...], metrics: str | None, node_timeout: str
+) -> None:
+    """Run a cluster's coordinator. Its first start sets itself up."""
+    try:
+        host, port = split_address(f"0.0.0.0{listen}" if listen.startswith(":") else listen)
+        for address in advertise:
+            split_address(address)
+        metrics_at, timeout_s = (
+            split_address(metrics) if metrics else None,
+            parse_duration(node_timeout),
+        )
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+    if timeout_s < SHORTEST_NODE_TIMEOUT_S:
+        raise BadInput(f"--node-timeout must be at least {SHORTEST_NODE_TIMEOUT_S} s")
+    state = services.take_state_folder(state_dir, 0o700, "coordinator")
+    os.umask(0o077)
+    services.start_logging()
+
+    async def serve() -> None:
+        async with daemon.serving(
+            daemon.Options(state, host, port, advertise, metrics_at, timeout_s)
+        ) as clock:
+            await services.serve_until_stopped(clock)
+
+    try:
+        asyncio.run(serve())
+    except (OSError, StoreError) as error:
+        raise BadInput(getattr(error, "strerror", None) or str(error)) from error

@@ -1,0 +1,51 @@
+import collections
+
+import click
+
+from muster.client import Client
+from muster.render.findings import findings_lines
+from muster.render.table import Cell, show_table
+from muster.render.terminal import say, show, show_json
+from muster_proto import finding_pb2, text
+from muster_proto.contract_json import SCHEMA, to_json
+from muster_proto.service_pb2 import NodeInfo
+
+_COLOURS = {"idle": "green", "busy": "cyan", "drained": "yellow", "down": "red"}
+
+
+@click.command()
+@click.option("-v", "--verbose", is_flag=True, help="Show each node's findings in full.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+def nodes(verbose: bool, as_json: bool) -> None:
+    """List the cluster's nodes."""
+    found = Client().nodes()
+    if as_json:
+        show_json({"schema": SCHEMA, "nodes": [to_json(node) for node in found]})
+    elif not found:
+        say("no node has joined yet")
+    else:
+        show_table(("NODE", "STATE", "GPUS", "FREE", "JOBS", "NOTES"), map(_row, found))
+        for node in found if verbose else ():
+            for each in node.findings:
+                each.node = node.name
+            if node.findings:
+                show(["", *findings_lines(node.findings, full=True)])
+
+
+def _row(node: NodeInfo) -> list[Cell]:
+    models = collections.Counter(gpu.model or "unknown" for gpu in node.machine.gpus)
+    gpus = ", ".join(f"{count} {model}" for model, count in models.items()) or "none"
+    out_of_use = [
+        f"GPU {gpu.index}: {gpu.quarantine}" for gpu in node.machine.gpus if gpu.quarantine
+    ]
+    codes = {f.code for f in node.findings if f.severity != finding_pb2.SEVERITY_NOTE} - {
+        "gpu-quarantined"
+    }
+    return [
+        node.name,
+        (node.state, _COLOURS.get(node.state, "")),
+        gpus + (" (simulated)" if node.machine.simulated else ""),
+        text.spans(node.free_gpus),
+        ", ".join(node.jobs),
+        "; ".join(filter(None, [node.reason, *out_of_use, ", ".join(sorted(codes))])),
+    ]

@@ -1,0 +1,93 @@
+import contextlib
+import shlex
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import click
+
+from muster.client import Client
+from muster.commands.logs import print_chunks
+from muster.errors import BadInput, MusterError
+from muster.flags import JobCommand, job_flags
+from muster.jobs import ClusterJob
+from muster.options import QueueOptions
+from muster.render.progress import Progress
+from muster.render.report import headline
+from muster.render.terminal import say, show, show_json
+from muster.report_file import check_destination, save_report
+from muster.submission import spec_for_queue
+from muster_proto import job_pb2, specs
+from muster_proto.contract_json import SCHEMA
+from muster_proto.job_pb2 import Report
+
+
+@click.command(
+    cls=JobCommand, epilog="Options beat the spec's keys. `muster schema` describes those."
+)
+@job_flags(QueueOptions)
+@click.option("-f", "--follow", is_flag=True, help="Show the output, and exit with the job's code.")
+@click.option(
+    "--report",
+    "report_path",
+    type=Path,
+    metavar="FILE",
+    help="Wait, and write the report as .json or .html.",
+)
+@click.option(
+    "--dry-run", is_flag=True, help="Queue only the preflight, and print its plan and commands."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the id as JSON.")
+@click.argument(
+    "command", nargs=-1, type=click.UNPROCESSED, metavar="(SPEC.yaml | SCRIPT [ARGS]...)"
+)
+def submit(
+    command: tuple[str, ...],
+    follow: bool,
+    report_path: Path | None,
+    dry_run: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Queue a job on the cluster, and print its id."""
+    if as_json and (follow or dry_run):
+        raise BadInput("--json prints only the id, so it cannot be used with --follow or --dry-run")
+    if report_path:
+        check_destination(report_path)
+    spec = spec_for_queue(command, flags)
+    spec.purpose = job_pb2.PURPOSE_DRY_RUN if dry_run else job_pb2.PURPOSE_RUN
+    client = Client()
+    job_id = client.submit_spec(spec)
+    if as_json:
+        show_json({"schema": SCHEMA, "id": job_id})
+    elif not dry_run:
+        show([job_id])
+    if not (follow or dry_run or report_path):
+        return
+    try:
+        report = _follow(client, job_id, with_output=follow)
+    except KeyboardInterrupt:
+        say(f"job {job_id} goes on; `muster cancel {job_id}` stops it")
+        raise
+    if report_path:
+        save_report(report, report_path)
+    if dry_run and report.attempts:
+        show(shlex.join(node.command) for node in report.attempts[0].nodes)
+    else:
+        say(headline(report))
+    sys.exit(specs.exit_code(report.job))
+
+
+def _follow(client: Client, job_id: str, *, with_output: bool) -> Report:
+    def print_output() -> None:
+        with contextlib.suppress(MusterError, OSError):  # the other stream fails too, and says why
+            print_chunks(ClusterJob(client, job_id).logs(True, None) if with_output else ())
+
+    output, progress = threading.Thread(target=print_output, daemon=True), Progress()
+    output.start()
+    for report in client.follow(job_id):
+        if specs.has_ended(report.job):
+            output.join()
+        progress.update(report)
+    return report

@@ -1,0 +1,101 @@
+import asyncio
+from pathlib import Path
+
+import click
+
+from muster import places, services
+from muster.errors import BadInput, Denied, Unreachable
+from muster.local import hardware_for
+from muster_proto.tokens import BadToken, NoAnswer, Token
+from muster_worker import claims, daemon
+from muster_worker.hardware import Hardware
+from muster_worker.settings import Settings
+from muster_worker.worker import Worker
+
+
+@click.command()
+@click.option("--state-dir", type=Path, required=True, metavar="DIR", help="On local disk.")
+@click.option("--join", "token", metavar="TOKEN", help="From `muster token join`. Needed once.")
+@click.option("--join-file", type=Path, metavar="FILE", help="The same, kept off the command line.")
+@click.option("--name", help="The node's name. Default: the host's.")
+@click.option("--simulate", type=Path, metavar="FILE", help="Use the GPUs of a machine file.")
+@click.option("--allow-root", is_flag=True, help="Run jobs of root and of system accounts too.")
+def worker(
+    state_dir: Path,
+    token: str | None,
+    join_file: Path | None,
+    name: str | None,
+    simulate: Path | None,
+    allow_root: bool,
+) -> None:
+    """Run a node's worker. Its jobs outlive it, and the next worker adopts them."""
+    # Jobs' owners must pass through it to their own attempt's folder.
+    state = services.take_state_folder(state_dir, 0o711, "worker")
+    services.start_logging()
+    try:
+        member = _membership(state, token, join_file, name)
+        for folder, mode in (("attempts", 0o711), ("cache", 0o700)):
+            (state / folder).mkdir(exist_ok=True)
+            (state / folder).chmod(mode)
+        hardware = _hardware(simulate, state, member.name)
+        settings = Settings(
+            member.name, hardware, state / "attempts", state / "cache", allow_root=allow_root
+        )
+        asyncio.run(_serve(settings, member.token))
+    except BadToken as error:
+        raise BadInput(str(error)) from error
+    except NoAnswer as error:
+        raise Unreachable(str(error)) from error
+    except daemon.Denied as error:
+        raise Denied(f"the coordinator refuses this node: {error}") from error
+    except OSError as error:
+        raise BadInput(f"{error.filename}: {error.strerror}") from error
+
+
+def _hardware(machine_file: Path | None, state: Path, name: str) -> Hardware:
+    """The first worker to name a machine file has the GPUs that `muster run` sees in it."""
+    hardware, mark = hardware_for(machine_file), state / "twin"
+    if not hardware.simulated:
+        return hardware
+    if not mark.exists() and (claim := claims.take(f"simulated/{hardware.identity}")):
+        claim.detach()  # held until this process ends
+        return hardware
+    mark.touch()
+    return hardware_for(machine_file, name)
+
+
+def _membership(
+    state: Path, token: str | None, join_file: Path | None, name: str | None
+) -> daemon.Membership:
+    earlier = daemon.read_membership(state)
+    joined = earlier if earlier and earlier.joined else None
+    if join_file and not token and (join_file.exists() or not joined):
+        token = join_file.read_text(errors="replace")
+    if joined and name not in (None, joined.name):
+        raise BadInput(
+            f"{state} belongs to the node {joined.name}; use another --state-dir for {name}"
+        )
+    if not token:
+        if joined:
+            return joined
+        raise BadInput("this node has not joined a cluster; give it --join or --join-file once")
+    try:
+        name = joined.name if joined else name or places.host_name()
+        return daemon.join(state, name, Token.decode(token, "join"), earlier)
+    except (daemon.Denied, NoAnswer, BadToken):
+        if joined:
+            return joined  # the token has expired or is out of reach, and is not needed
+        raise
+
+
+async def _serve(settings: Settings, token: Token) -> None:
+    node = Worker(settings)
+    services.log.info("%s starts, with %d jobs from before", settings.name, node.adopt())
+    try:
+        await node.upkeep.refresh()
+        tasks = map(
+            asyncio.create_task, (daemon.stay_connected(node, token), node.upkeep.keep_up())
+        )
+        await services.serve_until_stopped(*tasks)
+    finally:
+        await node.close()

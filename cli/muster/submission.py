@@ -1,0 +1,73 @@
+"""From a spec file, or a script and options, to what a cluster is sent."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from muster.errors import BadInput
+from muster.flags import given_in, options_from
+from muster.job_spec import build_spec
+from muster.options import JobFile, QueueOptions, parse_range
+from muster_proto import text
+from muster_proto.channels import users_environment
+from muster_proto.job_pb2 import JobSpec
+from muster_proto.yaml_file import FileError, YamlFile
+
+# These describe the submitting host, its session or its scheduler, and would mislead on a node.
+# The token is left out so that no job, and no node, ever holds it.
+_OF_THIS_HOST = re.compile(
+    r"HOST(NAME)?|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|TERM|COLUMNS|LINES|STY|TMUX(_PANE)?|TMPDIR|_"
+    r"|OLDPWD|SHLVL|KRB5CCNAME|DBUS_SESSION_BUS_ADDRESS|XDG_(RUNTIME_DIR|SESSION_\w+|SEAT|VTNR)"
+    r"|(CUDA|NVIDIA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|(NCCL|GLOO)_SOCKET_IFNAME|NCCL_HOSTID"
+    r"|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|NOTIFY_SOCKET|INVOCATION_ID"
+    r"|(SSH|SLURM|SLURMD|PBS|LSB|SGE|PET|TORCHELASTIC)_\w+|MUSTER_(TOKEN|RANK\w*|ATTEMPT|EVENTS|STORE)"
+)
+
+
+def is_spec_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def spec_for_queue(command: Sequence[str], given: dict[str, Any]) -> JobSpec:
+    """`command` is a spec file alone, or a script and its arguments. `given` beats the file."""
+    if command and is_spec_file(command[0]):
+        if command[1:]:
+            raise BadInput(
+                f"put options before {command[0]}, and the script's arguments in its `args`"
+            )
+        options, command = _read(Path(command[0]), given)
+    elif command:
+        options = options_from(QueueOptions, given)
+    else:
+        raise BadInput("name a spec or a script, as in `muster submit --gpus 2 train.py`")
+    inherited = {n: v for n, v in users_environment().items() if not _OF_THIS_HOST.fullmatch(n)}
+    folder = os.path.expanduser(options.workdir or "")
+    if folder:
+        inherited["PWD"] = os.path.abspath(folder)
+    spec = build_spec(options, command, folder=folder, inherited=inherited)
+    spec.min_nodes, spec.max_nodes = parse_range(options.nnodes)
+    spec.after.extend(map(text.printable, options.after))
+    spec.node_names.extend(map(text.printable, options.node))
+    spec.gpu_model = text.printable(options.gpu_model or "")
+    spec.gpu_memory_bytes = options.gpu_memory or 0
+    spec.output = os.fsencode(os.path.expanduser(options.output or ""))
+    if options.gpus == "0" and (options.gpu_model or options.gpu_memory):
+        raise BadInput("--gpus 0 asks for no GPU, so it cannot choose one by model or memory")
+    return spec
+
+
+def _read(path: Path, given: dict[str, Any]) -> tuple[QueueOptions, list[str]]:
+    try:
+        file = YamlFile(path).read_as(JobFile)
+    except FileError as error:
+        raise BadInput(str(error)) from error
+    flags = options_from(QueueOptions, given)
+    changes = {name: getattr(flags, name) for name in given_in(given)}
+    merged = file.model_copy(update=changes | {"env": file.env | flags.env})
+    try:
+        merged.check_together()
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+    return merged, [os.path.expanduser(file.script), *file.args]

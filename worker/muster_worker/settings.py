@@ -1,0 +1,30 @@
+"""What one worker is given."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from muster_worker.hardware import Hardware
+from muster_worker.supervised import Context
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    hardware: Hardware
+    # On local disk. Each attempt gets a folder in it.
+    scratch: Path
+    cache: Path
+    # Under `muster run`, where output is kept; the job then has this process's terminal, and ends
+    # with it. A service keeps output with the attempt, and sends it to the coordinator.
+    logs: Path | None = None
+    allow_root: bool = False
+
+    @property
+    def is_service(self) -> bool:
+        return self.logs is None
+
+    def own_context(self, scratch: Path) -> Context:
+        """A service probes with its own interpreter, since the results are everyone's."""
+        return Context(sys.executable, "/", dict(os.environ), scratch)

@@ -1,0 +1,89 @@
+"""Looking after a launched attempt until its processes have gone."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from muster_proto.node_pb2 import Assignment, AttemptStatus
+from muster_proto.watch_pb2 import RankObservation
+from muster_worker.hardware import Hardware
+from muster_worker.observe.ranks import SILENT_S, RankObserver
+from muster_worker.supervised import Supervised
+
+SAMPLE_S = 0.25
+# While no rank waits, the coordinator needs to hear only that all is well.
+CALM_REPORT_S = 1.0
+
+
+class Watcher:
+    """Fills in `status`. `assignment` gives the latest orders."""
+
+    def __init__(
+        self,
+        shim: Supervised,
+        status: AttemptStatus,
+        assignment: Callable[[], Assignment],
+        changed: Callable[[], None],
+    ) -> None:
+        self._shim, self._status, self._assignment, self._changed = (
+            shim,
+            status,
+            assignment,
+            changed,
+        )
+        self._observer = RankObserver(shim.work, shim.pid, alone=assignment().nodes <= 1)
+        self._reported_at = 0.0
+
+    async def watch(self, hardware: Hardware) -> None:
+        gpus = list(self._assignment().launch.placement.gpus)
+        health = asyncio.create_task(self._follow_health(hardware, gpus))
+        try:
+            await self._until_gone()
+        finally:
+            health.cancel()
+            await asyncio.wait([health])
+
+    async def _until_gone(self) -> None:
+        shim, status, observer = self._shim, self._status, self._observer
+        stop, due = b"", 0.0
+        while shim.end is None:
+            observer.note(await shim.events(max(due - time.monotonic(), 0)))
+            assignment = self._assignment()
+            shim.pass_signals(assignment.signals)
+            if assignment.stack_requests > status.stack_requests:
+                self._report(await observer.sample_with_stacks())
+                status.stack_requests = assignment.stack_requests
+            if assignment.HasField("stop") and stop != assignment.stop.SerializeToString():
+                if not stop:
+                    self._report(await observer.dump_before_kill(assignment.stop.dump_ranks))
+                    status.dumped, status.exit.stopped = True, not observer.is_stopping
+                stop = assignment.stop.SerializeToString()
+                shim.stop(assignment.stop.signal, assignment.stop.grace_s)
+            if time.monotonic() >= due and shim.end is None:
+                due = time.monotonic() + SAMPLE_S
+                ranks = observer.sample()
+                if any(map(_may_be_stalled, ranks)) or due - self._reported_at > CALM_REPORT_S:
+                    self._report(ranks)
+        ranks, end = observer.conclude(shim.end)
+        self._report(ranks)
+        status.exit.MergeFrom(end)
+
+    def _report(self, ranks: list[RankObservation]) -> None:
+        self._status.ClearField("ranks")
+        self._status.ranks.extend(ranks)
+        self._status.sample += 1
+        self._reported_at = time.monotonic()
+        self._changed()
+
+    async def _follow_health(self, hardware: Hardware, indices: list[int]) -> None:
+        if indices:
+            async with contextlib.aclosing(hardware.health(indices)) as updates:
+                async for gpus in updates:
+                    self._status.ClearField("gpus")
+                    self._status.gpus.extend(gpus)
+
+
+def _may_be_stalled(rank: RankObservation) -> bool:
+    beat = rank.heartbeat
+    return bool(beat.HasField("call") or beat.collectives or rank.silent_s >= SILENT_S)
