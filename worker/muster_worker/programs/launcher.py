@@ -9,6 +9,7 @@ import gc
 import logging
 import os
 import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -74,6 +75,7 @@ def main(channel: Channel) -> int:
     if "LOGLEVEL" not in os.environ:
         logging.disable(logging.ERROR)  # Muster reports the failure, without torchrun's banner
 
+    sys.argv[0] = "torchrun"  # for its message about an option that this version lacks
     _Rank.channel, _Rank.order = channel, take_order(channel)
     try:
         run.run(run.parse_args(_Rank.order["arguments"]))
