@@ -8,6 +8,7 @@ def crash(muster, line, *options):
         f"join()\nif RANK == 1:\n    {line}\ndist.all_reduce(torch.ones(1))", *options
     )
     assert (result.code, result.state) == (1, "failed"), result.err
+    assert "deprecated" not in result.err
     assert "ChildFailedError" not in result.err and "Root Cause" not in result.err
     assert len(result.alarms) == 1 and result.findings[0]["ranks"] == [1], result.err
     return result.findings[0]

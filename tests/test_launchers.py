@@ -38,8 +38,10 @@ def test_exec_names_a_hang_and_a_crash_and_lets_a_healthy_attempt_finish(muster,
 
 
 def test_script_that_spawns_ranks_on_its_own_port_needs_no_exec(muster):
-    result = muster.run(*WATCHED, "ranks_job.py", "spawn")
-    assert (result.code, result.alarms) == (0, []), result.err
+    env = {"FAULTS": "segfault"}
+    result = muster.run(*WATCHED, "--max-restarts", 1, "ranks_job.py", "spawn", env=env)
+    assert (result.code, [f["code"] for f in result.findings]) == (0, ["rank-killed"]), result.err
+    assert muster.blamed_lines(result.findings[0], "faults.py") == {1: "ctypes.string_at(0)"}
     assert "rank 1 trained" in result.out
 
 

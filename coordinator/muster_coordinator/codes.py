@@ -218,6 +218,13 @@ CODES: dict[str, Code] = {
         (r"peer access is not supported", r"peer mapping resources exhausted",
          *_cuda_errors("217|711")),
     ),
+    "wrong-rank-count": Code(
+        Kind.SETUP,
+        "the script expects another number of ranks than were started",
+        "Give --gpus or --nproc-per-node the script's number of devices, or let the script start "
+        "its own ranks with `muster run --exec python SCRIPT`.",
+        (r"in Lightning, but the product.*does not match the world size",),
+    ),
     "duplicate-gpu": Code(
         Kind.SETUP,
         "two ranks use the same GPU",

@@ -175,7 +175,7 @@ class JobSpec(google.protobuf.message.Message):
     workdir: builtins.bytes
     python: builtins.str
     torch_build: builtins.str
-    """Names the interpreter's torch and NCCL, for the cache."""
+    """The interpreter's torch version, and then what else tells its torch and NCCL from others."""
     launcher: global___Launcher.ValueType
     pass_local_rank: builtins.bool
     preferred_port: builtins.int

@@ -1,6 +1,7 @@
 """The command and the variables that start a job's ranks."""
 
 import os
+import re
 from pathlib import Path
 
 from muster_proto import job_pb2
@@ -71,7 +72,9 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
     }
     sizes = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
     size = next((users[name] for name in sizes if users.get(name, "0") != "0"), RECORDER_ENTRIES)
-    env.update(dict.fromkeys(sizes, size))
+    # A torch that knows the first name warns, in every rank, if it finds the second.
+    release = tuple(map(int, re.findall(r"\d+", spec.torch_build)[:2]))
+    env.update({sizes[0]: size, sizes[1]: size if release < (2, 8) else None})
     rank_env = {
         "TORCHELASTIC_RESTART_COUNT": str(assignment.attempt_number - 1),
         "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),

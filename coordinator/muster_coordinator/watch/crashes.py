@@ -74,6 +74,8 @@ def explain(ranks: Sequence[RankObservation], end: Exit, stall: Stall | None) ->
         return _timeout([death for death in causes if death.timed_out], ranks, stall)
     if causes:
         return [_cause(causes[0], deaths, end)]
+    if deaths and (vanished := _vanished(deaths, ranks)):
+        return [_cause(vanished[0], [*vanished, *deaths], end)]
     if deaths:
         return [_desertion(deaths, ranks) or _cause(deaths[0], deaths, end)]
     return [_command_failure(end)]
@@ -125,13 +127,16 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
     elif number or first.code is None:
         code, summary = "rank-killed", f"{who} died of {_signal_name(number)}{where}"
         evidence = first.last_lines[-5:]
-        if number in (0, signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE):
+        native = signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE
+        if number in native or (first.stack and not number):
             remedy = _NATIVE_REMEDY
     else:
         code, summary = "rank-crashed", f"{who} exited with code {first.code}"
         evidence = first.last_lines[-10:]
 
-    out_of_memory = first.code in (-signal.SIGKILL, 137) or "signal: Killed" in first.words
+    unexplained = first.code is None and not first.failure and not first.stack
+    killed = first.code in (-signal.SIGKILL, 137) or "signal: Killed" in first.words
+    out_of_memory = killed or unexplained
     known, line = next(iter(first.recognised.items()), ("", ""))
     if out_of_memory and end.oom_kills:
         known, line = "host-oom", f"The kernel's oom_kill counter rose by {end.oom_kills}."
@@ -152,6 +157,20 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
         stacks=[] if first.failure else _stacks(alike, f"at {_signal_name(number)}"),
         evidence=[*evidence, *_aftermath([death for death in deaths if death not in alike])],
     )
+
+
+def _vanished(victims: list[_Death], ranks: Sequence[RankObservation]) -> list[_Death]:
+    """Ranks that ended without Python's exit handlers, under a launcher that kept their code."""
+    failed = {death.rank for death in victims}
+    return [
+        _Death(rank.rank, math.inf, None, None, [], [], {})
+        for rank in ranks
+        if rank.rank not in failed
+        and rank.state == watch_pb2.PROCESS_STATE_EXITED
+        and rank.heartbeat.joined
+        and not (rank.stopped_by_muster or rank.heartbeat.left)
+        and not (rank.HasField("exit_code") or rank.heartbeat.HasField("finished_at"))
+    ]
 
 
 def _desertion(victims: list[_Death], ranks: Sequence[RankObservation]) -> Finding | None:
@@ -212,7 +231,10 @@ def _command_failure(end: Exit) -> Finding:
     lines = end.output_tail.splitlines()[-RECENT_LINES:]
     if end.error or not end.HasField("code"):
         return finding("launch-failed", ERROR, end.error, evidence=lines[-10:])
-    failure = next(reversed(signs.tracebacks(end.output_tail)), None)
+    # A launcher's own traceback only says that its child failed.
+    found = signs.tracebacks(end.output_tail)
+    users = [f for f in found if any(not frames.is_library(frame.file) for frame in f.frames)]
+    failure = next(reversed(users or found), None)
     ended = f"died of {_signal_name(-end.code)}" if end.code < 0 else f"exited with code {end.code}"
     summary = f"the command that starts the ranks {ended}"
     if failure:

@@ -52,6 +52,8 @@ class RankObserver:
         # The reporters that had exited by then.
         self._gone_before_stop: set[int] = set()
         self._oom_kills = 0
+        # Which launched rank turned out to start the real ones, as a script with mp.spawn does.
+        self._spawner: int | None = None
 
     def note(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -73,6 +75,10 @@ class RankObserver:
             self._heartbeats.read(now, ())
         reporters = self._heartbeats.reporters.values()
         speaking = speakers(reporters, {rank: own.pid for rank, own in self._launched.items()})
+        if len(self._launched) == 1 < len(speaking):
+            [(number, own)] = self._launched.items()
+            if all(reporter.pid != own.pid for reporter in speaking.values()):
+                self._spawner, self._launched = number, {}
         live = [reporter.beat for reporter in speaking.values() if reporter.gone_at is None]
         expected = range(min(max((beat.world_size for beat in live), default=0), 4096))
         numbers = sorted({*self._launched, *speaking, *expected})
@@ -112,6 +118,8 @@ class RankObserver:
     def conclude(self, end: Event) -> tuple[list[RankObservation], Exit]:
         tails = {int(rank): text.printable(tail) for rank, tail in end.get("tails", {}).items()}
         ranks = self.sample()
+        if self._spawner is not None:
+            tails[-1] = tails.pop(self._spawner, "")
         for rank in ranks:
             rank.output_tail = tails.get(rank.rank, "")
             # Children write to their rank's file too, and it may have outlived their crash.

@@ -61,6 +61,8 @@ class Sentinel:
 
     def joined(self, rank: int, world_size: int) -> None:
         self._change(joined=True, rank=rank, world_size=world_size)
+        # A short job ends before the first tick, and would seem to have had no recorder.
+        self._change(**Recorder.probe())
 
     def leaving(self, caller: FrameType) -> None:
         self._change(left=True, left_at=main_thread.describe(main_thread.walk(caller)))

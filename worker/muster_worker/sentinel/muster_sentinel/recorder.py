@@ -51,6 +51,12 @@ class Recorder:
             )
         return True
 
+    @staticmethod
+    def probe() -> dict[str, bool]:
+        """The abilities before the first poll."""
+        nccl = "nccl" in " ".join(str(info[0]) for info in list(c10d()._pg_map.values()))
+        return {"nccl": nccl, "recorder": _reader(nccl) is not None}
+
     def abilities(self) -> dict[str, bool]:
         return {"nccl": self.nccl, "recorder": self._covered}
 
