@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The protobuf compiler pins an old protobuf, so it has an environment of its own.
 PROTOC := .venv/protoc
 
-.PHONY: demo test lint test-gpu bench proto docs
+.PHONY: demo test lint test-gpu test-system bench proto docs
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -25,12 +25,17 @@ lint: $(BIN)/.installed $(PROTOC)/.installed
 	$(BIN)/lint-imports
 	sh scripts/generate_protos.sh $(PROTOC) --check
 	$(BIN)/python scripts/findings_page.py | diff -q - docs/findings.md || { echo "Run 'make docs'."; exit 1; }
+	$(BIN)/muster schema | diff -q - docs/job.schema.json || { echo "Run 'make docs'."; exit 1; }
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
 
 test-gpu: $(BIN)/.installed
 	$(BIN)/pytest -m gpu -rs
+
+test-system: $(BIN)/.installed
+	sh scripts/system_packages.sh
+	$(BIN)/pytest -m system --numprocesses 2
 
 bench: $(BIN)/.installed
 	$(BIN)/python benchmarks/run.py
@@ -40,3 +45,4 @@ proto: $(PROTOC)/.installed
 
 docs: $(BIN)/.installed
 	$(BIN)/python scripts/findings_page.py > docs/findings.md
+	$(BIN)/muster schema > docs/job.schema.json

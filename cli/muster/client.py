@@ -99,7 +99,9 @@ class Client:
             stop=tenacity.stop_after_delay(SUBMIT_PATIENCE_S),
             reraise=True,
         )
-        return retrying(lambda: self._call(lambda jobs: jobs.Submit(request, timeout=CALL_S))).job_id
+        return retrying(
+            lambda: self._call(lambda jobs: jobs.Submit(request, timeout=CALL_S))
+        ).job_id
 
     def jobs(
         self, *, ended: bool = False, mine: bool = False, limit: int | None = None

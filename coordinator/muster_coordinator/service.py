@@ -66,7 +66,9 @@ class Coordinator:
     async def caller(self, context: Context, kind: str) -> Identity:
         if self.private:
             return Identity(kind, "", admin=True)
-        header = next((v for k, v in context.invocation_metadata() or () if k == "authorization"), "")
+        header = next(
+            (v for k, v in context.invocation_metadata() or () if k == "authorization"), ""
+        )
         identity = credentials.identify(
             self.cluster.store, str(header).removeprefix("Bearer "), time.time()
         )

@@ -48,9 +48,7 @@ def _ask_the_coordinator(port: int | None) -> str:
             )
             # Anyone can take the socket's name, and would then be sent this user's jobs.
             if uid >= FIRST_ORDINARY_UID and uid != os.getuid():
-                raise Denied(
-                    f"the coordinator here is the user {uid}'s own; ask them for a token"
-                )
+                raise Denied(f"the coordinator here is the user {uid}'s own; ask them for a token")
             answer = caller.makefile(errors="replace").read(1 << 16)
         except OSError as error:
             raise Unreachable(
