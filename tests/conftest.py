@@ -1,8 +1,9 @@
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "lab")
 
 from harness import Muster  # noqa: E402
+from lab import Lab  # noqa: E402
 
 
 @pytest.fixture
@@ -11,3 +12,14 @@ def muster(tmp_path):
     command = Muster(tmp_path)
     yield command
     command.finish()
+
+
+@pytest.fixture
+def lab(muster):
+    """A cluster's daemons on loopback, of which the coordinator has started."""
+    cluster = Lab(muster)
+    try:
+        cluster.start_coordinator()
+        yield cluster
+    finally:
+        cluster.close()

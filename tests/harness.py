@@ -115,8 +115,8 @@ class Muster:
     def __call__(self, *arguments, env=None, **options):
         return self.start(*arguments, env=env, **options).result()
 
-    def start(self, *arguments, env=None, report=None, **options):
-        return Started(self, [BIN / "muster", *map(str, arguments)], env, report, **options)
+    def start(self, *arguments, env=None, report=None, prefix=(), **options):
+        return Started(self, [*prefix, BIN / "muster", *map(str, arguments)], env, report, **options)
 
     def start_run(self, *arguments, env=None, **options):
         report = self.folder / f"{uuid.uuid4().hex[:8]}.json"
