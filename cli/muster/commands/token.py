@@ -17,7 +17,13 @@ from muster_proto import text
 from muster_proto.contract_json import SCHEMA
 
 state_option = click.option(
-    "--state-dir", "state", type=Path, required=True, metavar="DIR", help="The coordinator's."
+    "--state-dir",
+    "state",
+    type=Path,
+    default="/var/lib/muster-coordinator",  # as in the shipped unit
+    show_default=True,
+    metavar="DIR",
+    help="The coordinator's.",
 )
 
 
