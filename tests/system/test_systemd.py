@@ -186,8 +186,9 @@ def check_the_upgrade(bed):
 def check_that_the_job_ends_whole(bed, job):
     bed("touch finish", "alice")
     assert bed.run(f"muster wait {job}", "alice").returncode == 1
-    (attempt,) = json.loads(bed(f"muster report --json {job}", "alice"))["attempts"]
-    assert re.search(r'"exit_code": 7\b', json.dumps(attempt)), attempt
+    report = json.loads(bed(f"muster report --json {job}", "alice"))
+    assert len(report["attempts"]) == 1
+    assert re.search(r"code 7\b", json.dumps(report["findings"])), json.dumps(report)
     said = re.findall("before|meanwhile|after", bed(f"muster logs {job}", "alice"))
     assert said == ["before", "meanwhile", "after"]
     leftovers = "find /sys/fs/cgroup -type d -path '*/muster-worker.service/*'"
