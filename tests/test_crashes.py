@@ -52,6 +52,13 @@ def test_an_exception_whose_process_cannot_exit_still_ends_the_job(muster):
     assert "ZeroDivisionError" in found["summary"]
 
 
+def test_an_exception_that_a_slow_finally_block_hides_is_still_the_cause(muster):
+    found = crash(
+        muster, "try: int('label')\n    finally: dist.destroy_process_group(); time.sleep(600)"
+    )
+    assert found["code"] == "rank-crashed" and "ValueError" in found["summary"]
+
+
 def test_a_syntax_error_is_one_finding_for_all_ranks(muster):
     result = muster.job("print('open'")
     assert (result.code, result.alarms) == (1, ["rank-crashed"])

@@ -59,8 +59,10 @@ def test_any_one_or_two_silent_faults_get_exactly_their_cures(message):
 
 
 def test_nvlink_is_kept_when_a_level_is_enough():
-    env, _ = run_search(bridged(), [(None, P2P, {"NCCL_P2P_LEVEL": "NVL"})])
-    assert env == {"NCCL_P2P_LEVEL": "NVL"}
+    level = {"NCCL_P2P_LEVEL": "NVL"}
+    env, trials = run_search(bridged(), [(None, level)])
+    assert (env, len(trials)) == (level, 2)
+    assert run_search(bridged(), [(NVLS_ERROR, NVLS), (None, P2P, level)])[0] == NVLS | level
 
 
 def test_what_cannot_matter_is_never_tried():

@@ -57,6 +57,27 @@ def test_different_shapes_are_named_whether_they_hang_or_abort(muster):
     assert result.findings[0]["code"] == "collective-mismatch", result.err
 
 
+def test_an_exception_that_a_barrier_in_finally_hides_is_shown_even_in_a_thread(muster):
+    result = muster.job(
+        """
+        def interact():
+            try:
+                RANK and int("label")
+                dist.all_reduce(torch.ones(1))
+            finally:
+                dist.barrier()
+
+        join()
+        (trainer := threading.Thread(target=interact)).start()
+        trainer.join()
+        """,
+        *NEVER,
+    )
+    found = verdict(result, "collective-mismatch")
+    assert found["ranks"] == [1] and "ValueError" in found["summary"]
+    assert muster.blamed_lines(found) == {0: "dist.all_reduce(torch.ones(1))", 1: "dist.barrier()"}
+
+
 def test_a_cycle_across_subgroups_is_proven(muster):
     result = muster.job(
         """
@@ -121,6 +142,7 @@ def test_a_deadlocked_loader_shows_its_workers_stack(muster):
 
         join()
         if RANK == 0:
+            subprocess.Popen([sys.executable, "-c", "import time\\nwhile True: time.sleep(0.2)"])
             lock.acquire()
             next(iter(torch.utils.data.DataLoader(Data([1]), num_workers=2)))
         dist.barrier()
@@ -143,6 +165,7 @@ def test_a_rank_that_never_joins_is_named(muster):
     ("line", "code", "remedy"),
     [
         ("dist.send(torch.ones(1), 1 - RANK)", "collective-cycle", "Pair each send"),
+        ("dist.irecv(torch.ones(1), 1 - RANK).wait()", "collective-cycle", "Pair each send"),
         ("dist.barrier() if RANK else dist.new_group([0, 1])", "collective-cycle", "new_group"),
         ("dist.broadcast(torch.ones(1), src=1 - RANK)", "collective-stalled", "src"),
     ],

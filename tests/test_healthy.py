@@ -58,6 +58,25 @@ PAUSES = {
             time.sleep(0.25 * (turn % 2 == RANK))
             (dist.send if turn % 2 == RANK else dist.recv)(torch.ones(1), 1 - RANK)
         """,
+    "an upload behind a queue, and a saver thread that seems to close a cycle": """
+        import queue, socket
+
+        files, (client, server) = queue.Queue(), socket.socketpair()
+
+        def upload():
+            for _ in range(25):
+                client.send(b"weights")
+                time.sleep(0.2)
+            files.put("done")
+
+        if RANK == 0:
+            threading.Thread(target=upload).start()
+            files.get()
+        savers = dist.new_group()
+        saver = threading.Timer(2.2, dist.barrier, [savers])
+        dist.barrier(savers) if RANK else saver.start()
+        dist.all_reduce(torch.ones(1))
+        """,
     "groups made again": """
         for _ in range(3):
             dist.all_reduce(torch.ones(3))

@@ -347,7 +347,8 @@ CODES: dict[str, Code] = {
     "rank-exited": Code(
         Kind.HANG,
         "a rank left while others still needed it",
-        "Make all ranks stop together: broadcast or all-reduce the decision to stop.",
+        "Make all ranks take the same steps and stop together: broadcast or all-reduce the "
+        "decision to stop, or to skip a batch.",
     ),
     "rank-stuck": Code(
         Kind.HANG,

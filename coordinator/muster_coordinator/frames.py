@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from muster_proto.finding_pb2 import Frame, Site, Stack
+from muster_proto.watch_pb2 import Failure
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
 _PLUMBING = re.compile(
@@ -36,6 +37,11 @@ def at(frames: Sequence[Frame]) -> str:
     """Such as " at train.py:41", or nothing for an empty stack."""
     frame = user_frame(frames)
     return f" at {frame.file.rpartition('/')[2]}:{frame.line}" if frame else ""
+
+
+def headline(failure: Failure) -> str:
+    line = failure.message.partition("\n")[0].strip()
+    return line if len(line) <= 200 else line[:197] + "..."
 
 
 def grouped(stacks: Iterable[Stack]) -> list[Stack]:

@@ -204,6 +204,9 @@ class Heartbeat(google.protobuf.message.Message):
     FINISHED_AT_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     LEFT_AT_FIELD_NUMBER: builtins.int
+    HANDLING_FIELD_NUMBER: builtins.int
+    OTHER_THREADS_FIELD_NUMBER: builtins.int
+    AWAITED_PROCESSES_FIELD_NUMBER: builtins.int
     beat: builtins.int
     """Grows with every heartbeat."""
     rank: builtins.int
@@ -232,6 +235,8 @@ class Heartbeat(google.protobuf.message.Message):
     sentinel_thread: builtins.int
     finished_at: builtins.float
     """Unix time at which the script's main thread ended."""
+    other_threads: builtins.bool
+    """Another thread is at work, and could still enter a collective."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]:
         """The rest is filled only while progress stands still."""
@@ -255,6 +260,16 @@ class Heartbeat(google.protobuf.message.Message):
     @property
     def left_at(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.finding_pb2.Frame]:
         """Where it called destroy_process_group."""
+
+    @property
+    def handling(self) -> global___Failure:
+        """The exception that it was handling then, or is handling in its present call. A `finally` block
+        that blocks hides the exception from everyone else.
+        """
+
+    @property
+    def awaited_processes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With `awaits_children`, which of them, if that is known."""
 
     def __init__(
         self,
@@ -284,9 +299,12 @@ class Heartbeat(google.protobuf.message.Message):
         finished_at: builtins.float | None = ...,
         failure: global___Failure | None = ...,
         left_at: collections.abc.Iterable[muster_proto.finding_pb2.Frame] | None = ...,
+        handling: global___Failure | None = ...,
+        other_threads: builtins.bool = ...,
+        awaited_processes: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "call", b"call", "failure", b"failure", "finished_at", b"finished_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_threads", b"awaited_threads", "awaits_children", b"awaits_children", "beat", b"beat", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "left_at", b"left_at", "nccl", b"nccl", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "still", b"still", "torch", b"torch", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "call", b"call", "failure", b"failure", "finished_at", b"finished_at", "handling", b"handling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_processes", b"awaited_processes", "awaited_threads", b"awaited_threads", "awaits_children", b"awaits_children", "beat", b"beat", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "handling", b"handling", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "left_at", b"left_at", "nccl", b"nccl", "other_threads", b"other_threads", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "still", b"still", "torch", b"torch", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_finished_at", b"_finished_at"]) -> typing.Literal["finished_at"] | None: ...
 
 global___Heartbeat = Heartbeat

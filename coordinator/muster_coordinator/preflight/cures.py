@@ -1,7 +1,8 @@
 """The search for variables under which the rehearsal passes.
 
 A failed trial can cost a whole deadline and a passed one only seconds. So the search follows the
-symptom while there is one, then tries every cure at once, and takes away each that is not needed.
+symptom while there is one, then tries P2P, then every cure at once, and takes away each that is
+not needed.
 
 It is written as a plain procedure over `trial`, and replayed from the start each time: it runs
 until it needs a result that is not known yet, and that is the next rehearsal.
@@ -36,6 +37,11 @@ _FOR_SYMPTOM = {
     "ib-memlock": [INFINIBAND],
     "ib-retry-exceeded": [INFINIBAND],
 }
+_MAY_BE_P2P = (
+    hw.REHEARSAL_OUTCOME_ERROR,
+    hw.REHEARSAL_OUTCOME_HUNG,
+    hw.REHEARSAL_OUTCOME_WRONG_RESULT,
+)
 # No variable mends these.
 _HOPELESS = {
     "gpu-ecc",
@@ -117,16 +123,24 @@ def _find(
     def attempt(cures: set[str]) -> hw.Rehearsal:
         return trial(_with(planned, cures))
 
-    cures = _passing_cures(ours, ours & _could_matter(machine, links, bool(in_use)), attempt)
+    first = trial(planned)
+    unexplained = first.outcome in _MAY_BE_P2P and not signs.recognise(first.detail)
+    # The farthest level in use is the one that failed.
+    levels = [p2p.settings_for(level) for level in reversed(in_use[:-1]) if p2p.DISABLE in ours]
+    for level in levels if unexplained else ():
+        if passed(trial(planned | level)):
+            return planned | level
+
+    relevant = ours & _could_matter(machine, links, bool(in_use))
+    cures = _passing_cures(ours, relevant, attempt, suspect_p2p=not levels)
     if cures is None:
         return None
     for name in CURES:
         if name in cures and passed(attempt(cures - {name})):
             cures = cures - {name}
     if p2p.DISABLE in cures:
-        # Keep what P2P can be kept. The farthest level in use is the one that failed.
-        for level in reversed(in_use[:-1]):
-            env = _with(planned, cures - {p2p.DISABLE}) | p2p.settings_for(level)
+        for level in levels:  # keep what P2P can be kept
+            env = _with(planned, cures - {p2p.DISABLE}) | level
             if passed(trial(env)):
                 return env
     return _with(planned, cures)
@@ -154,7 +168,11 @@ def _could_matter(machine: hw.Machine, links: list[hw.Link], uses_p2p: bool) -> 
 
 
 def _passing_cures(
-    allowed: set[str], relevant: set[str], attempt: Callable[[set[str]], hw.Rehearsal]
+    allowed: set[str],
+    relevant: set[str],
+    attempt: Callable[[set[str]], hw.Rehearsal],
+    *,
+    suspect_p2p: bool,
 ) -> set[str] | None:
     cures: set[str] = set()
     while not passed(result := attempt(cures)):
@@ -169,7 +187,7 @@ def _passing_cures(
         silent = result.outcome != hw.REHEARSAL_OUTCOME_ERROR
         if named:
             cures = cures | {named[0]}
-        elif silent and p2p.DISABLE in relevant - cures:
+        elif silent and suspect_p2p and p2p.DISABLE in relevant - cures:
             # A hang or wrong bytes with no message is most often P2P.
             cures = cures | {p2p.DISABLE}
         elif relevant - cures:

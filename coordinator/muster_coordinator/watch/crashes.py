@@ -72,8 +72,15 @@ def explain(ranks: Sequence[RankObservation], end: Exit, stall: Stall | None) ->
     causes = [death for death in deaths if not death.is_consequence]
     if causes and causes[0].timed_out:
         return _timeout([death for death in causes if death.timed_out], ranks, stall)
+    if deaths and not causes:
+        causes = _raised_before_leaving(ranks, {death.rank for death in deaths})
+        deaths = [*causes, *deaths]
     if causes:
-        return [_cause(causes[0], deaths, end)]
+        found = _cause(causes[0], deaths, end)
+        if found.code == "collective-mismatch":
+            # The rank that notices is whichever received the odd message, not the odd one.
+            found.ranks[:] = [rank.rank for rank in ranks]
+        return [found]
     if deaths and (vanished := _vanished(deaths, ranks)):
         return [_cause(vanished[0], [*vanished, *deaths], end)]
     if deaths:
@@ -122,7 +129,7 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
     number = -first.code if first.code and first.code < 0 and not first.failure else 0
     remedy = ""
     if first.failure:
-        code, summary = "rank-crashed", f"{who} raised {_headline(first.failure)}{where}"
+        code, summary = "rank-crashed", f"{who} raised {frames.headline(first.failure)}{where}"
         evidence = first.failure.traceback.splitlines()
     elif number or first.code is None:
         code, summary = "rank-killed", f"{who} died of {_signal_name(number)}{where}"
@@ -157,6 +164,17 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
         stacks=[] if first.failure else _stacks(alike, f"at {_signal_name(number)}"),
         evidence=[*evidence, *_aftermath([death for death in deaths if death not in alike])],
     )
+
+
+def _raised_before_leaving(ranks: Sequence[RankObservation], failed: set[int]) -> list[_Death]:
+    """Ranks whose `finally` block closed their connections before their exception could show."""
+    errors = {r.rank: r.heartbeat.handling for r in ranks if r.heartbeat.HasField("handling")}
+    deaths = [
+        _Death(rank, 0, None, error, error.frames, [], signs.recognise(error.message))
+        for rank, error in errors.items()
+        if rank not in failed
+    ]
+    return [death for death in deaths if not death.is_consequence]
 
 
 def _vanished(victims: list[_Death], ranks: Sequence[RankObservation]) -> list[_Death]:
@@ -238,7 +256,7 @@ def _command_failure(end: Exit) -> Finding:
     ended = f"died of {_signal_name(-end.code)}" if end.code < 0 else f"exited with code {end.code}"
     summary = f"the command that starts the ranks {ended}"
     if failure:
-        summary += f" after {_headline(failure)}{frames.at(failure.frames)}"
+        summary += f" after {frames.headline(failure)}{frames.at(failure.frames)}"
     known = next(iter(signs.recognise("\n".join(lines))), "")
     return finding(
         known or ("rank-killed" if end.code < 0 else "rank-crashed"),
@@ -255,7 +273,7 @@ def _aftermath(deaths: list[_Death]) -> list[str]:
     if cut_off := [death.rank for death in deaths if death.is_consequence]:
         lines.append(f"As a consequence, {text.numbered('rank', cut_off)} lost a connection.")
     for death in [death for death in deaths if not death.is_consequence][:3]:
-        what = _headline(death.failure) if death.failure else f"exit code {death.code}"
+        what = frames.headline(death.failure) if death.failure else f"exit code {death.code}"
         lines.append(f"Rank {death.rank} failed later, with {what}.")
     return lines
 
@@ -264,11 +282,6 @@ def _stacks(deaths: list[_Death], label: str) -> list[Stack]:
     return frames.grouped(
         Stack(ranks=[d.rank], label=label, frames=d.stack) for d in deaths if d.stack
     )
-
-
-def _headline(failure: Failure) -> str:
-    line = failure.message.partition("\n")[0].strip()
-    return line if len(line) <= 200 else line[:197] + "..."
 
 
 def _signal_name(number: int) -> str:

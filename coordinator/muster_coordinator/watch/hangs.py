@@ -115,7 +115,11 @@ class Watch:
             if self._first_time(stall, "idle"):
                 limit = self._limit(self._hang_s, "idle", "--hang-timeout")
                 return Assessment([verdicts.slow_note(stall, limit)])
-        elif busy and stall.waited_s >= NAME_AFTER_S and self._first_time(stall, "busy"):
+        elif (
+            stall.idle_s < QUIET_S
+            and stall.waited_s >= NAME_AFTER_S
+            and self._first_time(stall, "busy")
+        ):
             limit = self._limit(busy_s, "waiting", "--busy-timeout")
             return Assessment([verdicts.slow_note(stall, limit)])
         return Assessment()

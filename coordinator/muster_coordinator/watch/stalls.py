@@ -130,7 +130,7 @@ def _cycle(ranks: Ranks, waits: Mapping[int, list[Wait]], settled: set[int]) -> 
             return False
         return wait.on <= among if wait.op in _ROOTED else bool(wait.on & among)
 
-    knot = {number for number in settled if is_blocked(ranks[number])}
+    knot = {n for n in settled if is_blocked(ranks[n]) and not ranks[n].heartbeat.other_threads}
     while (kept := {n for n in knot if all(hopeless(w, knot) for w in waits[n])}) != knot:
         knot = kept
     return Stall("collective-cycle", on_cycles(waits, knot), waits, ranks, True) if knot else None

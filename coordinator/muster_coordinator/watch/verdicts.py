@@ -22,6 +22,15 @@ def verdict(stall: Stall, severity: Severity.ValueType) -> Finding:
         "rank-exited": _exited,
         "rank-stuck": _stuck,
     }[stall.code](stall)
+    evidence, blamed = _evidence(stall), stall.culprits
+    if raised := _raised(stall):
+        blamed, error = set(raised), stall.ranks[raised[0]].heartbeat.handling
+        summary += (
+            f"; {text.numbered('rank', raised)} got there while handling {frames.headline(error)}"
+        )
+        summary += frames.at(error.frames)
+        remedy = "Fix that error, and call no collective in a `finally` or `except` block."
+        evidence += error.traceback.splitlines()
     # The culprits' stacks come first.
     involved = [
         stall.ranks[n]
@@ -32,11 +41,18 @@ def verdict(stall: Stall, severity: Severity.ValueType) -> Finding:
         severity,
         summary,
         remedy=remedy,
-        ranks=sorted(stall.culprits),
+        ranks=sorted(blamed),
         sites=[site for rank in involved for site in frames.sites_of(rank.rank, stack_of(rank))],
         stacks=stacks(involved, stall),
-        evidence=_evidence(stall),
+        evidence=evidence,
     )
+
+
+def _raised(stall: Stall) -> list[int]:
+    """The ranks that an exception took off the common path. If all are handling one, none was."""
+    involved = sorted({*stall.culprits, *stall.waits})
+    raised = [n for n in involved if stall.ranks[n].heartbeat.HasField("handling")]
+    return raised if len(raised) < len(involved) else []
 
 
 def slow_note(stall: Stall, limit: str) -> Finding:
@@ -97,6 +113,8 @@ def _state(rank: RankObservation) -> str:
         return f"{activity} and unwatched"
     if not is_fresh(rank):
         return f"{activity} in native code that holds the GIL"
+    if [frame.function for frame in rank.heartbeat.stack[:1]] == ["_shutdown"]:
+        return "past the end of its script, kept alive by a thread that is no daemon"
     if _in_loader(rank):
         return f"{activity}, waiting for its DataLoader" if activity == "idle" else "loading data"
     return "waiting on the network" if rank.heartbeat.in_network_call else activity
@@ -121,7 +139,8 @@ def _clauses(said: dict[int, str], singular: str, plural: str, joiner: str = ", 
 
 
 def _at(stall: Stall, number: int) -> str:
-    return frames.at(stack_of(stall.ranks[number]))
+    stack = stack_of(stall.ranks[number])
+    return "" if stack and stack[0].function == "_shutdown" else frames.at(stack)
 
 
 def _waiting(stall: Stall) -> str:
@@ -171,13 +190,14 @@ def _cycle(stall: Stall) -> tuple[str, str]:
     said = {}
     for number in stall.culprits:
         wait = stall.waits[number][-1]
+        op = "wait() on an isend or irecv" if wait.op == "wait" else wait.op
         whom = f" for {text.numbered('rank', wait.on)}" if wait.on else ""
-        said[number] = f"in {wait.op}{_at(stall, number)}{whom}"
+        said[number] = f"in {op}{_at(stall, number)}{whom}"
     ops = {wait.op for number in stall.culprits for wait in stall.waits[number]}
     remedy = ""
     if "new_group" in ops:
         remedy = "Every rank must call new_group, in the same order, even for groups it is not in."
-    elif ops & {"send", "recv"}:
+    elif ops & {"send", "recv", "wait"}:
         remedy = (
             "Pair each send with a receive: let one side send first while the other receives, or "
             "use batch_isend_irecv."

@@ -110,7 +110,8 @@ def _answers(other: RankObservation, rank: RankObservation) -> bool:
     if mine.name in ("send", "recv"):
         opposite = {mine.name, theirs.name} == {"send", "recv"}
         return opposite and (not theirs.peers or rank.rank in theirs.peers)
-    return mine.name == theirs.name
+    # Ranks that all wait for an isend or an irecv have no collective to have arrived at.
+    return mine.name == theirs.name != "wait"
 
 
 def awaited(waits: Mapping[int, list[Wait]], start: set[int]) -> set[int]:

@@ -53,7 +53,9 @@ class ActivityMeter:
         threads = [] if main is None or beat.HasField("call") else [(main, main)]
         threads += [(main, thread) for thread in beat.awaited_threads if main]
         if beat.awaits_children:
-            threads += [(pid, pid) for pid in family if pid != main]
+            # A loader's workers are known, so a logger's process beside them is not taken for one.
+            known = set(beat.awaited_processes).intersection(family)
+            threads += [(pid, pid) for pid in known or family if pid != main]
 
         counters, blocked = _read_counters(family, threads, main, beat.sentinel_thread)
         first = not self._counters

@@ -224,10 +224,11 @@ class RankObserver:
             frames = await dumps.request_stack(self._work, rank.pid, rank.pid, resume=stopped)
             stacks.append(Stack(label="main thread", frames=frames))
         if rank.heartbeat.awaits_children:
-            loading = any(frame.file.endswith("/dataloader.py") for frame in rank.heartbeat.stack)
-            children = filter(is_alive, self._tree.refresh().below(rank.pid))
+            loading = rank.heartbeat.awaited_processes
+            below = self._tree.refresh().below(rank.pid)
+            children = [pid for pid in below if is_alive(pid) and (not loading or pid in loading)]
             found = []
-            for child in list(children)[: 8 * MAX_CHILD_DUMPS]:
+            for child in children[: 8 * MAX_CHILD_DUMPS]:
                 frames = await dumps.request_stack(self._work, rank.pid, child, resume=False)
                 # A loader worker that waits for its next index is not the stuck one.
                 if frames and not any(

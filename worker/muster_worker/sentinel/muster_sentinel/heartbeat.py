@@ -15,7 +15,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from . import DUMP_SIGNAL, WANT_STACKS, main_thread, record
+from . import DUMP_SIGNAL, WANT_STACKS, main_thread, record, threads
 from .recorder import Recorder
 
 TICK_S = 0.25
@@ -40,7 +40,8 @@ class Sentinel:
         self._recorder = Recorder()
         self._position: object = None
         self._frozen_ticks = 0
-        self._main_ident = threading.main_thread().ident
+        self._main_ident = threading.main_thread().ident or 0
+        self._handled: tuple[int, dict[str, Any]] = 0, {}
         self._over = False
         self._ticking = threading.Lock()
         self._write()
@@ -57,6 +58,7 @@ class Sentinel:
             if not isinstance(value, int) or value < 0:
                 value = int(os.environ.get(variable, self._lasting.get(field, 0)))
             self._lasting[field] = value
+        self._lasting.pop("handling", None)
         self._change(joining=True, joined=False, left=False)
 
     def joined(self, rank: int, world_size: int) -> None:
@@ -65,7 +67,8 @@ class Sentinel:
         self._change(**Recorder.probe())
 
     def leaving(self, caller: FrameType) -> None:
-        self._change(left=True, left_at=main_thread.describe(main_thread.walk(caller)))
+        place = main_thread.describe(main_thread.walk(caller))
+        self._change(left=True, left_at=place, **self._handling(sys.exc_info()[1]))
 
     def finish(self, error: BaseException | None) -> None:
         """The script's own code has ended."""
@@ -105,6 +108,39 @@ class Sentinel:
                     return
                 self._tick()
 
+    def _look_at_threads(self) -> dict[str, Any]:
+        innermost = sys._current_frames()
+        frames, ident = main_thread.walk(innermost.get(self._main_ident)), self._main_ident
+        awaited = []
+        if threads.is_waiting_for_one(frames):
+            stacks = threads.others(innermost)
+            awaited = threads.awaited(frames, stacks)
+            # A script that trains in a thread stands where that thread does.
+            for thread in awaited if self._lasting.get("joining") else ():
+                if main_thread.is_communicating(stacks[thread], self._lasting):
+                    frames, ident, awaited = stacks[thread], thread.ident or 0, []
+                    break
+        position = [(frame.f_code, frame.f_lasti) for frame in frames]
+        still, self._position = position == self._position, position
+        fields = main_thread.observe(frames, still, self._lasting)
+        fields["awaited_threads"] = [thread.native_id for thread in awaited]
+        if still and "call" in fields:
+            stacks = {
+                t: stack for t, stack in threads.others(innermost).items() if t.ident != ident
+            }
+            fields["other_threads"] = threads.any_at_work(stacks)
+            # Before Python 3.12 each is a triple, and before 3.10 there is no such function.
+            error = vars(sys).get("_current_exceptions", dict)().get(ident)
+            fields.update(self._handling(error[1] if isinstance(error, tuple) else error))
+        return fields
+
+    def _handling(self, error: BaseException | None) -> dict[str, Any]:
+        if not isinstance(error, Exception):
+            return {}
+        if self._handled[0] != id(error):
+            self._handled = id(error), _describe_failure(error)
+        return {"handling": self._handled[1]}
+
     def _tick(self) -> None:
         in_group = self._lasting.get("joined") and not self._lasting.get("left")
         if in_group and self._recorder.poll():
@@ -116,12 +152,7 @@ class Sentinel:
                 return
         self._frozen_ticks += 1
 
-        frames = main_thread.walk(sys._current_frames().get(self._main_ident or 0))
-        position = [(frame.f_code, frame.f_lasti) for frame in frames]
-        still, self._position = position == self._position, position
-        fields = main_thread.observe(frames, still, self._lasting)
-        del frames  # they keep the script's tensors alive
-
+        fields = self._look_at_threads()
         if in_group:
             # Until the entries are in, a wait would be taken for one that the recorder misses.
             calling = "call" in fields

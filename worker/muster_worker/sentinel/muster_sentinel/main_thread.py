@@ -5,8 +5,6 @@ from __future__ import annotations
 import dis
 import functools
 import os
-import sys
-import threading
 from types import CodeType, FrameType
 from typing import Any
 
@@ -47,14 +45,15 @@ _DEBUGGERS = (
     "/debugpy/server/api.py",
     "/IPython/terminal/embed.py",
 )
-_PROMPTS = {"input", "getpass", "unix_getpass", "interact", "_distributed_breakpoint", "breakpoint"}
+_PROMPTS = {"unix_getpass", "interact", "_distributed_breakpoint", "breakpoint"}
+_PROMPT_FILES = ("/getpass.py", "/code.py", "/torch/distributed/__init__.py")
+_LOADER = "/utils/data/dataloader.py"
 _CHILD_FILES = (
-    "/utils/data/dataloader.py",
+    _LOADER,
     "/subprocess.py",
     "/concurrent/futures/_base.py",
     "/joblib/parallel.py",
 )
-_POOL_FILES = ("/concurrent/futures/thread.py", "/multiprocessing/pool.py")
 
 
 def walk(frame: FrameType | None) -> list[FrameType]:
@@ -96,7 +95,7 @@ def observe(frames: list[FrameType], still: bool, rank: dict[str, Any]) -> dict[
         or any(file.endswith(_NETWORK_FILES) for file in files[-3:]),
         awaits_children=owner == "os"
         or any(file.endswith(_CHILD_FILES) or "/multiprocessing/" in file for file in files[-8:]),
-        awaited_threads=_awaited_threads(frames) if still else [],
+        awaited_processes=_loader_workers(frames) if still else [],
     )
     call = _call(frames, owner, callee, rank) if rank.get("joining") else None
     if call:
@@ -105,17 +104,26 @@ def observe(frames: list[FrameType], still: bool, rank: dict[str, Any]) -> dict[
 
 
 def _is_interactive(frames: list[FrameType], owner: str, callee: str) -> bool:
-    if callee in _PROMPTS or owner == "stdin":
+    if callee in ("input", "breakpoint") or owner == "stdin":
         return True
     # A debugger that started the script has frames outside it too, and those mean nothing.
+    outer = ("run", "main", "_exec", "<module>")
     return any(
-        frame.f_code.co_name in _PROMPTS
-        or (
-            frame.f_code.co_filename.endswith(_DEBUGGERS)
-            and frame.f_code.co_name not in ("run", "main", "_exec", "<module>")
-        )
-        for frame in frames
+        (code.co_filename.endswith(_DEBUGGERS) and code.co_name not in outer)
+        or (code.co_name in _PROMPTS and code.co_filename.endswith(_PROMPT_FILES))
+        for code in (frame.f_code for frame in frames)
     )
+
+
+def _loader_workers(frames: list[FrameType]) -> list[int]:
+    for frame in frames:
+        if frame.f_code.co_name == "_next_data" and frame.f_code.co_filename.endswith(_LOADER):
+            return [worker.pid for worker in getattr(frame.f_locals["self"], "_workers", ())]
+    return []
+
+
+def is_communicating(frames: list[FrameType], rank: dict[str, Any]) -> bool:
+    return bool(frames and _call(frames, *native_call(frames[-1].f_code, frames[-1].f_lasti), rank))
 
 
 def _call(
@@ -138,7 +146,8 @@ def _call(
     in_stdlib = inner.co_filename.startswith(_STDLIB) and "-packages/" not in inner.co_filename
     if callee in _BLOCKING and owner != "os" and not in_stdlib:
         # Gloo records nothing of the isend or irecv that a wait() may be for.
-        return {"name": callee, "communicates": callee == "wait" and not rank.get("left")}
+        for_work = callee == "wait" and "/torch/futures/" not in inner.co_filename
+        return {"name": callee, "communicates": for_work and not rank.get("left")}
     return None
 
 
@@ -170,26 +179,6 @@ def _timeout_of(group: Any) -> Any:
         return group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):
         return None
-
-
-def _awaited_threads(frames: list[FrameType]) -> list[int]:
-    """The thread being joined, or the pool threads behind a future."""
-    for frame in frames[-6:]:
-        code = frame.f_code
-        if code.co_name == "join" and code.co_filename.endswith("/threading.py"):
-            return [frame.f_locals["self"].native_id]
-        if code.co_filename.endswith(("/concurrent/futures/_base.py", "/multiprocessing/pool.py")):
-            stacks = sys._current_frames()
-            return [
-                thread.native_id
-                for thread in threading.enumerate()
-                if thread.native_id
-                and any(
-                    f.f_code.co_filename.endswith(_POOL_FILES)
-                    for f in walk(stacks.get(thread.ident or 0))
-                )
-            ][:64]
-    return []
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,0 +1,58 @@
+"""The rank's other threads: which ones the main thread waits for, and whether any is at work."""
+
+from __future__ import annotations
+
+import threading
+from types import FrameType
+from typing import Dict, List
+
+from .main_thread import walk
+
+Stacks = Dict[threading.Thread, List[FrameType]]
+
+MAX_THREADS = 64
+
+_WAITS = ("/threading.py", "/queue.py")
+_FUTURES = ("/concurrent/futures/_base.py", "/multiprocessing/pool.py")
+_POOLS = ("/concurrent/futures/thread.py", "/multiprocessing/pool.py")
+
+
+def others(innermost: dict[int, FrameType]) -> Stacks:
+    threads = [t for t in threading.enumerate() if t is not threading.main_thread() and t.ident]
+    return {thread: walk(innermost.get(thread.ident or 0)) for thread in threads[:MAX_THREADS]}
+
+
+def is_waiting_for_one(main: list[FrameType]) -> bool:
+    return bool(main) and _is_in(main[-1], _WAITS)
+
+
+def awaited(main: list[FrameType], stacks: Stacks) -> list[threading.Thread]:
+    """The thread being joined, the pool behind a future, or those that share the queue or event.
+
+    A metrics thread knows none of these, so its chatter cannot hide a deadlock.
+    """
+    if any(_is_in(frame, _FUTURES) for frame in main[-6:]):
+        return [t for t, frames in stacks.items() if any(_is_in(f, _POOLS) for f in frames)]
+    waited_on = next(frame for frame in main[-4:] if _is_in(frame, _WAITS)).f_locals.get("self")
+    if isinstance(waited_on, threading.Thread) or waited_on is None:
+        return [thread for thread in stacks if thread is waited_on]
+    return [t for t, frames in stacks.items() if any(_knows(f, waited_on) for f in frames[:12])]
+
+
+def any_at_work(stacks: Stacks) -> bool:
+    """Libraries' background threads are daemons, and an idle pool's thread has no task."""
+    return any(
+        frames and not thread.daemon and not _is_in(frames[-1], _POOLS)
+        for thread, frames in stacks.items()
+    )
+
+
+def _is_in(frame: FrameType, files: tuple[str, ...]) -> bool:
+    return frame.f_code.co_filename.endswith(files)
+
+
+def _knows(frame: FrameType, thing: object) -> bool:
+    names, own = frame.f_code.co_names, dict(frame.f_locals)
+    members = getattr(own.get("self"), "__dict__", {})
+    values = [*own.values(), *map(frame.f_globals.get, names), *map(members.get, names)]
+    return any(value is thing for value in values)
