@@ -6,17 +6,19 @@ can hear of it; if the commit fails, the job is as it was, and the worker's next
 
 import collections
 import contextlib
+import functools
 import shlex
 from collections.abc import Iterator
 
 from muster_coordinator import frames, lifecycle, queueing, scheduler, silence
-from muster_coordinator.findings import ERROR, finding
+from muster_coordinator.findings import ERROR
 from muster_coordinator.nodes import LiveNode, is_up, rooms_of
 from muster_coordinator.queueing import NeverFits, NotFound
 from muster_coordinator.store import Store
+from muster_coordinator.waiting import Queue
 from muster_coordinator.watch import verdicts
 from muster_coordinator.watch.hangs import Watch
-from muster_proto import job_pb2, specs, text
+from muster_proto import specs, text
 from muster_proto.finding_pb2 import Stack
 from muster_proto.job_pb2 import JobInfo, JobSpec
 from muster_proto.node_pb2 import AttemptStatus
@@ -47,8 +49,9 @@ class Cluster:
         self._usage = Usage.FromString(store.setting("usage") or b"")
         self._usage.at = now
         self._orders: dict[str, int] = {}
-        self._queue: dict[str, scheduler.Waiting] = {}
+        self._queue = Queue(patience_s=silence.PATIENCE * node_timeout_s)
         self._placed: dict[str, Job] = {}
+        self._hosts: dict[str, list[str]] = {}
         self._reasons: dict[str, str] = {}
         self._owned: collections.Counter[str] = collections.Counter()
         self._owned_bytes: collections.Counter[str] = collections.Counter()
@@ -146,6 +149,10 @@ class Cluster:
 
     def hear(self, name: str, request: SyncRequest, now: float, address: str = "") -> None:
         node = self.nodes.get(name)
+        if node:
+            # First, so that the coordinator's own full disk does not make the node seem silent.
+            self.needs_scheduling |= not self.is_up(node, now)
+            node.heard_at = now
         if (
             node is None
             or (request.HasField("machine") and request.machine != node.record.machine)
@@ -159,7 +166,7 @@ class Cluster:
             self._save_node(record)
             node = self.nodes[name]
         statuses = {status.attempt_id: status for status in request.attempts}
-        self.needs_scheduling |= not self.is_up(node, now) or set(statuses) != set(node.statuses)
+        self.needs_scheduling |= statuses.keys() != node.statuses.keys()
         node.sampled_at = {
             key: node.sampled_at[key]
             if key in node.statuses and node.statuses[key].sample == status.sample
@@ -227,41 +234,20 @@ class Cluster:
 
     def schedule(self, now: float) -> None:
         self.needs_scheduling = False
-        if not self._queue:
+        if not self._queue.entries:
             return
         rooms = rooms_of(self.nodes, now, self._timeout_s)
-        never: dict[scheduler.Need, str | None] = {}
-        reasons, ready = {}, []
-        for entry in list(self._queue.values()):
-            job = self.jobs[entry.id]
-            if job.solo or job.post_mortem:
-                self._start_in_place(job, now)
-                continue
-            if entry.need not in never:
-                never[entry.need] = scheduler.why_never(entry.need, rooms)
-            pending, failed = (
-                queueing.dependency(job, self._info) if job.spec.after else ("", False)
-            )
-            if failed or never[entry.need]:
-                state = job_pb2.JOB_STATE_CANCELLED if failed else job_pb2.JOB_STATE_REJECTED
-                cause = (
-                    finding("dependency-failed", ERROR, pending)
-                    if failed
-                    else finding("never-fits", ERROR, never[entry.need] or "")
-                )
-                with self.changing(job):
-                    lifecycle.refuse(job, state, cause, now)
-            elif pending or now < job.not_before:
-                reasons[entry.id] = (
-                    pending or "waiting to try again, after GPUs turned out not to be free"
-                )
-            else:
-                ready.append(entry)
+        sorting = self._queue.sort_out(rooms, functools.cache(self._info), now)
+        for job, state, cause in sorting.refused:
+            with self.changing(job):
+                lifecycle.refuse(job, state, cause, now)
+        for job in sorting.in_place:
+            self._start_in_place(job, now)
         in_use = queueing.gpus_in_use(self._placed.values())
-        starts, waits = scheduler.schedule(
-            ready, list(rooms.values()), in_use, self._usage.gpu_seconds, now
+        starts, reasons = scheduler.schedule(
+            sorting.ready, list(rooms.values()), in_use, self._usage.gpu_seconds, now
         )
-        reasons |= waits
+        reasons |= sorting.reasons
         self.changed_jobs |= {key for key, why in reasons.items() if self._reasons.get(key) != why}
         self._reasons = reasons
         for start in starts:
@@ -273,10 +259,14 @@ class Cluster:
     def _start_in_place(self, job: Job, now: float) -> None:
         """A job that needs no placing: it has the one node, or looks again at those it ran on."""
         names = list(self.nodes) if job.solo else [node.name for node in job.attempts[-1].nodes]
-        if names and now >= job.not_before:
-            nodes = [self.nodes[name].record for name in names if name in self.nodes]
-            with self.changing(job):
+        if not names or now < job.not_before:
+            return
+        with self.changing(job):
+            if all(name in self.nodes for name in names):
+                nodes = [self.nodes[name].record for name in names]
                 lifecycle.begin_attempt(job, nodes, job.spec.gpus if job.solo else job.granted, now)
+            else:  # a node has left the cluster, and there is nothing to look at
+                lifecycle.end(job, job.attempts[-1].outcome, now)
 
     def _info(self, job_id: str) -> JobInfo | None:
         job = self.jobs.get(job_id) or self.store.job(job_id)
@@ -349,12 +339,16 @@ class Cluster:
     def _save_node(self, record: Node) -> None:
         self.store.save_node(record)
         self.nodes.setdefault(record.name, LiveNode(record, 0)).record = record
-        self.changed_nodes.add(record.name)
+        self._touch(record.name)
         self.needs_scheduling = True
         if record.machine.gpus and not self._has_gpus:
             self._has_gpus = True
-            for job_id in list(self._queue):
+            for job_id in list(self._queue.entries):
                 self._index(self.jobs[job_id])
+
+    def _touch(self, name: str) -> None:
+        self.nodes[name].known_room = None
+        self.changed_nodes.add(name)
 
     def _admit(self, job: Job, order: int) -> None:
         job_id, owner = job.info.id, job.info.owner
@@ -372,21 +366,21 @@ class Cluster:
         job_id = job.info.id
         self.changed_jobs.add(job_id)
         self.needs_scheduling = True
-        self._queue.pop(job_id, None)
+        self._queue.remove(job_id)
         self._reasons.pop(job_id, None)
-        if self._placed.pop(job_id, None):
-            for node in self.nodes.values():
-                if node.jobs.pop(job_id, None):
-                    self.changed_nodes.add(node.name)
-        watch = self._watches.pop(job_id, None)
+        self._placed.pop(job_id, None)
+        watch, left = self._watches.pop(job_id, None), self._hosts.pop(job_id, [])
+        for name in left:
+            del self.nodes[name].jobs[job_id]
+            self._touch(name)
         if job.parts:
-            attempt = job.attempts[-1]
             self._placed[job_id], self._watches[job_id] = job, watch or Watch(job.spec)
-            for share in attempt.nodes:
-                self.nodes[share.name].jobs[job_id] = job
-                self.changed_nodes.add(share.name)
+            self._hosts[job_id] = [share.name for share in job.attempts[-1].nodes]
+            for name in self._hosts[job_id]:
+                self.nodes[name].jobs[job_id] = job
+                self._touch(name)
         elif not specs.has_ended(job.info):
-            self._queue[job_id] = queueing.waiting(job, self._orders[job_id], self._has_gpus)
+            self._queue.add(job, self._orders[job_id], self._has_gpus)
         elif self.jobs.pop(job_id, None):
             del self._orders[job_id]
             self._owned[job.info.owner] -= 1

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from muster_coordinator import scheduler
@@ -38,6 +38,8 @@ class LiveNode:
     beacons: dict[str, Beacon] = field(default_factory=dict)
     # The jobs that have a part on it, by id.
     jobs: dict[str, Job] = field(default_factory=dict)
+    # The room as the record and the jobs leave it. Whoever changes either clears it.
+    known_room: scheduler.Room | None = None
 
     @property
     def name(self) -> str:
@@ -69,6 +71,13 @@ class LiveNode:
         return machine
 
     def room(self, up: bool) -> scheduler.Room:
+        """A copy, which the scheduler may fill."""
+        known = self.known_room = self.known_room or self._room()
+        # The GPUs of strays are not free until the worker confirms that they have gone.
+        preparing = known.preparing or bool(self.strays())
+        return replace(known, open=up and known.open, preparing=preparing)
+
+    def _room(self) -> scheduler.Room:
         machine, taken = self.machine(), self.taken()
         unassigned = [g for g in machine.gpus if g.index not in taken and not health.fault_of(g)]
         room = scheduler.Room(
@@ -77,9 +86,7 @@ class LiveNode:
             gpus=list(machine.gpus),
             unassigned=unassigned,
             idle=[gpu for gpu in unassigned if not gpu.holders],
-            open=up and not self.record.HasField("drained"),
-            # Their GPUs are not free until the worker confirms that they have gone.
-            preparing=bool(self.strays()),
+            open=not self.record.HasField("drained"),
         )
         for job in self.jobs.values():
             share, attempt = self.share_of(job), job.attempts[-1]

@@ -83,6 +83,10 @@ class Start(NamedTuple):
     granted: GpuRequest
 
 
+# The job for which room is kept, by `_lane`.
+Reserved = dict[tuple[str, bool], Waiting]
+
+
 def need_of(spec: JobSpec, excluded: Iterable[str], cluster_has_gpus: bool) -> Need:
     request = spec.gpus
     if request.kind == GpuRequest.KIND_ALL:
@@ -133,13 +137,22 @@ def capable(need: Need, rooms: Iterable[Room]) -> list[Room]:
     ]
 
 
+def alike(need: Need, rooms: list[Room]) -> list[Room]:
+    """Every node of a job must give the same number: the largest that enough of them have."""
+    if need.min_gpus != ALL or not rooms:
+        return rooms
+    sizes = collections.Counter(_fewest(need, room) for room in rooms)
+    size = max(sizes, key=lambda size: (min(sizes[size], need.min_nodes), size))
+    return [room for room in rooms if _fewest(need, room) == size]
+
+
 def why_never(need: Need, rooms: Mapping[str, Room]) -> str | None:
     """Nothing can be said of a cluster that no node has joined yet."""
     if not rooms:
         return None
     if unknown := sorted(need.only - set(rooms)):
         return f"there is no node {unknown[0]}"
-    if (able := len(capable(need, rooms.values()))) >= need.min_nodes:
+    if (able := len(alike(need, capable(need, rooms.values())))) >= need.min_nodes:
         return None
     have = {0: "no node qualifies", 1: "only one node qualifies"}.get(able, f"only {able} qualify")
     if need.excluded:
@@ -176,10 +189,15 @@ def in_turn(
     heapq.heapify(heap)
     while heap:
         entry = heapq.heappop(heap)
-        line = entry[-1]
-        if entry == key(line):
-            yield lines[line].popleft()
-        if lines[line]:
+        line, share = entry[-1], entry[:3]
+        jobs = lines[line]
+        # Age decides only between equal shares, so most of a line goes by without the heap.
+        clearly_first = not heap or share < heap[0][:3]
+        while jobs and in_use.get(line[1], 0) == share[1]:
+            yield jobs.popleft()
+            if not clearly_first:
+                break
+        if jobs:
             heapq.heappush(heap, key(line))
 
 
@@ -193,21 +211,29 @@ def schedule(
     """The starts, and each other job's reason for waiting. It fills `rooms` as it goes."""
     starts, reasons = [], {}
     in_use = collections.Counter(in_use)
-    reserved: dict[str, Waiting] = {}
-    # Room only shrinks during a pass, so a need that has failed stays failed.
-    failed: dict[tuple[Need, bool], str] = {}
+    reserved: Reserved = {}
+    # Room only shrinks during a pass, so a need that has failed stays failed, unless a shorter time
+    # limit gets it into kept room. This holds the reason, and the limit that is worth trying below.
+    failed: dict[Need, tuple[str, float]] = {}
     for job in in_turn(queue, in_use, usage):
-        key = job.need, job.time_limit_s < math.inf
-        if key not in failed:
+        known = failed.get(job.need)
+        if known is None or job.time_limit_s < known[1]:
             able = capable(job.need, rooms)
             if start := _start(job, able, reserved, now):
                 starts.append(start)
                 in_use[job.owner] += max(start.granted.max, 1) * len(start.nodes)
                 continue
-            failed[key] = _why_waiting(job, able, reserved)
-            _reserve(job, able, reserved)
-        reasons[job.id] = failed[key]
+            reason, kept = _why_waiting(job, able, reserved, now)
+            if known is None:
+                _reserve(job, able, reserved)
+            known = failed[job.need] = reason, job.time_limit_s if kept else -math.inf
+        reasons[job.id] = known[0]
     return starts, reasons
+
+
+def _lane(need: Need, room: Room) -> tuple[str, bool]:
+    """CPU jobs and GPU jobs do not take each other's room, so a node is kept for one of each."""
+    return room.name, bool(need.max_gpus)
 
 
 def _has_room(need: Need, room: Room) -> bool:
@@ -217,9 +243,10 @@ def _has_room(need: Need, room: Room) -> bool:
     return room.open and (not room.cpus_taken or room.cpus_taken + need.cpus <= room.cpus)
 
 
-def _may_pass(job: Waiting, ahead: Waiting | None, room: Room, now: float) -> bool:
-    if ahead is None or bool(ahead.need.max_gpus) != bool(job.need.max_gpus):
-        return True  # CPU jobs and GPU jobs do not take each other's room
+def _may_pass(job: Waiting, reserved: Reserved, room: Room, now: float) -> bool:
+    ahead = reserved.get(_lane(job.need, room))
+    if ahead is None:
+        return True
     if not job.need.max_gpus:
         return False
     needed = _fewest(ahead.need, room)
@@ -237,21 +264,16 @@ def _may_pass(job: Waiting, ahead: Waiting | None, room: Room, now: float) -> bo
     return _count(ahead.need, room.gpus) - older < needed
 
 
-def _start(
-    job: Waiting, able: list[Room], reserved: Mapping[str, Waiting], now: float
-) -> Start | None:
+def _start(job: Waiting, able: list[Room], reserved: Reserved, now: float) -> Start | None:
     need = job.need
     fitting = [
         room
         for room in able
         if _has_room(need, room)
         and not (room.preparing and need.max_gpus)
-        and _may_pass(job, reserved.get(room.name), room, now)
+        and _may_pass(job, reserved, room, now)
     ]
-    if need.min_gpus == ALL and fitting:  # every node must give the same number
-        sizes = collections.Counter(_fewest(need, room) for room in fitting)
-        size = max(sizes, key=lambda size: (sizes[size] >= need.min_nodes, size))
-        fitting = [room for room in fitting if _fewest(need, room) == size]
+    fitting = alike(need, fitting)
     if len(fitting) < need.min_nodes:
         return None
 
@@ -269,34 +291,39 @@ def _start(
     return Start(job.id, sorted(room.name for room in chosen), GpuRequest(min=fewest, max=count))
 
 
-def _reserve(job: Waiting, able: list[Room], reserved: dict[str, Waiting]) -> None:
+def _reserve(job: Waiting, able: list[Room], reserved: Reserved) -> None:
     """Nodes that would fit the job once the queue's own jobs had left them."""
     need = job.need
     hopeful = [
         room
         for room in able
         if room.open
-        and room.name not in reserved
+        and _lane(need, room) not in reserved
         and _free(need, room) + sum(tenant.gpus for tenant in room.tenants) >= _fewest(need, room)
     ]
+    hopeful = alike(need, hopeful)
     hopeful.sort(key=lambda room: (-_free(need, room), room.cpus_taken, room.name))
     if len(hopeful) >= need.min_nodes:
-        reserved.update(dict.fromkeys((room.name for room in hopeful[: need.min_nodes]), job))
+        reserved.update({_lane(need, room): job for room in hopeful[: need.min_nodes]})
 
 
-def _why_waiting(job: Waiting, able: list[Room], reserved: Mapping[str, Waiting]) -> str:
+def _why_waiting(
+    job: Waiting, able: list[Room], reserved: Reserved, now: float
+) -> tuple[str, bool]:
+    """The reason, and whether that is room being kept for another job."""
     need = job.need
-    if not able:
-        return "waiting for a node to join"
+    if len(alike(need, able)) < need.min_nodes:
+        return "waiting for a node to join", False
     if len([room for room in able if room.open]) < need.min_nodes:
         closed = [room.name for room in able if not room.open]
-        return f"waiting for nodes that are down or drained: {', '.join(closed[:8])}"
+        return f"waiting for nodes that are down or drained: {', '.join(closed[:8])}", False
     roomy = [room for room in able if _has_room(need, room)]
-    if len(roomy) < need.min_nodes:
+    if len(alike(need, roomy)) < need.min_nodes:
         most = max((_free(need, room) for room in able if room.open), default=0)
-        return f"waiting for {describe(need)}" + (
-            f"; the most free on a node is {most}" if need.max_gpus else ""
-        )
-    if ahead := next((reserved[room.name] for room in roomy if room.name in reserved), None):
-        return f"waiting behind job {ahead.id}, for which room is being kept"
-    return "waiting for another job's preflight"
+        free = f"; the most free on a node is {most}" if need.max_gpus else ""
+        return f"waiting for {describe(need)}{free}", False
+    for room in roomy:
+        if not _may_pass(job, reserved, room, now):
+            ahead = reserved[_lane(need, room)]
+            return f"waiting behind job {ahead.id}, for which room is being kept", True
+    return "waiting for another job's preflight", False

@@ -58,9 +58,12 @@ class Database:
             if version > len(migrations):
                 raise StoreError(f"{path} has schema {version}, from a newer Muster than this one")
             for number, script in list(enumerate(migrations, 1))[version:]:
-                self._connection.executescript(
-                    f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {number}; COMMIT"
-                )
+                try:
+                    self._connection.executescript(
+                        f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {number}; COMMIT"
+                    )
+                finally:
+                    self._connection.rollback()  # if it failed half way
 
     def rows(self, query: str, *values: object) -> list[Any]:
         with self._errors():

@@ -14,7 +14,7 @@ recorded when the order is given, never guessed afterwards.
 
 from muster_coordinator.lifecycle import preparing, running
 from muster_coordinator.lifecycle.preparing import begin_attempt, requeue
-from muster_coordinator.lifecycle.records import create, is_launching, refuse
+from muster_coordinator.lifecycle.records import create, end, is_launching, refuse
 from muster_coordinator.lifecycle.running import (
     ask_for_stacks,
     cancel,
@@ -28,8 +28,8 @@ from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.state_pb2 import Job
 
 __all__ = [
-    "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "hear", "is_launching",
-    "judge", "lose_node", "pass_signal", "pass_time", "refuse", "requeue",
+    "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "end", "hear",
+    "is_launching", "judge", "lose_node", "pass_signal", "pass_time", "refuse", "requeue",
 ]  # fmt: skip
 
 

@@ -78,7 +78,7 @@ def hear(job: Job, index: int, status: AttemptStatus, now: float) -> None:
 
 
 def start_again(job: Job, now: float) -> None:
-    """Someone outside the queue took a GPU between the survey and the claim."""
+    """After a passing mishap, such as an outsider taking a GPU between survey and claim."""
     requeue(job, now)
     job.not_before = now + steps.SURVEY_AGAIN_S
 
@@ -101,6 +101,8 @@ def _hear_own_step(job: Job, index: int, status: AttemptStatus, now: float) -> N
         record(job, _own_findings(job, node, step), index)
         part.ready = True
         part.answer.done = True
+        # A restarted worker would survey again, and listen on another port than its peers are told.
+        part.assignment.ClearField("survey")
         _hear_shared_step(job, now)
     elif step.shortage and not job.solo and not job.post_mortem:
         requeue(job, now)
@@ -191,9 +193,12 @@ def _after_reach(job: Job, now: float) -> None:
     if len(interfaces) < len(nodes):
         index, paths = span.most_cut_off(contacts, reached)
         summary = f"{nodes[index].name} and the job's other nodes cannot reach each other"
-        _give_up_on(
-            job, index, [finding("node-unreachable", ERROR, summary, evidence=paths[:20])], now
-        )
+        found = finding("node-unreachable", WARNING, summary, evidence=paths[:20])
+        if any(old.summary == found.summary for old in job.findings):
+            _give_up_on(job, index, [found], now)
+        else:  # a worker that has just restarted looks the same, so once is not enough
+            record(job, [found], index)
+            start_again(job, now)
         return
     for node, interface in zip(nodes, interfaces, strict=True):
         node.env.update(span.interface_env(interface, environment_of(job.spec)))

@@ -1,0 +1,177 @@
+"""A node without processes or sockets. It follows worker.py and attempt.py, and takes its
+decisions from the real `reconcile`.
+
+A job's name is its program: "SECONDS CODE", and it exits with that code after that time.
+"""
+
+from dataclasses import dataclass
+
+from machines import machine
+from muster_proto import hardware_pb2 as hw
+from muster_proto.node_pb2 import Assignment, AttemptStatus, Contact, Reached
+from muster_proto.service_pb2 import SyncRequest
+from muster_proto.watch_pb2 import Exit
+from muster_worker import reconcile
+
+FATAL_XID = 79
+
+
+@dataclass
+class Shim:
+    """A launch: its record on disk, and its processes until there is an `exit`."""
+
+    assignment: Assignment
+    gpus: set[int]
+    ends_at: float
+    code: int
+    exit: Exit | None = None
+
+
+@dataclass
+class Runner:
+    assignment: Assignment
+    status: AttemptStatus
+    surveyed: hw.Machine | None = None
+    port: int = 0
+
+
+class ModelNode:
+    def __init__(self, name, gpus, world):
+        self.name, self.world, self.hardware = name, world, machine(gpus)
+        self.shims: dict[str, Shim] = {}
+        self.foreign: set[int] = set()
+        self.rehearsals = []
+        self.powered = self.working = self.has_driver = True
+        self.runners: dict[str, Runner] = {}
+        # By job id.
+        self.claims: dict[str, set[int]] = {}
+        self.inventory = self.look()
+
+    def crash_worker(self):
+        self.working, self.runners, self.claims = False, {}, {}
+
+    def power_off(self):
+        self.crash_worker()
+        self.powered = False
+        for shim in self.running():
+            shim.exit = Exit(lost=True, error="the node restarted")
+
+    def start_worker(self):
+        self.powered = self.working = True
+        for attempt_id, shim in self.shims.items():
+            self.runners[attempt_id] = Runner(shim.assignment, self._launched(shim.assignment))
+        self.inventory = self.look()
+
+    def running(self):
+        return [shim for shim in self.shims.values() if shim.exit is None]
+
+    def look(self, job_id=None):
+        seen = hw.Machine(cpus=self.hardware.cpus)
+        if self.has_driver:
+            seen.CopyFrom(self.hardware)
+            for index in self._claimed(but=job_id):
+                seen.gpus[index].holders.add(claim=True)
+            for index in self.foreign:
+                seen.gpus[index].holders.add(pid=7, command="python")
+        return seen
+
+    def report(self, with_machine):
+        statuses = [runner.status for runner in self.runners.values()]
+        return SyncRequest(machine=self.inventory if with_machine else None, attempts=statuses)
+
+    def hear(self, response):
+        assignments = response.assignments
+        over = reconcile.unwanted(self.runners, assignments)
+        for attempt_id in over:
+            del self.runners[attempt_id]
+            self.shims.pop(attempt_id, None)
+        for job_id in set(self.claims) - {assignment.job_id for assignment in assignments}:
+            del self.claims[job_id]
+        if over:
+            self.inventory = self.look()
+        for assignment in assignments:
+            new = Runner(assignment, AttemptStatus(attempt_id=assignment.attempt_id))
+            self.runners.setdefault(assignment.attempt_id, new).assignment = assignment
+
+    def tick(self, now):
+        for shim in self.running():
+            if now >= shim.ends_at:
+                shim.exit = Exit(code=shim.code)
+        for attempt_id, runner in self.runners.items():
+            if runner.assignment.step > runner.status.step:
+                self._carry_out(runner, now)
+            elif attempt_id in self.shims and not runner.status.done:
+                self._watch(runner, self.shims[attempt_id])
+
+    def _claimed(self, but):
+        held = [gpus for job_id, gpus in self.claims.items() if job_id != but]
+        return set().union(*held, *(shim.gpus for shim in self.running()))
+
+    def _carry_out(self, runner, now):
+        assignment = runner.assignment
+        if runner.surveyed is None and (answer := reconcile.answer_without_memory(assignment)):
+            runner.status = answer
+            return
+        status = AttemptStatus(attempt_id=assignment.attempt_id, step=assignment.step, done=True)
+        runner.status, kind = status, assignment.WhichOneof("order")
+        if kind == "survey":
+            self._survey(runner)
+        elif not self._claim(runner, getattr(assignment, kind).placement):
+            status.claim_lost = True
+        elif kind == "reach":
+            status.free_port = 20000
+            status.reached.extend(
+                Reached(node=peer.node, address=peer.interfaces[0].address)
+                for peer in assignment.reach.peers
+                if self.world.listens(peer)
+            )
+        elif kind == "rehearse":
+            placement = assignment.rehearse.placement
+            passed = hw.Rehearsal(
+                gpus=placement.gpus, env=placement.env, outcome=hw.REHEARSAL_OUTCOME_PASSED
+            )
+            status.rehearsals.append(passed)
+            if not assignment.rehearse.rendezvous.nodes:
+                passed.cached = True
+                self.rehearsals.append(passed)
+        elif not assignment.launch.dry_run:
+            seconds, code = map(int, assignment.spec.name.split())
+            gpus = set(assignment.launch.placement.gpus)
+            self.shims[assignment.attempt_id] = Shim(assignment, gpus, now + seconds, code)
+            self.world.started(self.name, assignment)
+            runner.status = self._launched(assignment)
+
+    def _survey(self, runner):
+        runner.surveyed = self.look(runner.assignment.job_id)
+        if runner.assignment.survey.forget_good:
+            self.rehearsals.clear()
+        runner.status.machine.CopyFrom(runner.surveyed)
+        runner.status.rehearsals.extend(self.rehearsals)
+        if runner.assignment.nodes > 1:
+            runner.port = next(self.world.numbers)
+            interface = hw.Interface(name="eth0", address=self.name)
+            runner.status.contact.CopyFrom(
+                Contact(node=self.name, interfaces=[interface], port=runner.port, network=self.name)
+            )
+
+    def _claim(self, runner, placement):
+        job_id = runner.assignment.job_id
+        taken = set(placement.gpus) & self._claimed(but=job_id)
+        self.claims[job_id] = set(placement.gpus) - taken
+        return all(runner.surveyed.gpus[index].holders for index in taken)
+
+    def _launched(self, assignment):
+        return AttemptStatus(
+            attempt_id=assignment.attempt_id, step=assignment.step, command=["x"], beacon_port=1
+        )
+
+    def _watch(self, runner, shim):
+        status = runner.status
+        if shim.exit is None and runner.assignment.HasField("stop"):
+            shim.exit, status.dumped = Exit(code=-15, stopped=True), True
+        status.sample += 1
+        if shim.exit is not None:
+            status.exit.CopyFrom(shim.exit)
+            status.done = True
+            if shim.exit.code == FATAL_XID and shim.gpus:
+                status.gpus.add(index=min(shim.gpus), uuid="GPU-x", xids=[FATAL_XID])

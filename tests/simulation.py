@@ -1,0 +1,345 @@
+"""A whole cluster in one thread: the real coordinator's state machines, model nodes, and faults.
+
+A seed decides everything, so `python tests/simulation.py SEED` replays a failure, with its story.
+The rules are checked after each step, and once the faults cease every job must end.
+"""
+
+import collections
+import contextlib
+import itertools
+import random
+import sys
+from dataclasses import dataclass, field
+
+from model_worker import FATAL_XID, ModelNode
+from muster_coordinator import lifecycle
+from muster_coordinator.cluster import Cluster
+from muster_coordinator.nodes import Beacon
+from muster_coordinator.queueing import NeverFits
+from muster_coordinator.store import Store, StoreError
+from muster_proto import job_pb2, specs
+from muster_proto.job_pb2 import GpuRequest, JobSpec
+
+NODE_TIMEOUT_S = 4.0
+STORM_S = 40
+CALM_S = 600
+FAULTS = (
+    "crash_coordinator", "crash_worker", "reboot", "partition", "hang_up", "fill_disk", "cancel",
+    "drain", "intrude",
+)  # fmt: skip
+
+
+class Violation(AssertionError):
+    pass
+
+
+class FillingStore(Store):
+    full = False
+
+    def rows(self, query, *values):
+        if self.full and query.startswith(("COMMIT", "UPDATE jobs SET ended", "INSERT OR")):
+            raise StoreError("the disk is full")
+        return super().rows(query, *values)
+
+
+@dataclass
+class Connection:
+    """One Sync call. Each direction keeps its order."""
+
+    up: collections.deque = field(default_factory=collections.deque)
+    down: collections.deque = field(default_factory=collections.deque)
+    # What each end sent last, and an inventory that the coordinator has not recorded yet.
+    machine: object = None
+    orders: object = None
+    unrecorded: object = None
+    heard: bool = False
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.random, self.now, self.story = random.Random(seed), 1000.0, []
+        self.numbers = itertools.count(1)
+        sizes = [self.random.choice((2, 2, 4)) for _ in range(self.random.randint(2, 3))]
+        self.nodes = {f"n{i}": ModelNode(f"n{i}", size, self) for i, size in enumerate(sizes)}
+        self.store = FillingStore()
+        self.cluster = Cluster(self.store, self.now, node_timeout_s=NODE_TIMEOUT_S)
+        self.connections, self.cut_off, self.repairs = {}, set(), []
+        # Each schedule has its own few kinds of fault, which finds more than all kinds at once.
+        self.faults = self.random.sample(FAULTS, self.random.randint(1, 5))
+        self.fault_rate = self.random.choice((0.1, 0.3, 0.6))
+        self.noise = self.random.choice((0, 0.1, 0.3))
+        self.unsent, self.acknowledged, self.starts = {}, {}, collections.Counter()
+        self.specs, self.ended = {}, {}
+
+    def run(self):
+        with contextlib.closing(self.store):
+            for _ in range(STORM_S):
+                if len(self.specs) < 5 and self.random.random() < 0.3:
+                    self._want_job()
+                if self.random.random() < self.fault_rate:
+                    getattr(self, f"_{self.random.choice(self.faults)}")(self._any(self.nodes))
+                self._step()
+            self.noise = 0
+            for _ in range(CALM_S):
+                self._step()
+                busy = any(node.shims or node.runners for node in self.nodes.values())
+                if not (self.repairs or self.unsent or self.cluster.jobs or busy):
+                    return self._check_endings()
+            reasons = {key: self.cluster.reason(key, self.now) for key in self.cluster.jobs}
+            raise Violation(f"jobs never ended: {reasons}")
+
+    # What the nodes ask of the world.
+
+    def listens(self, contact):
+        return any(r.port == contact.port for r in self.nodes[contact.node].runners.values())
+
+    def started(self, name, assignment):
+        self._note(f"{name} starts {assignment.attempt_id}")
+        self.starts[name, assignment.attempt_id] += 1
+        if self.starts[name, assignment.attempt_id] > 1:
+            raise Violation(f"{assignment.attempt_id} was started twice on {name}")
+        for other in assignment.spec.after:
+            if self.store.job(other).info.state != job_pb2.JOB_STATE_SUCCEEDED:
+                raise Violation(f"job {assignment.job_id} started before job {other} succeeded")
+
+    # One second.
+
+    def _step(self):
+        self.now += 1
+        due = [repair for at, repair in self.repairs if at <= self.now]
+        self.repairs = [entry for entry in self.repairs if entry[0] > self.now]
+        for repair in due:
+            repair()
+        if self.cluster:
+            self._submit()
+            self._keep_time()
+        for node in self.nodes.values():
+            node.tick(self.now)
+            if self.cluster and node.working and node.name not in self.cut_off:
+                self._exchange(node, self.connections.setdefault(node.name, Connection()))
+        self._check()
+
+    def _keep_time(self):
+        cluster = self.cluster
+        for live, attempt_id, port in cluster.silent_parts(self.now):
+            node = self.nodes[live.name]
+            if not (port and node.powered) or node.name in self.cut_off:
+                live.beacons[attempt_id] = Beacon.UNREACHABLE
+            else:
+                alive = any(s.assignment.attempt_id == attempt_id for s in node.running())
+                live.beacons[attempt_id] = Beacon.ALIVE if alive else Beacon.REFUSED
+        with contextlib.suppress(StoreError):
+            cluster.pass_time(self.now)
+        if cluster.needs_scheduling or self.now % 2 == 0:
+            with contextlib.suppress(StoreError):
+                cluster.schedule(self.now)
+
+    def _exchange(self, node, call):
+        if self.now % 5 == 0:
+            node.inventory = node.look()
+        call.up.append(node.report(with_machine=call.machine != node.inventory))
+        call.machine = node.inventory
+        for request in self._arrivals(call.up, may_lose=lambda r: not r.HasField("machine")):
+            if call.unrecorded and not request.HasField("machine"):
+                request.machine.CopyFrom(call.unrecorded)
+            try:
+                self.cluster.hear(node.name, request, self.now)
+                call.heard, call.unrecorded = True, None
+            except StoreError:
+                call.unrecorded = request.machine if request.HasField("machine") else None
+                call.heard = node.name in self.cluster.nodes
+        if call.heard and (call.orders is None or node.name in self.cluster.changed_nodes):
+            self.cluster.changed_nodes.discard(node.name)
+            call.orders = self.cluster.orders(node.name)
+            call.down.append(call.orders)
+        # The last orders can be lost only with their connection.
+        for response in self._arrivals(call.down, may_lose=lambda _: bool(call.down)):
+            node.hear(response)
+
+    def _arrivals(self, queue, may_lose):
+        while queue and not self._chance():
+            message = queue.popleft()
+            if self._chance():
+                queue.appendleft(type(message).FromString(message.SerializeToString()))
+            if not (self._chance() and may_lose(message)):
+                yield message
+
+    # Users.
+
+    def _want_job(self):
+        pick = self.random.choice
+        low, high = pick(((0, 0), (1, 1), (1, 1), (2, 2), (1, 4)))
+        spec = JobSpec(
+            name=f"{pick((1, 3, 12))} {pick((0, 0, 0, 1, FATAL_XID))}",
+            command=[b"train.py"],
+            python="/python",
+            workdir=b"/",
+            gpus=GpuRequest(min=low, max=high),
+            min_nodes=pick((1, 1, 2)),
+            max_restarts=pick((0, 0, 1, 2)),
+            priority=pick((0, 0, 1)),
+            share_gpus=pick((False, False, True)),
+            time_limit_s=pick((None, None, None, 6)),
+        )
+        if self.acknowledged and self.random.random() < 0.2:
+            spec.after.append(self.acknowledged[self._any(self.acknowledged)])
+        key = f"key{next(self.numbers)}"
+        self.specs[key], self.unsent[key] = spec, pick(("a", "b"))
+
+    def _submit(self):
+        for key, owner in list(self.unsent.items()):
+            try:
+                uid = f"u{next(self.numbers)}"
+                job_id = self.cluster.submit(self.specs[key], owner, key, uid, self.now)
+            except StoreError:
+                continue
+            except NeverFits:
+                del self.unsent[key]
+                continue
+            if self.acknowledged.setdefault(key, job_id) != job_id:
+                raise Violation(f"a retried submission made a second job, {job_id}")
+            if not self._chance():  # or the answer is lost
+                del self.unsent[key]
+
+    # Faults. Each is repaired after a while.
+
+    def _crash_coordinator(self, _):
+        def start():
+            self.cluster = Cluster(self.store, self.now, node_timeout_s=NODE_TIMEOUT_S)
+
+        if self.cluster:
+            self.cluster, self.connections = None, {}
+            self._until(start, "the coordinator crashes")
+
+    def _crash_worker(self, name):
+        if (node := self.nodes[name]).working:
+            node.crash_worker()
+            self._hang_up(name)
+            self._until(node.start_worker, f"the worker on {name} crashes")
+
+    def _reboot(self, name):
+        if (node := self.nodes[name]).working:
+            node.power_off()
+            self.connections.pop(name, None)
+            self._until(node.start_worker, f"{name} loses power")
+            if self.random.random() < 0.3:
+                node.has_driver = False
+                self._until(lambda: setattr(node, "has_driver", True), "its driver loads late")
+
+    def _partition(self, name):
+        self.cut_off.add(name)
+        self._until(lambda: self.cut_off.discard(name), f"{name} is cut off")
+
+    def _hang_up(self, name):
+        if self.connections.pop(name, None):
+            self.cluster.disconnect(name)
+
+    def _fill_disk(self, _):
+        self.store.full = True
+        self._until(lambda: setattr(self.store, "full", False), "the disk is full")
+
+    def _cancel(self, _):
+        if self.cluster and self.cluster.jobs:
+            job = self.cluster.jobs[self._any(self.cluster.jobs)]
+            self._note(f"job {job.info.id} is cancelled")
+            with contextlib.suppress(StoreError), self.cluster.changing(job):
+                lifecycle.cancel(job, None, self.now)
+
+    def _drain(self, name):
+        def resume():
+            if self.cluster and not self.store.full:
+                self.cluster.drain(name, None, None)
+            else:
+                self.repairs.append((self.now + 1, resume))
+
+        if self.cluster and name in self.cluster.nodes and not self.store.full:
+            gpus = [gpu.index for gpu in self.cluster.nodes[name].record.machine.gpus]
+            self.cluster.drain(name, self.random.choice([None, *gpus]), "for repair")
+            self._until(resume, f"{name} is drained")
+
+    def _intrude(self, name):
+        node = self.nodes[name]
+        gpu = self.random.randrange(len(node.hardware.gpus))
+        node.foreign.add(gpu)
+        self._until(lambda: node.foreign.discard(gpu), f"someone takes GPU {gpu} of {name}")
+
+    def _until(self, repair, what):
+        seconds = self.random.choice((0, 1, 2, 6, 15))
+        self._note(f"{what}, for {seconds} s")
+        self.repairs.append((self.now + seconds, repair))
+
+    def _any(self, keys):
+        return self.random.choice(list(keys))
+
+    def _chance(self):
+        return self.noise and self.random.random() < self.noise
+
+    def _note(self, what):
+        self.story.append(f"{self.now:.0f} {what}")
+
+    # The rules.
+
+    def _check(self):
+        for node in self.nodes.values():
+            _one_owner(node.name, [gpu for shim in node.running() for gpu in shim.gpus])
+        if not self.cluster:
+            return
+        # A node's claims would hide the coordinator's mistakes, so its books are checked too.
+        given = collections.defaultdict(list)
+        for job in self.cluster.jobs.values():
+            for share in job.attempts[-1].nodes if job.parts and not job.post_mortem else ():
+                given[share.name] += share.gpus
+        for name, gpus in given.items():
+            _one_owner(name, gpus)
+        for job_id in self.acknowledged.values():
+            if job_id in self.ended and job_id not in self.cluster.jobs:
+                continue
+            stored = self.store.job(job_id)
+            if stored is None or not (job_id in self.cluster.jobs or specs.has_ended(stored.info)):
+                raise Violation(f"job {job_id} was acknowledged, and is lost")
+            if stored != self.cluster.jobs.get(job_id, stored) or job_id in self.ended:
+                raise Violation(f"job {job_id} is not as it was committed")
+            if specs.has_ended(stored.info):
+                self.ended[job_id] = stored
+
+    def _check_endings(self):
+        """Returns how many jobs ended in each state."""
+        if self.store.rows("SELECT count(*) FROM jobs") != [(len(self.acknowledged),)]:
+            raise Violation("a submission made a job that was never acknowledged")
+        for job_id, job in self.ended.items():
+            launched = {key for _, key in self.starts if key.startswith(f"{job.uid}-")}
+            if len(launched) > job.spec.max_restarts + 1:
+                raise Violation(f"job {job_id} ran {len(launched)} times")
+            # Every job here fits, and no node stays broken.
+            if job.info.state == job_pb2.JOB_STATE_REJECTED:
+                raise Violation(f"job {job_id} was rejected: {[f.summary for f in job.findings]}")
+            if job.info.state == job_pb2.JOB_STATE_SUCCEEDED:
+                last = job.attempts[-1]
+                ran = all(self.starts[node.name, last.id] for node in last.nodes)
+                if not (ran and job.spec.name.endswith(" 0")):
+                    raise Violation(f"job {job_id} is said to have succeeded, and did not")
+        return collections.Counter(job.info.state for job in self.ended.values())
+
+
+def _one_owner(name, gpus):
+    if len(gpus) != len(set(gpus)):
+        raise Violation(f"a GPU of {name} has two owners: {sorted(gpus)}")
+
+
+def simulate(seeds):
+    """Returns how many jobs ended in each state."""
+    endings = collections.Counter()
+    for seed in seeds:
+        try:
+            endings += Simulation(seed).run()
+        except Exception as error:
+            raise Violation(f"seed {seed}: {error!r}") from error
+    return endings
+
+
+if __name__ == "__main__":
+    simulation = Simulation(int(sys.argv[1]))
+    try:
+        simulation.run()
+    finally:
+        print(*simulation.story, sep="\n")
