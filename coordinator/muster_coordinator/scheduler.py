@@ -11,6 +11,7 @@ a time.
 """
 
 import collections
+import functools
 import heapq
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -96,7 +97,7 @@ def need_of(spec: JobSpec, excluded: Iterable[str], cluster_has_gpus: bool) -> N
         gpus = (request.min, request.max or (ALL if spec.rank_per_cpu else 1)) if wants else (0, 0)
     else:
         gpus = request.min, request.max
-    return Need(
+    need = Need(
         *gpus,
         min_nodes=max(spec.min_nodes, 1),
         max_nodes=max(spec.max_nodes, spec.min_nodes, 1),
@@ -107,6 +108,13 @@ def need_of(spec: JobSpec, excluded: Iterable[str], cluster_has_gpus: bool) -> N
         only=frozenset(spec.node_names),
         excluded=frozenset(excluded),
     )
+    return _shared(need)
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(need: Need) -> Need:
+    """One object for equal needs, which a long queue then compares at a glance."""
+    return need
 
 
 def matches(need: Need, gpu: hw.Gpu) -> bool:

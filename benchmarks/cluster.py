@@ -1,0 +1,303 @@
+"""Fault schedules, a coordinator under load, and an idle worker. Everything stays on loopback.
+
+`python benchmarks/cluster.py faults 500`, `... load 32 1000 10` and `... idle 20` run one part.
+"""
+
+import asyncio
+import contextlib
+import statistics
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from common import MUSTER, Row, spread, start, workplace
+from muster_coordinator import issuing, store
+from muster_coordinator.credentials import Identity
+from muster_proto import hardware_pb2 as hw
+from muster_proto import job_pb2, tokens
+from muster_proto import service_pb2 as api
+from muster_proto.channels import grpc
+from muster_proto.node_pb2 import AttemptStatus
+from muster_proto.service_pb2_grpc import JobsStub, NodesStub
+from muster_proto.watch_pb2 import RankObservation
+from muster_worker.watching import CALM_REPORT_S, SAMPLE_S
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from machines import machine
+from simulation import simulate
+
+RANKS = 8
+USERS = 8
+HANGS = 5
+SUBMIT_EVERY_S = 0.05
+# No step of the load may take longer.
+PATIENCE_S = 300
+# About 5 KiB, as in a login shell with conda and modules.
+ENVIRONMENT = [f"VARIABLE_{n}={f'/opt/software/package-{n}/lib:' * 2}".encode() for n in range(75)]
+
+
+def measure() -> list[Row]:
+    return [*faults(), *load(), *idle()]
+
+
+def faults(schedules: int = 10_000) -> list[Row]:
+    began = time.perf_counter()
+    jobs = simulate(range(schedules)).total()
+    took = f"none, with {jobs:,} jobs, in {time.perf_counter() - began:.0f} s"
+    return [(f"Rules broken in {schedules:,} fault schedules", "none", took)]
+
+
+def load(workers: int = 256, queued: int = 10_000, seconds: int = 30) -> list[Row]:
+    with workplace() as folder, _coordinator(folder) as (process, database):
+
+        def route(kind: str, name: str) -> tokens.Route:
+            return tokens.find_route(issuing.token_for(database, Identity(kind, name)))
+
+        nodes = [route("node", f"node{n}") for n in range(workers)]
+        users = [route("user", f"user{n}") for n in range(USERS)]
+        return asyncio.run(_load(process, nodes, users, queued, seconds))
+
+
+def idle(seconds: int = 60) -> list[Row]:
+    """On this machine's own hardware, since a simulated one is read far more often."""
+    with workplace() as folder, _coordinator(folder) as (_, database):
+        token = issuing.token_for(database, Identity("join", "benchmark"), 600).encode()
+        with _daemon(
+            folder, "worker", "--state-dir", "w", "--name", "w", "--join", token
+        ) as worker:
+            _until(database.nodes)
+            time.sleep(5)
+            before, memory = _cpu_s(worker), []
+            for _ in range(seconds * 10):
+                time.sleep(0.1)
+                memory.append(_megabytes(worker))
+            share = (_cpu_s(worker) - before) / seconds
+    usual = f"{statistics.median(memory):.0f} MB ({max(memory):.0f} at the peak)"
+    return [
+        ("An idle worker's CPU, with its children", "under 1% of a core", f"{share:.2%}"),
+        ("An idle worker's memory, with its children", "under 100 MB", usual),
+    ]
+
+
+class SyntheticWorker:
+    """Answers every order at once, and reports on its ranks as often as watching.py would."""
+
+    def __init__(self, route: tokens.Route) -> None:
+        self.job_id, self.waiting, self.hung, self.reports = "", False, False, 0
+        self._route, self._machine = route, machine(RANKS, lambda a, b: "NV12")
+        self._statuses: dict[str, AttemptStatus] = {}
+        self._changed = asyncio.Event()
+        self._ranks = [_rank(number) for number in range(RANKS)]
+
+    async def serve(self) -> None:
+        async with _channel(self._route) as channel:
+            async for response in NodesStub(channel).Sync(self._reports()):
+                self._statuses = {a.attempt_id: self._answer(a) for a in response.assignments}
+                self._changed.set()
+
+    def _answer(self, assignment) -> AttemptStatus:
+        status = self._statuses.get(assignment.attempt_id)
+        if status is None or status.step != assignment.step:
+            status = AttemptStatus(attempt_id=assignment.attempt_id, step=assignment.step)
+        status.done = True
+        if assignment.HasField("survey"):
+            status.machine.CopyFrom(self._machine)
+        elif assignment.HasField("rehearse") and not status.rehearsals:
+            on = assignment.rehearse.placement
+            status.rehearsals.add(gpus=on.gpus, env=on.env, outcome=hw.REHEARSAL_OUTCOME_PASSED)
+        elif assignment.HasField("stop"):
+            status.dumped, status.exit.code, self.hung, self.job_id = True, 1, False, ""
+        elif assignment.HasField("launch") and not status.command:
+            status.command.append("torchrun")
+            status.gpus.extend(self._machine.gpus)
+            status.ranks.extend(self._ranks)
+            status.done, self.job_id = False, assignment.job_id
+        elif assignment.HasField("launch"):
+            status.done = False
+        return status
+
+    async def _reports(self):
+        yield api.SyncRequest(machine=self._machine)
+        while True:
+            period_s = SAMPLE_S if self.waiting or self.hung else CALM_REPORT_S
+            timer = asyncio.get_running_loop().call_later(period_s, self._changed.set)
+            await self._changed.wait()
+            timer.cancel()
+            self._changed.clear()
+            for status in self._statuses.values():
+                status.sample += bool(status.ranks)
+                for rank in status.ranks:
+                    self._advance(rank, status.sample)
+            self.reports += 1
+            yield api.SyncRequest(attempts=self._statuses.values())
+
+    def _advance(self, rank: RankObservation, sample: int) -> None:
+        beat = rank.heartbeat
+        beat.beat = sample
+        if not self.hung:
+            beat.progress = beat.groups[0].entered = sample
+        beat.ClearField("collectives")
+        beat.ClearField("call")
+        beat.still = self.hung
+        # In the hang, rank 3 has entered another collective than the rest.
+        if self.hung or (self.waiting and rank.rank):
+            op = "broadcast" if self.hung and rank.rank == 3 else "all_reduce"
+            beat.call.name, beat.call.communicates = op, True
+            beat.collectives.add(group="0", sequence=beat.progress, op=op, pending=True, nccl=True)
+
+
+def _rank(number: int) -> RankObservation:
+    rank = RankObservation(rank=number, pid=1000 + number, has_torch=True)
+    beat = rank.heartbeat
+    beat.rank, beat.world_size, beat.torch = number, RANKS, "2.8.0"
+    beat.joining = beat.joined = beat.recorder = beat.nccl = True
+    beat.groups.add(name="0", ranks=range(RANKS), timeout_s=600)
+    for depth in range(12):
+        beat.stack.add(file=f"/work/project/models/layer{depth}.py", line=depth, function="forward")
+    return rank
+
+
+async def _load(
+    process: psutil.Process,
+    nodes: list[tokens.Route],
+    routes: list[tokens.Route],
+    queued: int,
+    seconds: int,
+) -> list[Row]:
+    workers = [SyntheticWorker(route) for route in nodes]
+    tasks = [asyncio.create_task(worker.serve()) for worker in workers]
+    users = [JobsStub(_channel(route)) for route in routes]
+    owners = {}
+
+    async def submit(number: int, gpus: int) -> float:
+        spec = job_pb2.JobSpec(
+            name=f"sweep-{number}",
+            command=[b"train.py", f"--seed={number}".encode()],
+            python="/opt/conda/bin/python",
+            workdir=b"/work/project",
+            environment=ENVIRONMENT,
+            gpus=job_pb2.GpuRequest(min=gpus, max=gpus),
+            time_limit_s=(None, 3600 * (1 + number % 24))[number % 2],
+        )
+        user, began = users[number % USERS], time.perf_counter()
+        request = api.SubmitRequest(spec=spec, request_key=uuid.uuid4().hex)
+        owners[(await user.Submit(request, timeout=PATIENCE_S)).job_id] = user
+        return time.perf_counter() - began
+
+    async def fill() -> None:
+        for number in range(len(workers)):
+            await submit(number, RANKS)
+        while not all(worker.job_id for worker in workers):
+            await asyncio.sleep(0.2)
+        for first in range(0, queued, 20):
+            numbers = range(first, min(first + 20, queued))
+            await asyncio.gather(*(submit(n, (1, 2, 4, 8, 8)[n % 5]) for n in numbers))
+
+    async def hang(worker: SyntheticWorker) -> float:
+        job_id, began, worker.hung = worker.job_id, time.perf_counter(), True
+        follow = owners[job_id].Follow(api.FollowRequest(job_id=job_id), timeout=60)
+        async for response in follow:
+            if any(found.code == "collective-mismatch" for found in response.report.findings):
+                return time.perf_counter() - began
+        raise RuntimeError(f"the hang of job {job_id} was not named")
+
+    async def steady(what: str, hanging: list[SyntheticWorker]) -> list[Row]:
+        began, cpu_s = time.perf_counter(), _cpu_s(process)
+        reports, submissions = sum(worker.reports for worker in workers), []
+        hangs = asyncio.gather(*map(hang, hanging))
+        # On a timetable, so that a pause of the coordinator's delays every submission due in it.
+        for number in range(int(seconds / SUBMIT_EVERY_S)):
+            await asyncio.sleep(began + number * SUBMIT_EVERY_S - time.perf_counter())
+            submissions.append(asyncio.create_task(submit(number, RANKS)))
+        latencies = sorted(await asyncio.gather(*submissions))
+        took = time.perf_counter() - began
+        cores = (_cpu_s(process) - cpu_s) / took
+        rate = (sum(worker.reports for worker in workers) - reports) / took
+        median, p99 = (1000 * latencies[int(len(latencies) * share)] for share in (0.5, 0.99))
+        return [
+            (
+                f"The coordinator's CPU, {what}",
+                "under 1 core",
+                f"{cores:.2f} ({rate:.0f} reports/s)",
+            ),
+            ("A submission then, at p99", "under 100 ms", f"{p99:.0f} ms (median {median:.0f})"),
+            ("Naming a hang then", "under 5 s", spread(await hangs)),
+        ]
+
+    try:
+        await asyncio.wait_for(fill(), PATIENCE_S)
+        size = f"{len(workers)} workers of {RANKS} ranks and {queued:,} jobs queued"
+        rows = await steady(f"with {size}", workers[:HANGS])
+        for worker in workers:
+            worker.waiting = True
+        rows += await steady("with ranks waiting on every worker", workers[-HANGS:])
+        return [
+            *rows,
+            ("The coordinator's memory", "under 500 MB", f"{_megabytes(process):.0f} MB"),
+        ]
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+def _channel(route: tokens.Route) -> grpc.aio.Channel:
+    # Each has a connection of its own, as it would from its own machine.
+    options = (*route.options, ("grpc.use_local_subchannel_pool", 1))
+    return grpc.aio.secure_channel(route.target, route.credentials, options)
+
+
+@contextlib.contextmanager
+def _daemon(folder: Path, *arguments: object) -> Iterator[psutil.Process]:
+    process = start(folder, *arguments)
+    try:
+        yield psutil.Process(process.pid)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@contextlib.contextmanager
+def _coordinator(folder: Path) -> Iterator[tuple[psutil.Process, store.Store]]:
+    with _daemon(folder, "coordinator", "--state-dir", "c", "--listen", "127.0.0.1:0") as process:
+        token = [MUSTER, "token", "join", "--state-dir", folder / "c"]
+        _until(lambda: subprocess.run(token, capture_output=True).returncode == 0)
+        with contextlib.closing(store.Store(folder / "c" / store.FILE)) as database:
+            yield process, database
+
+
+def _until(condition) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("a daemon did not start")
+        time.sleep(0.2)
+
+
+def _over_family(process: psutil.Process, read) -> float:
+    total = read(process)
+    for child in process.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += read(child)
+    return total
+
+
+def _cpu_s(process: psutil.Process) -> float:
+    """The first four times include those of children that have ended."""
+    return _over_family(process, lambda member: sum(member.cpu_times()[:4]))
+
+
+def _megabytes(process: psutil.Process) -> float:
+    return _over_family(process, lambda member: member.memory_info().rss) / 1e6
+
+
+if __name__ == "__main__":
+    part = {"faults": faults, "load": load, "idle": idle}[sys.argv[1]]
+    for row in part(*map(int, sys.argv[2:])):
+        print(*row, sep=" | ")
