@@ -65,6 +65,20 @@ def test_doctor_judges_every_pair_and_jobs_then_plan_from_the_cache(muster):
     assert "SYS HUNG" in quick.out and "on simulated GPUs 0, 1 " in quick.out
 
 
+def test_a_gpu_that_a_hung_copy_wedges_is_quarantined_and_the_rest_are_still_probed(muster):
+    faults = [
+        {"kind": "p2p-hang", "pairs": [[0, 1]]},
+        {"kind": "gpu-lost", "gpus": [1], "when_exists": "wedged"},
+    ]
+    doctor = muster.start("doctor", "--simulate", muster.machine(3, faults), "--json")
+    wait_for(lambda: "probing GPUs 0↔1" in doctor.err, "the probe")
+    muster.write("wedged", "")
+    result = doctor.result()
+    assert result.finding("gpu-quarantined")["gpus"] == [1]
+    states = link_states(result.json["machine"])
+    assert (states[0, 2], states[1, 2], result.json["plan"]["gpus"]) == ("good", "unknown", [0, 2])
+
+
 def test_retest_forgets_a_fault_that_has_been_mended(muster):
     fault = {"kind": "p2p-corrupt", "pairs": [[0, 1]], "when_exists": "broken"}
     arguments = "doctor", "--simulate", muster.machine(2, [fault]), "--json"
@@ -79,7 +93,7 @@ def test_retest_forgets_a_fault_that_has_been_mended(muster):
 def test_the_rehearsal_combines_the_cures_of_two_faults(muster):
     faults = [
         {"kind": "collective-error", "message": "Failed to bind NVLink SHARP", "cured_by": NVLS},
-        {"kind": "collective-error", "min_bytes": 8 << 20, "cured_by": {"NCCL_SHM_DISABLE": "1"},
+        {"kind": "collective-hang", "min_bytes": 8 << 20, "cured_by": {"NCCL_SHM_DISABLE": "1"},
          "message": "failed to extend /dev/shm/nccl-x"},
     ]  # fmt: skip
     result = start(muster, muster.machine("X NV4\nNV4 X", faults), "--gpus", 2).result()

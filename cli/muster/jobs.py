@@ -10,6 +10,7 @@ import click
 
 from muster import history, places
 from muster.errors import BadInput, MusterError, Unreachable
+from muster.render.terminal import say
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Report
@@ -103,17 +104,23 @@ def find(name: str) -> Job:
     client = cluster() if name == "last" or name.isdecimal() else None
     if client and name != "last":
         return ClusterJob(client, name)
-    if client:
-        mine = [
-            info for ended in (False, True) for info in client.jobs(ended=ended, mine=True, limit=1)
-        ]
-        newest, run = (
-            max(mine, key=lambda info: info.submitted_at, default=None),
-            next(history.runs(), None),
-        )
-        if newest and not (run and run.report().job.submitted_at > newest.submitted_at):
-            return ClusterJob(client, newest.id)
+    if client and (newer := _newest_if_not_a_run(client)):
+        return ClusterJob(client, newer)
     return LocalJob(history.find(name))
+
+
+def _newest_if_not_a_run(client: "Client") -> str | None:
+    run = next(history.runs(), None)
+    try:
+        mine = [i for ended in (False, True) for i in client.jobs(ended=ended, mine=True, limit=1)]
+    except MusterError as error:
+        if run is None:
+            raise
+        say(f"{error.message}; `last` is taken to be {run.id}")
+        return None
+    since = run.report().job.submitted_at if run else 0
+    newest = max(mine, key=lambda info: info.submitted_at, default=None)
+    return newest.id if newest and newest.submitted_at > since else None
 
 
 def complete_job(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:

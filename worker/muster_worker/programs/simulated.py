@@ -40,6 +40,9 @@ class SimulatedDevices(HostDevices):
         target: torch.Tensor,
         through: torch.Tensor | None = None,
     ) -> float:
+        used = {self._gpus[gpu]["index"] for gpu in gpus}
+        if any(used & set(fault["gpus"]) for fault in self._faults("gpu-lost")):
+            threading.Event().wait()
         target.copy_(source)
         size = source.numel() * source.element_size()
         if gpus[0] == gpus[1]:
