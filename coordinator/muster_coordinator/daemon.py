@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import ipaddress
 import json
 import socket
@@ -65,6 +66,8 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
     ]
     if database.setting("addresses") != (encoded := json.dumps(addresses).encode()):
         database.save_setting("addresses", encoded)
+    # A full collection would walk every imported module, and hold up each call for 0.1 s.
+    gc.freeze()
     await server.start()
 
     async with contextlib.AsyncExitStack() as stack:
