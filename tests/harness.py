@@ -116,7 +116,9 @@ class Muster:
         return self.start(*arguments, env=env, **options).result()
 
     def start(self, *arguments, env=None, report=None, prefix=(), **options):
-        return Started(self, [*prefix, BIN / "muster", *map(str, arguments)], env, report, **options)
+        return Started(
+            self, [*prefix, BIN / "muster", *map(str, arguments)], env, report, **options
+        )
 
     def start_run(self, *arguments, env=None, **options):
         report = self.folder / f"{uuid.uuid4().hex[:8]}.json"

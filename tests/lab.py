@@ -6,7 +6,6 @@ import os
 import signal
 
 from harness import Result, wait_for
-
 from muster import Client, MusterError
 from muster_proto.contract_json import to_json
 

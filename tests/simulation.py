@@ -68,6 +68,7 @@ class Simulation:
         self.faults = self.random.sample(FAULTS, self.random.randint(1, 5))
         self.fault_rate = self.random.choice((0.1, 0.3, 0.6))
         self.noise = self.random.choice((0, 0.1, 0.3))
+        self.sizes = {}
         self.unsent, self.acknowledged, self.starts = {}, {}, collections.Counter()
         self.specs, self.ended = {}, {}
 
@@ -96,6 +97,7 @@ class Simulation:
     def started(self, name, assignment):
         self._note(f"{name} starts {assignment.attempt_id}")
         self.starts[name, assignment.attempt_id] += 1
+        self.sizes[assignment.attempt_id] = assignment.nodes
         if self.starts[name, assignment.attempt_id] > 1:
             raise Violation(f"{assignment.attempt_id} was started twice on {name}")
         for other in assignment.spec.after:
@@ -307,7 +309,9 @@ class Simulation:
         if self.store.rows("SELECT count(*) FROM jobs") != [(len(self.acknowledged),)]:
             raise Violation("a submission made a job that was never acknowledged")
         for job_id, job in self.ended.items():
-            launched = {key for _, key in self.starts if key.startswith(f"{job.uid}-")}
+            # torchrun starts no rank until all of an attempt's nodes have come.
+            nodes = collections.Counter(k for _, k in self.starts if k.startswith(f"{job.uid}-"))
+            launched = [key for key, count in nodes.items() if count == self.sizes[key]]
             if len(launched) > job.spec.max_restarts + 1:
                 raise Violation(f"job {job_id} ran {len(launched)} times")
             # Every job here fits, and no node stays broken.

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from muster import BadInput, Client, Denied, Unreachable
 from muster_proto import service_pb2 as api
 from muster_proto import service_pb2_grpc
-from muster_proto.job_pb2 import JobSpec, PURPOSE_DOCTOR
+from muster_proto.job_pb2 import PURPOSE_DOCTOR, JobSpec
 from muster_proto.tokens import Token, find_route
 
 SPEC = JobSpec(name="secret plan", command=[b"train.py"], python="/bin/python", workdir=b"/")

@@ -5,7 +5,6 @@ import time
 
 from harness import wait_for
 from lab import is_alive, kill, kill_node
-
 from muster import Client
 from muster_proto import job_pb2
 
@@ -30,13 +29,16 @@ def test_a_spec_runs_in_the_submitters_folder_and_environment(lab, muster):
         output: job-%j.log
         """,
     )
-    job = lab.submit("--name", "mine", spec, env={"SECRET": "hunter2", "SSH_AUTH_SOCK": "/x"})
+    job = lab.submit(
+        "--name", "mine", spec, env={"SECRET": "hunter2", "SSH_AUTH_SOCK": "/x"}, umask=0o027
+    )
     result = lab.wait(job)
     assert (job, result.code, result.report["job"]["name"]) == ("1", 0, "mine")
     line = f"1 {muster.folder}/work ['$(touch x); y', '007'] ['hunter2', '1', None, None]\n"
     assert lab("logs", job, "--rank", 1).out == line
     assert len(lab("logs", "last", "--tail", 1).out.splitlines()) == 1
     assert (muster.folder / "work/job-1.log").read_text().count("hunter2") == 2
+    assert (muster.folder / "work/job-1.log").stat().st_mode & 0o777 == 0o640
     assert "mine" in lab("ps").out
     files = [*lab.state.glob("muster.db*")]
     wait_for(
@@ -125,6 +127,41 @@ def test_a_job_outlives_both_daemons_and_is_adopted_with_its_log_and_its_code(la
     assert "code 9" in result.findings[0]["summary"]
     assert follower.result().out == "before\nafter\n"
     assert lab.wait(queued).code == 7
+
+
+def test_a_stop_waits_for_a_dead_worker_whose_shim_lives_and_takes_the_real_result(lab, muster):
+    lab.start_worker("a")
+    limited, cancelled = lab.hold("--time", 6), lab.hold()
+    finished, _ = lab.started(limited)
+    lab.started(cancelled)
+    kill(lab.workers["a"])
+    lab.release()
+    wait_for(lambda: not is_alive(finished), "the job to end unwatched")
+    lab.client.cancel(cancelled)
+    wait_for(lambda: "stops when" in lab.info(limited)["activity"], "the time limit")
+    assert lab.info(cancelled)["state"] == "running"
+    lab.client.cancel(cancelled)
+    assert lab.wait(cancelled).code == 7
+    lab.start_worker("a")
+    assert (lab.wait(limited).code, lab.wait(limited).alarms) == (0, [])
+    assert lab("logs", limited).out == "before\nafter\n"
+
+
+def test_an_output_file_that_blocks_does_not_keep_a_cancelled_job(lab, muster):
+    lab.start_worker("a")
+    # The process that writes the file stands still, as it would on a dead mount.
+    source = """
+        import psutil
+        (writer,) = set(psutil.Process().parent().children()) - {psutil.Process()}
+        writer.suspend()
+        open("up", "w")
+        print("x" * 2_000_000)
+        """
+    script = muster.script(source, prelude="")
+    job = lab.submit("--output", "out.log", "--exec", "python", script)
+    muster.wait_for_file("up")
+    lab.client.cancel(job)
+    assert lab.wait(job).code == 7
 
 
 def test_an_adopted_job_is_still_watched_and_hears_each_signal_once(lab, muster):

@@ -9,7 +9,15 @@ from muster.errors import BadInput
 from muster.submission import spec_for_queue
 
 ROOT = Path(__file__).parents[1]
-GOOD = "script: train.py\ngpus: 2\ntime: 1:30:00\nhang_timeout: off\nenv:\n  NCCL_P2P_DISABLE: 1\n  A: no\n"
+GOOD = """\
+script: train.py
+gpus: 2
+time: 1:30:00
+hang_timeout: off
+env:
+  NCCL_P2P_DISABLE: 1
+  A: no
+"""
 
 
 @pytest.fixture

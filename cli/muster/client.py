@@ -77,15 +77,15 @@ class Client:
             self._channel.close()
             self._channel = None
 
-    def submit(
-        self, script: str | os.PathLike[str], *args: str | os.PathLike[str], **options: Any
-    ) -> str:
-        """Queue a script, or a spec file. `options` has a spec's keys. Returns the job's id."""
+    def submit(self, script: str | os.PathLike[str], *args: object, **options: Any) -> str:
+        """Queue a script or a spec file, and return the id. `options` has a spec's other keys."""
         from muster.submission import spec_for_queue
 
         paths = {name: os.fspath(v) for name, v in options.items() if isinstance(v, os.PathLike)}
         return self.submit_spec(
-            spec_for_queue([os.fspath(word) for word in (script, *args)], options | paths)
+            spec_for_queue(
+                [str(word) for word in (script, *args, *options.pop("args", ()))], options | paths
+            )
         )
 
     def submit_spec(self, spec: JobSpec) -> str:
@@ -117,8 +117,8 @@ class Client:
             request.before = page[-1].id
         return found[:limit]
 
-    def status(self, job_id: str) -> Report:
-        request = api.FollowRequest(job_id=job_id)
+    def status(self, job_id: str | int) -> Report:
+        request = api.FollowRequest(job_id=str(job_id))
 
         def first(jobs: Stub) -> Report:
             call = jobs.Follow(request, timeout=CALL_S)
@@ -129,43 +129,43 @@ class Client:
 
         return self._call(first)
 
-    def follow(self, job_id: str) -> Iterator[Report]:
+    def follow(self, job_id: str | int) -> Iterator[Report]:
         """The report now and after each change, until the job ends."""
-        request = api.FollowRequest(job_id=job_id)
+        request = api.FollowRequest(job_id=str(job_id))
         return (response.report for response in self._stream(lambda jobs: jobs.Follow(request)))
 
-    def wait(self, job_id: str) -> Report:
+    def wait(self, job_id: str | int) -> Report:
         """The last report."""
         for report in self.follow(job_id):  # noqa: B007
             pass
         return report
 
     def logs(
-        self, job_id: str, *, follow: bool = False, rank: int | None = None
+        self, job_id: str | int, *, follow: bool = False, rank: int | None = None
     ) -> Iterator[LogChunk]:
         """The job's output. After a lost connection it goes on from where it was."""
         pages = self.log_pages(job_id, follow=follow, rank=rank)
         return (chunk for page in pages for chunk in page.chunks)
 
     def log_pages(
-        self, job_id: str, *, follow: bool = False, rank: int | None = None, cursor: int = 0
+        self, job_id: str | int, *, follow: bool = False, rank: int | None = None, cursor: int = 0
     ) -> Iterator[api.LogsResponse]:
         """The same, with a cursor after each page, from which a later call can go on."""
-        request = api.LogsRequest(job_id=job_id, follow=follow, rank=rank, cursor=cursor)
+        request = api.LogsRequest(job_id=str(job_id), follow=follow, rank=rank, cursor=cursor)
         for response in self._stream(lambda jobs: jobs.Logs(request)):
             request.cursor = response.cursor
             yield response
 
-    def cancel(self, job_id: str) -> None:
+    def cancel(self, job_id: str | int) -> None:
         """Asking a second time ends the grace period."""
-        self._call(lambda jobs: jobs.Cancel(api.CancelRequest(job_id=job_id), timeout=CALL_S))
+        self._call(lambda jobs: jobs.Cancel(api.CancelRequest(job_id=str(job_id)), timeout=CALL_S))
 
-    def signal(self, job_id: str, number: int) -> None:
-        request = api.SignalRequest(job_id=job_id, signal=number)
+    def signal(self, job_id: str | int, number: int) -> None:
+        request = api.SignalRequest(job_id=str(job_id), signal=number)
         self._call(lambda jobs: jobs.Signal(request, timeout=CALL_S))
 
-    def stacks(self, job_id: str) -> list[Stack]:
-        request = api.StacksRequest(job_id=job_id)
+    def stacks(self, job_id: str | int) -> list[Stack]:
+        request = api.StacksRequest(job_id=str(job_id))
         return list(self._call(lambda jobs: jobs.Stacks(request, timeout=CALL_S)).stacks)
 
     def nodes(self) -> list[NodeInfo]:
@@ -189,18 +189,18 @@ class Client:
 
     def _stream(self, start: Callable[[Stub], Any]) -> Iterator[Any]:
         """A stream that has once begun outlasts a restart of the coordinator."""
-        deadline = 0.0
+        self._call(lambda _: None)  # a coordinator that is down from the start is not waited for
+        lost_at = None
         while True:
             try:
                 with self._connected() as jobs:
-                    deadline = deadline or -1.0
                     for response in start(jobs):
-                        deadline = -1.0
+                        lost_at = None
                         yield response
                 return
             except _Interrupted:
-                deadline = time.monotonic() + STREAM_PATIENCE_S if deadline < 0 else deadline
-                if time.monotonic() > deadline or self._socket:
+                lost_at = lost_at or time.monotonic()
+                if time.monotonic() - lost_at > STREAM_PATIENCE_S or self._socket:
                     raise
                 time.sleep(0.5)
 

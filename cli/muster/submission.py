@@ -20,9 +20,10 @@ from muster_proto.yaml_file import FileError, YamlFile
 _OF_THIS_HOST = re.compile(
     r"HOST(NAME)?|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|TERM|COLUMNS|LINES|STY|TMUX(_PANE)?|TMPDIR|_"
     r"|OLDPWD|SHLVL|KRB5CCNAME|DBUS_SESSION_BUS_ADDRESS|XDG_(RUNTIME_DIR|SESSION_\w+|SEAT|VTNR)"
-    r"|(CUDA|NVIDIA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|(NCCL|GLOO)_SOCKET_IFNAME|NCCL_HOSTID"
+    r"|(CUDA|NVIDIA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|(NCCL|GLOO)_SOCKET_IFNAME"
+    r"|NCCL_(HOSTID|IB_HCA)"
     r"|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|NOTIFY_SOCKET|INVOCATION_ID"
-    r"|(SSH|SLURM|SLURMD|PBS|LSB|SGE|PET|TORCHELASTIC)_\w+|MUSTER_(TOKEN|RANK\w*|ATTEMPT|EVENTS|STORE)"
+    r"|(SSH|SLURM|SLURMD|PBS|LSB|SGE|PET|TORCHELASTIC)_\w+|MUSTER_(TOKEN|RANK\w*|ATTEMPT|STOPPING|STORE)"
 )
 
 
@@ -53,6 +54,11 @@ def spec_for_queue(command: Sequence[str], given: dict[str, Any]) -> JobSpec:
     spec.gpu_model = text.printable(options.gpu_model or "")
     spec.gpu_memory_bytes = options.gpu_memory or 0
     spec.output = os.fsencode(os.path.expanduser(options.output or ""))
+    # Read, not set and restored, since the Python client's caller may have threads.
+    if umask := re.search(
+        r"(?m)^Umask:\s*([0-7]+)", Path("/proc/self/status").read_text(errors="replace")
+    ):
+        spec.umask = int(umask[1], 8)
     if options.gpus == "0" and (options.gpu_model or options.gpu_memory):
         raise BadInput("--gpus 0 asks for no GPU, so it cannot choose one by model or memory")
     return spec

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from muster_coordinator import frames, lifecycle, queueing, scheduler, silence
 from muster_coordinator.findings import ERROR
@@ -18,7 +18,7 @@ from muster_coordinator.store import Store
 from muster_coordinator.waiting import Queue
 from muster_coordinator.watch import verdicts
 from muster_coordinator.watch.hangs import Watch
-from muster_proto import specs, text
+from muster_proto import job_pb2, specs, text
 from muster_proto.finding_pb2 import Stack
 from muster_proto.job_pb2 import JobInfo, JobSpec
 from muster_proto.node_pb2 import AttemptStatus
@@ -96,6 +96,8 @@ class Cluster:
         job = self._placed.get(job_id)
         for share in job.attempts[-1].nodes if job and not job.solo else ():
             if not self.is_up(self.nodes[share.name], now):
+                if job and job.attempts[-1].outcome:
+                    return f"the job stops when the silent worker on {share.name} returns"
                 return f"the worker on {share.name} is silent; the job is left running, unwatched"
         return self._reasons.get(job_id, "")
 
@@ -111,6 +113,18 @@ class Cluster:
             job.ParseFromString(before)
             raise
         self._index(job)
+
+    def _change_each(self, jobs: list[Job], change: Callable[[Job], None]) -> None:
+        """A failure is raised only after every other job has had its turn."""
+        failure = None
+        for job in jobs:
+            try:
+                with self.changing(job):
+                    change(job)
+            except Exception as error:
+                failure = failure or error
+        if failure:
+            raise failure
 
     def drain(self, name: str, gpu: int | None, reason: str | None) -> None:
         """No reason means resume."""
@@ -175,12 +189,12 @@ class Cluster:
         }
         node.statuses, node.heard_at, node.connected = statuses, now, True
         node.beacons.clear()
-        for job in list(node.jobs.values()):
-            if status := statuses.get(job.attempts[-1].id):
-                with self.changing(job):
-                    self._hear_job(node, job, status, now)
-                if job.parts and job.parts[0].assignment.stack_requests:
-                    self.changed_jobs.add(job.info.id)
+        self._change_each(
+            [job for job in node.jobs.values() if job.attempts[-1].id in statuses],
+            lambda job: self._hear_job(node, job, statuses[job.attempts[-1].id], now),
+        )
+        asked = (job for job in node.jobs.values() if job.parts[0].assignment.stack_requests)
+        self.changed_jobs.update(job.info.id for job in asked)
 
     def disconnect(self, name: str) -> None:
         if name in self.nodes:
@@ -200,9 +214,11 @@ class Cluster:
         for job in node.jobs.values():
             part = job.parts[node.index_in(job)]
             if not part.lost:
-                assignment = response.assignments.add(spec=job.spec)
-                assignment.MergeFrom(part.assignment)
-                assignment.spec.gpus.CopyFrom(job.granted)
+                assignment = response.assignments.add()
+                assignment.CopyFrom(part.assignment)
+                if not assignment.launch.confirmed:  # from then on it is only weight, and secrets
+                    assignment.spec.CopyFrom(job.spec)
+                    assignment.spec.gpus.CopyFrom(job.granted)
         return response
 
     def is_up(self, node: LiveNode, now: float) -> bool:
@@ -212,15 +228,19 @@ class Cluster:
 
     def pass_time(self, now: float) -> None:
         queueing.charge(self._usage, queueing.gpus_in_use(self._placed.values()), now)
-        for job in list(self._placed.values()):
-            silent = not job.solo and any(
-                self._is_silent(n.name, now) for n in job.attempts[-1].nodes
-            )
-            if silent or job.spec.HasField("time_limit_s"):
-                with self.changing(job):
-                    lifecycle.pass_time(job, now)
-                    if silent:
-                        self._weigh_silence(job, now)
+
+        def is_silent(job: Job) -> bool:
+            return not job.solo and any(self._is_silent(n, now) for n in self._hosts[job.info.id])
+
+        def age(job: Job) -> None:
+            lifecycle.pass_time(job, now)
+            if is_silent(job):
+                self._weigh_silence(job, now)
+
+        placed = self._placed.values()
+        self._change_each(
+            [j for j in placed if j.spec.HasField("time_limit_s") or is_silent(j)], age
+        )
 
     def silent_parts(self, now: float) -> Iterator[tuple[LiveNode, str, int]]:
         """Each node, attempt id and port whose beacon is worth calling."""
@@ -323,6 +343,8 @@ class Cluster:
                 beacon=node.beacons.get(attempt.id),
                 peers_progress=len(job.parts) > 1 and now - watch.progress_at < self._timeout_s / 2,
                 stopping=bool(attempt.outcome),
+                forced=attempt.outcome == job_pb2.JOB_STATE_CANCELLED
+                and not job.parts[index].assignment.stop.grace_s,
                 can_restart_elsewhere=attempt.number <= job.spec.max_restarts
                 and self._fits_without_the_silent(job, now),
             )

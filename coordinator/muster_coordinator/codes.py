@@ -282,8 +282,8 @@ CODES: dict[str, Code] = {
     "node-unfit": Code(
         Kind.SETUP,
         "a node cannot run this job as its owner",
-        "Keep the folder, the script and the interpreter where the owner can read them on every "
-        "node, or choose nodes with --node.",
+        "Keep the folder, the script, the interpreter and --output where the owner can use them on "
+        "every node, or choose nodes with --node.",
     ),
     "never-fits": Code(
         Kind.SETUP,

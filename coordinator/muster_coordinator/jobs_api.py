@@ -54,7 +54,8 @@ class JobsApi(service_pb2_grpc.JobsServicer):
         for info in jobs:
             self._explain(info)
             if not _may_read(user, info):
-                info.name = info.command = info.activity = info.cause = ""
+                info.name = info.command = info.cause = ""
+                info.activity = self._cluster.reason(info.id, self._now())
         return api.ListResponse(jobs=jobs)
 
     async def Follow(

@@ -13,6 +13,7 @@ from muster_coordinator.service import Context, Coordinator, log
 from muster_proto import service_pb2 as api
 from muster_proto import service_pb2_grpc
 from muster_proto.channels import grpc
+from muster_proto.hardware_pb2 import Machine
 
 
 class NodesApi(service_pb2_grpc.NodesServicer):
@@ -47,11 +48,12 @@ class NodesApi(service_pb2_grpc.NodesServicer):
         if first is None:
             return
         name, address = identity.name or first.node, _host_of(context.peer())
-        async with coordinator.request(context):
+        with coordinator.surviving():
             cluster.hear(name, first, coordinator.now(), address)
+        coordinator.settle()
 
         async def listen() -> None:
-            machine = None
+            machine: Machine | None = first.machine
             async for request in requests:
                 if machine and not request.HasField("machine"):
                     request.machine.CopyFrom(machine)  # it is sent once, and was not recorded

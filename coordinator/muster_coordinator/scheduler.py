@@ -166,7 +166,8 @@ def why_never(need: Need, rooms: Mapping[str, Room]) -> str | None:
     if need.excluded:
         have += f" without {', '.join(sorted(need.excluded))}"
     elif not able and need.max_gpus:
-        have += f" (the most on one is {max(_count(need, room.gpus) for room in rooms.values())})"
+        most = max(_count(need, rooms[name].gpus) for name in need.only or rooms)
+        have += f" (the most on one is {most}{'' if most else '; --gpus 0 needs none'})"
     return f"the job needs {describe(need)}, and {have}"
 
 

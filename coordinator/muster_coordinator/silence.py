@@ -18,13 +18,16 @@ def reason_to_give_up(
     beacon: Beacon | None,
     peers_progress: bool,
     stopping: bool,
+    forced: bool,
     can_restart_elsewhere: bool,
 ) -> str | None:
+    """`forced` is a second cancel, by which the owner stops waiting."""
     if silent_s < timeout_s:
         return None
     silent = f"has been silent for {text.duration(silent_s)}"
-    if stopping:
+    if forced or (stopping and beacon in (Beacon.REFUSED, Beacon.UNREACHABLE)):
         return silent
+    # While its shim answers, a successor would run beside it, and its result is there to be had.
     if beacon in (None, Beacon.ALIVE) or peers_progress:
         return None
     if beacon is Beacon.REFUSED:

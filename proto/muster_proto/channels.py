@@ -21,7 +21,8 @@ CHANNEL_OPTIONS = (
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # A node's orders hold the spec of each job that it is preparing. The coordinator is trusted.
+    ("grpc.max_receive_message_length", -1),
 )
 SERVER_OPTIONS = (
     # Two servers would otherwise share one port in silence.

@@ -402,7 +402,7 @@ class AttemptStatus(google.protobuf.message.Message):
     error: builtins.str
     """The worker itself could not carry the order out."""
     claim_lost: builtins.bool
-    """Someone took a GPU between the survey and the claim."""
+    """What the survey found no longer holds: someone has taken a GPU, or the worker has restarted."""
     sample: builtins.int
     """Grows with each fresh look at the ranks."""
     stack_requests: builtins.int

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+
 from harness import Muster, wait_for
 from lab import Lab, kill
 from system.hosts_bed import ACCOUNTS, Namespace, host_with_accounts
@@ -89,7 +90,12 @@ def test_a_worker_that_is_not_root_runs_only_its_own_users_jobs(lab, muster, hos
 
 def test_two_users_runs_never_take_the_same_gpu(muster, host):
     machine = muster.machine(2, p2p="none")
-    source = "import os, time\nprint(os.environ['CUDA_VISIBLE_DEVICES'])\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    source = """
+        import os, time
+        print(os.environ["CUDA_VISIBLE_DEVICES"])
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+        """
     run = (
         "run",
         "--simulate",

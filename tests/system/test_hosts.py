@@ -3,6 +3,7 @@
 import time
 
 import pytest
+
 from harness import wait_for
 from lab import Lab, is_alive, kill
 from system.hosts_bed import Network

@@ -108,7 +108,7 @@ class AttemptRunner:
                 elif not self._context and (answer := reconcile.answer_without_memory(assignment)):
                     self.status = answer
                 else:
-                    await getattr(self, f"_{assignment.WhichOneof('order')}")()
+                    await self._carry_out(assignment)
             except accounts.NotAllowed as refusal:
                 self.status.unfit = text.printable(str(refusal))
             except Exception as error:  # the job must end with a reason, not wait for ever
@@ -116,6 +116,16 @@ class AttemptRunner:
                 self.status.error = text.printable(f"the worker could not go on: {kind}{error}")
             self.status.done = True
             self._changed()
+
+    async def _carry_out(self, assignment: Assignment) -> None:
+        actions = {
+            "survey": self._survey,
+            "probe": self._probe,
+            "reach": self._reach,
+            "rehearse": self._rehearse,
+            "launch": self._launch,
+        }
+        await actions[assignment.WhichOneof("order") or ""]()
 
     @property
     def _as_job(self) -> Context:
@@ -179,7 +189,8 @@ class AttemptRunner:
         )
         self._folder = Path(tempfile.mkdtemp(dir=settings.scratch))
         self._folder.chmod(0o711)
-        context = dataclasses.replace(context, scratch=self._folder, account=account)
+        umask = spec.umask if spec.HasField("umask") else None
+        context = dataclasses.replace(context, scratch=self._folder, account=account, umask=umask)
         problem, self._files = await _check_access(self._assignment, context)
         if problem:
             raise accounts.NotAllowed(f"there, {owner} {problem}")

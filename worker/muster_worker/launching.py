@@ -11,7 +11,7 @@ from muster_proto.specs import environment_of
 from muster_worker import sentinel
 from muster_worker.sentinel.muster_sentinel import FOLDER, OWNER
 from muster_worker.sentinel.muster_sentinel.arming import STOP_NOTICE, STORE
-from muster_worker.shim import EVENTS
+from muster_worker.shim import STOPPING
 from muster_worker.supervised import Event
 
 # Reading the recorder holds the GIL in proportion to its size.
@@ -69,7 +69,7 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
         FOLDER: str(work),
         OWNER: None,
         STORE: None,
-        STOP_NOTICE: str(work.parent / EVENTS) if may_start_ranks else None,
+        STOP_NOTICE: str(work.parent / STOPPING) if may_start_ranks else None,
         "MUSTER_JOB_ID": assignment.job_id,
     }
     sizes = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")

@@ -37,6 +37,7 @@ class Context:
     scratch: Path
     # Absent if the program runs as the worker does.
     account: Account | None = None
+    umask: int | None = None
 
 
 class Supervised:
@@ -96,6 +97,7 @@ class Supervised:
                 "workdir": context.workdir,
                 "env": {**context.env, shim.MARK: str(folder)},
                 "account": context.account and context.account._asdict(),
+                "umask": context.umask,
                 "scratch": str(context.scratch),
                 "folder": str(folder),
                 "logs": str(self.logs),

@@ -14,6 +14,7 @@ from muster_worker.supervised import Supervised
 SAMPLE_S = 0.25
 # While no rank waits, the coordinator needs to hear only that all is well.
 CALM_REPORT_S = 1.0
+MAX_STATUS_BYTES = 2 << 20
 
 
 class Watcher:
@@ -71,7 +72,15 @@ class Watcher:
 
     def _report(self, ranks: list[RankObservation]) -> None:
         self._status.ClearField("ranks")
-        self._status.ranks.extend(ranks)
+        room = MAX_STATUS_BYTES
+        for rank in ranks:
+            # A job must not make its node's report too large to be heard.
+            if rank.ByteSize() > room // 2:
+                for name in ("heartbeat", "dumps", "output_tail"):
+                    rank.ClearField(name)
+            room -= rank.ByteSize()
+            if room > 0:
+                self._status.ranks.append(rank)
         self._status.sample += 1
         self._reported_at = time.monotonic()
         self._changed()

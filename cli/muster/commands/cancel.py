@@ -17,4 +17,6 @@ def cancel(names: tuple[str, ...]) -> None:
         if not specs.has_ended(job.report().job):
             job.client().cancel(job.id)
     for job in found:
+        if "silent" in (activity := job.report().job.activity):
+            say(f"{activity}; a second cancel stops waiting for it")
         say(headline(job.wait()))

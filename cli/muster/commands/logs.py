@@ -11,7 +11,9 @@ from muster_worker.shim.logfile import Chunk
 @click.command()
 @click.argument("job", default="last", shell_complete=jobs.complete_job)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
-@click.option("--rank", type=click.IntRange(0), metavar="N", help="Only this rank's output.")
+@click.option(
+    "--rank", type=click.IntRange(0, 2**31 - 1), metavar="N", help="Only this rank's output."
+)
 @click.option("--tail", type=click.IntRange(0), metavar="N", help="Begin with the last N lines.")
 def logs(job: str, follow: bool, rank: int | None, tail: int | None) -> None:
     """Print JOB's output, each stream to its own. `last`, the default, means the newest job."""

@@ -41,13 +41,13 @@ class ActivityLine:
 class Progress:
     def __init__(self) -> None:
         self._activity = ActivityLine(every_pair=False)
-        self._findings: set[tuple[int, int, str]] = set()
+        self._findings: set[tuple[int, str, str]] = set()
         self._attempts = 0
 
     def update(self, report: Report) -> None:
         lines: list[str] = []
         for found in report.findings:
-            if (key := (found.attempt, found.severity, found.summary)) not in self._findings:
+            if (key := (found.attempt, found.node, found.summary)) not in self._findings:
                 self._findings.add(key)
                 lines += finding_lines(found)
         for attempt in report.attempts[self._attempts :]:

@@ -64,8 +64,14 @@ def hear(job: Job, index: int, status: AttemptStatus, now: float) -> None:
         record(job, [finding("launch-failed", ERROR, status.error)])
         _end_unlaunched(job, job_pb2.JOB_STATE_FAILED, now)
     elif status.error or status.unfit:
-        summary = f"{job.attempts[-1].nodes[index].name} is skipped: {status.unfit or status.error}"
-        _give_up_on(job, index, [finding("node-unfit", ERROR, summary)], now)
+        name = job.attempts[-1].nodes[index].name
+        found = finding(
+            "node-unfit", WARNING, f"node {name} is skipped: {status.unfit or status.error}"
+        )
+        if status.unfit:
+            _give_up_on(job, index, [found], now)
+        else:
+            _give_up_if_again(job, index, found, now)
     elif status.claim_lost:
         start_again(job, now)
     elif not status.done:
@@ -126,6 +132,15 @@ def _own_findings(job: Job, node: AttemptNode, step: steps.Ready | steps.Unable)
             if is_hardware(found) and found.summary not in known and under:
                 found.severity = ERROR if found.severity == WARNING else found.severity
     return step.findings
+
+
+def _give_up_if_again(job: Job, index: int, found: Finding, now: float) -> None:
+    """A restarting worker or a briefly full disk looks broken too, so once is not enough."""
+    if any(old.summary == found.summary for old in job.findings):
+        _give_up_on(job, index, [found], now)
+    else:
+        record(job, [found], index)
+        start_again(job, now)
 
 
 def _give_up_on(job: Job, index: int, findings: list[Finding], now: float) -> None:
@@ -192,13 +207,9 @@ def _after_reach(job: Job, now: float) -> None:
     interfaces = [i for i in span.choose_interfaces(contacts, reached) if i is not None]
     if len(interfaces) < len(nodes):
         index, paths = span.most_cut_off(contacts, reached)
-        summary = f"{nodes[index].name} and the job's other nodes cannot reach each other"
+        summary = f"node {nodes[index].name} and the job's other nodes cannot reach each other"
         found = finding("node-unreachable", WARNING, summary, evidence=paths[:20])
-        if any(old.summary == found.summary for old in job.findings):
-            _give_up_on(job, index, [found], now)
-        else:  # a worker that has just restarted looks the same, so once is not enough
-            record(job, [found], index)
-            start_again(job, now)
+        _give_up_if_again(job, index, found, now)
         return
     for node, interface in zip(nodes, interfaces, strict=True):
         node.env.update(span.interface_env(interface, environment_of(job.spec)))

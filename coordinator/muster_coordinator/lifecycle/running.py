@@ -42,8 +42,9 @@ def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: f
         return
     part.answer.CopyFrom(status)
     if status.error or status.claim_lost:
+        name = attempt.nodes[index].name
         part.answer.exit.error = (
-            status.error or "someone outside the queue took a GPU at the launch"
+            status.error or f"node {name} lost a GPU or its worker at the launch"
         )
     if not _succeeded(part.answer.exit) and not attempt.outcome:
         _stop(job, job_pb2.JOB_STATE_FAILED, BLOCKED_GRACE_S)
@@ -76,7 +77,7 @@ def lose_node(job: Job, index: int, why: str, watch: hangs.Watch, now: float) ->
     attempt = job.attempts[-1]
     job.parts[index].lost = True
     _mark_launched(job, now)
-    summary = f"{attempt.nodes[index].name} {why}"
+    summary = f"node {attempt.nodes[index].name} {why}"
     # Ranks that lose their peer fail long before a node's silence proves anything.
     cause = attempt.outcome in (job_pb2.JOB_STATE_UNSPECIFIED, job_pb2.JOB_STATE_FAILED)
     lost = finding(
@@ -154,7 +155,18 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
     if not all(part.lost or part.HasField("answer") for part in job.parts):
         return
     attempt = job.attempts[-1]
-    ranks = [rank for part in job.parts for rank in part.answer.ranks]
+    answers = [part.answer for part in job.parts]
+    halted = job.spec.launcher != job_pb2.LAUNCHER_EXEC and any(a.claim_lost for a in answers)
+    if attempt.outcome == job_pb2.JOB_STATE_FAILED and halted:
+        # One node could not launch, so torchrun on the others never got past the rendezvous.
+        preparing.start_again(job, now)
+        return
+    finished = all(_succeeded(a.exit) and not a.exit.stopped for a in answers)
+    if attempt.outcome == job_pb2.JOB_STATE_TIMED_OUT and finished:
+        # It had ended by itself, while a daemon was away.
+        attempt.outcome = job_pb2.JOB_STATE_SUCCEEDED
+        job.findings.remove(next(found for found in job.findings if found.code == "time-limit"))
+    ranks = [rank for answer in answers for rank in answer.ranks]
     attempt.ended_at, attempt.outcome = now, attempt.outcome or job_pb2.JOB_STATE_SUCCEEDED
     job.ran_s += now - attempt.launched_at
     if job.HasField("verdict"):
@@ -178,7 +190,7 @@ def _explain_failure(job: Job, ranks: list[RankObservation], watch: hangs.Watch)
     attempt = job.attempts[-1]
     for index, part in enumerate(job.parts):
         if part.answer.exit.lost:
-            summary = f"{attempt.nodes[index].name} lost the job: {part.answer.exit.error}"
+            summary = f"node {attempt.nodes[index].name} lost the job: {part.answer.exit.error}"
             record(
                 job, [finding("node-lost", ERROR, summary, ranks=_ranks_on(attempt, index))], index
             )
@@ -198,7 +210,7 @@ def _explain_failure(job: Job, ranks: list[RankObservation], watch: hangs.Watch)
             found.gpus[:] = [gpus[rank] for rank in found.ranks if 0 <= rank < len(gpus)]
         _name_nodes(job, found)
     record(job, findings)
-    if findings[-1].code == "watchdog-timeout":
+    if any(found.code == "watchdog-timeout" for found in findings):
         attempt.outcome = job_pb2.JOB_STATE_HUNG
 
 

@@ -108,7 +108,7 @@ def _cpu_plan(spec: JobSpec, machine: hw.Machine) -> Plan:
     ranks = spec.ranks_per_node or (machine.cpus if spec.rank_per_cpu else 1)
     if spec.gpus.kind == GpuRequest.KIND_COUNT:
         notes = [finding("cpu-job", NOTE)] if machine.gpus else []
-        return Plan([], {}, ranks, "--gpus 0 asks for none", notes)
+        return Plan([], {}, ranks, "the job asks for no GPU", notes)
     reason = "CUDA_VISIBLE_DEVICES hides every GPU" if machine.hidden_gpus else "there is no GPU"
     return Plan([], {}, ranks, reason)
 

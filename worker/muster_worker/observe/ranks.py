@@ -228,7 +228,9 @@ class RankObserver:
         return now - self._torch_since.get(number, now) >= CHECK_IN_S
 
     async def _dump(self, rank: RankObservation) -> list[Stack]:
-        stacks = []
+        stacks: list[Stack] = []
+        if rank.state == watch_pb2.PROCESS_STATE_EXITED:
+            return stacks  # its pid may be someone else's by now
         stopped = rank.state == watch_pb2.PROCESS_STATE_STOPPED
         if rank.silent_s >= SILENT_S or stopped:
             frames = await dumps.request_stack(self._work, rank.pid, rank.pid, resume=stopped)

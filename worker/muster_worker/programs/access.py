@@ -28,9 +28,9 @@ def _problem(order: dict[str, Any]) -> str:
         return f"cannot find the program {order['program']}"
     if order["writes"]:
         path = os.path.abspath(order["writes"])
-        if os.path.isdir(path) or not os.access(
-            path if os.path.exists(path) else os.path.dirname(path), os.W_OK
-        ):
+        if (
+            os.path.exists(path) and not os.path.isfile(path) and path != os.devnull
+        ) or not os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK):
             return f"cannot write {path}"
     return ""
 

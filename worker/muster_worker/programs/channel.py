@@ -73,11 +73,6 @@ def take_order(channel: Channel) -> dict[str, Any]:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if order.get("output"):
-        # Opened here, as the job's owner, and written by the shim, which sees all the output.
-        fd = os.open(order["output"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        channel.send({"event": "output"}, [fd])
-        os.close(fd)
     return order
 
 

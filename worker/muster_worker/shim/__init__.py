@@ -8,6 +8,7 @@ only the standard library, and talks to the worker through a socket and the file
 EVENTS = "events"  # lines of JSON, in space reserved beforehand so that a full disk loses none
 CONTROL = "control"  # a pipe, for lines of JSON from the worker
 LOCK = "lock"  # held for as long as the shim lives, and holds its pid
+STOPPING = "stopping"  # appears once the ranks have been told to stop
 WORK = "work"  # the job's own to write in
 
 # Marks every process of an attempt, for the day when its shim is killed.

@@ -23,7 +23,7 @@ from typing import Any
 from muster_worker.programs import system
 from muster_worker.programs.channel import Channel
 from muster_worker.sentinel.muster_sentinel import record
-from muster_worker.shim import CONTROL, EVENTS, LOCK, WORK, cgroup, logfile, processes
+from muster_worker.shim import CONTROL, EVENTS, LOCK, STOPPING, WORK, cgroup, logfile, processes
 from muster_worker.shim.output import Relay
 from muster_worker.shim.teardown import Teardown, descendants, rank_processes
 
@@ -32,6 +32,7 @@ MAX_EVENT_BYTES = 16 << 20
 # After one rank fails, the others get a moment to fail in their own words.
 AFTER_FAILURE_S = 0.3
 ORPHAN_GRACE_S = 2.0
+OUTPUT_PATIENCE_S = 5.0
 
 
 class Shim:
@@ -42,9 +43,6 @@ class Shim:
         fcntl.flock(lock, fcntl.LOCK_EX)
         os.write(lock, str(os.getpid()).encode())
         self._events = os.open(self._folder / EVENTS, os.O_WRONLY | os.O_CREAT, 0o600)
-        if start["account"]:
-            os.fchown(self._events, -1, start["account"]["gid"])
-            os.fchmod(self._events, 0o640)  # the sentinel reads whether the job is stopping
         with contextlib.suppress(OSError):
             os.posix_fallocate(self._events, 0, RESERVED_BYTES)
         self._events_size = self._signals_sent = 0
@@ -55,6 +53,7 @@ class Shim:
         self._leaders: list[int] = []
         self._claims: list[int] = []
         self._ordered = self._abandoned = self._released = False
+        self._scribe: subprocess.Popen[bytes] | None = None
         self._code: int | None = None
         self._failed_at: float | None = None
         self._teardown: Teardown | None = None
@@ -77,8 +76,7 @@ class Shim:
         while not (self._teardown and self._teardown.advance(time.monotonic())):
             self._step(0.02 if self._teardown or self._failed_at else 1.0)
         self._step(0)
-        while not self._relay.finish(0.1) and not self._abandoned:
-            self._step(0)
+        self._finish_output()
         if self._cgroup:
             cgroup.remove(self._cgroup)
         tails, survivors = self._relay.tails(), self._teardown.survivors
@@ -124,10 +122,38 @@ class Shim:
             self._relay.add(reader, -1, number)
         self._relay.start()
 
+    def _start_scribe(self, path: str) -> None:
+        """The owner's own process writes --output, so that their quota and permissions hold."""
+        self._scribe = subprocess.Popen(
+            ["/bin/sh", "-c", 'exec cat >> "$0"', path],
+            env={"PATH": os.defpath},
+            stdin=subprocess.PIPE,
+            preexec_fn=self._become_the_owner,
+        )
+        assert self._scribe.stdin, "it was asked for"
+        self._relay.copy_to(self._scribe.stdin)
+
+    def _finish_output(self) -> None:
+        """A terminal may take its time. A file that blocks must not keep the job for ever."""
+        deadline = time.monotonic() + OUTPUT_PATIENCE_S
+        while not self._abandoned and (
+            not self._relay.finish(0.1) or (self._scribe and descendants())
+        ):
+            self._step(0.01)
+            if self._scribe and time.monotonic() > deadline:
+                processes.send(descendants(), signal.SIGKILL)
+                if time.monotonic() > deadline + OUTPUT_PATIENCE_S:
+                    return
+
     def _become_the_job(self) -> None:
-        """Runs in the child. Only the owner may enter the folder or start the interpreter."""
         if self._cgroup:
             cgroup.join(self._cgroup)
+        self._become_the_owner()
+
+    def _become_the_owner(self) -> None:
+        """Runs in a child. Only the owner may enter the folder or start the interpreter."""
+        if self._start["umask"] is not None:
+            os.umask(self._start["umask"])
         if account := self._start["account"]:
             os.setgroups(account["groups"])
             os.setgid(account["gid"])
@@ -167,6 +193,8 @@ class Shim:
             beacon = socket.socket(fileno=self._claims.pop())
             beacon.setblocking(False)
             self._selector.register(beacon, selectors.EVENT_READ, lambda: _answer(beacon))
+        if order.get("output"):
+            self._start_scribe(order["output"])
         order["terminals"] = self._relay.terminals()
 
         def pass_on() -> None:
@@ -190,8 +218,6 @@ class Shim:
         fds = event.pop("fds")
         if event["event"] == "started" and event["pid"] in descendants():
             self._leaders.append(event["pid"])
-        if event["event"] == "output" and fds:
-            self._relay.copy_to(fds.pop())
         for fd, stream in zip(fds, event.get("streams", ()), strict=False):
             self._relay.add(fd, int(event["rank"]), 1 if stream == 1 else 2)
         if event["event"] == "exited" and event["code"] and not self._failed_at:
@@ -223,13 +249,16 @@ class Shim:
         reporters = record.pids_in(str(self._folder / WORK))
         gone = [pid for pid in reporters if not processes.is_alive(pid)][-1000:]
         self._record({"event": "stopping", "at": time.time(), "gone": gone})
+        with contextlib.suppress(OSError):
+            (self._folder / STOPPING).touch()
         ranks = self._ranks()
         # A rank that is already exiting keeps its own exit code.
         processes.send([pid for pid, exiting in ranks.items() if not exiting], number)
-        processes.send(descendants(), signal.SIGCONT)
+        scribe = self._scribe.pid if self._scribe else 0
+        processes.send(set(descendants()) - {scribe}, signal.SIGCONT)
         launcher = self._process.pid if self._leaders else 0
         self._teardown = Teardown(
-            ranks, launcher, self._cgroup, self._start["patience_s"], deadline
+            ranks, launcher, scribe, self._cgroup, self._start["patience_s"], deadline
         )
 
     def _record(self, event: dict[str, Any]) -> None:

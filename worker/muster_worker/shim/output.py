@@ -6,6 +6,7 @@ import os
 import select
 import termios
 import threading
+from typing import IO
 
 from muster_worker.shim.logfile import Chunk, Writer
 
@@ -20,7 +21,8 @@ class Relay:
         self._echo = {1, 2} if echo else set()
         self._sources: dict[int, tuple[int, int]] = {}
         self._tails: dict[tuple[int, int], bytes] = {}
-        self._copy: int | None = None
+        self._copy: IO[bytes] | None = None
+        self._finishing = False
         self._poller = select.epoll()
         self._wake_reader, self._wake_writer = os.pipe()
         self._poller.register(self._wake_reader, select.EPOLLIN)
@@ -38,9 +40,9 @@ class Relay:
         os.set_blocking(fd, False)
         self._poller.register(fd, select.EPOLLIN)
 
-    def copy_to(self, fd: int) -> None:
-        """Write everything to a file too, which the job's owner has opened."""
-        self._copy = fd
+    def copy_to(self, pipe: IO[bytes]) -> None:
+        """Write everything there too, and close it at the end."""
+        self._copy = pipe
 
     def resize(self) -> None:
         """Give the ranks' terminals the size of the real one."""
@@ -52,7 +54,8 @@ class Relay:
 
     def finish(self, timeout_s: float) -> bool:
         """Whether all that was written has been passed on."""
-        os.write(self._wake_writer, b".")
+        if not self._finishing:
+            self._finishing = bool(os.write(self._wake_writer, b"."))
         self._thread.join(timeout_s)
         return not self._thread.is_alive()
 
@@ -68,6 +71,8 @@ class Relay:
             for fd in ready:
                 if fd != self._wake_reader:
                     self._pass_on(fd)
+        if self._copy:
+            self._copy.close()
 
     def _pass_on(self, fd: int) -> None:
         try:
@@ -85,7 +90,7 @@ class Relay:
         self._tails[source] = (self._tails.get(source, b"") + data[-TAIL_BYTES:])[-TAIL_BYTES:]
         self._log.write(Chunk(stream, rank, data))
         if self._copy is not None:
-            _write(self._copy, data)  # a full disk may have room again later
+            _write(self._copy.fileno(), data)
         if stream in self._echo and not _write(stream, data):
             self._echo.discard(stream)  # the reader has gone; the log goes on
 

@@ -28,8 +28,8 @@ def rank_processes(folder: str, leaders: Collection[int]) -> dict[int, bool]:
     as a negative pid.
     """
     tree = Tree().refresh()
-    beats = {}
-    for pid in set(record.pids_in(folder)).intersection(tree.below(os.getpid())):
+    ours, beats = set(tree.below(os.getpid())), {}
+    for pid in ours.intersection(record.pids_in(folder)):
         try:
             beat = dict(
                 json.loads((record.read(f"{folder}/{pid}{record.SUFFIX}") or (0, b"{}"))[1])
@@ -38,7 +38,7 @@ def rank_processes(folder: str, leaders: Collection[int]) -> dict[int, bool]:
             beat = {}
         beats[pid] = beat
     targets = {pid for pid, beat in beats.items() if beat.get("joining")}
-    for leader in leaders:
+    for leader in ours.intersection(leaders):  # the pid of one that has gone may be anyone's
         family = {leader, *tree.below(leader)}
         if not family & targets:
             targets |= family & set(beats) or _outermost_with_torch(tree, leader) or {-leader}
@@ -56,18 +56,19 @@ def _outermost_with_torch(tree: Tree, leader: int) -> set[int]:
 
 
 class Teardown:
-    """Call `advance` until it says that it is over."""
+    """Call `advance` until it says that it is over. The `scribe` still has output to write."""
 
     def __init__(
         self,
         ranks: Collection[int],
         spare: int,
+        scribe: int,
         group: Path | None,
         patience_s: float,
         deadline: float,
     ) -> None:
         self._ranks, self._spare, self._cgroup = ranks, spare, group
-        self._patience_s = patience_s
+        self._scribe, self._patience_s = scribe, patience_s
         self._deadline = deadline
         self._swept_at: float | None = None
         self.survivors: list[int] = []
@@ -77,15 +78,16 @@ class Teardown:
 
     def advance(self, now: float) -> bool:
         if self._swept_at is None:
-            if now < self._deadline and any(is_alive(abs(pid)) for pid in self._ranks):
+            self._ranks = [pid for pid in self._ranks if is_alive(abs(pid))]
+            if now < self._deadline and self._ranks:
                 return False
-            send([pid for pid in self._ranks if is_alive(abs(pid))], signal.SIGKILL)
+            send(self._ranks, signal.SIGKILL)
             # The launcher is spared, to record the exits and to finish --tee's output.
-            others = [pid for pid in descendants() if pid != self._spare]
+            others = [pid for pid in descendants() if pid not in (self._spare, self._scribe)]
             send(others, signal.SIGTERM)
             send(others, signal.SIGCONT)
             self._swept_at = now
-        self.survivors = descendants()
+        self.survivors = [pid for pid in descendants() if pid != self._scribe]
         if now >= self._swept_at + LEFTOVER_GRACE_S:
             if self._cgroup:
                 cgroup.kill(self._cgroup)

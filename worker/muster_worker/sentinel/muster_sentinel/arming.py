@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 # "port:run id" of the store that Muster's torchrun hosts.
 STORE = "MUSTER_STORE"
-# The shim's events, given only to a job that may start ranks of its own.
-STOP_NOTICE = "MUSTER_EVENTS"
+# A file that appears when Muster stops the job. Only for one that may start ranks of its own.
+STOP_NOTICE = "MUSTER_STOPPING"
 
 _SIGTERM = 15
 _USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
@@ -154,9 +154,8 @@ def _hook_kill(_: ModuleType) -> None:
 def _is_being_stopped(target: int, target_of: Callable[[int], int]) -> bool:
     """Whether the process or group holds another rank, which Muster has told to stop."""
     try:
-        with open(os.environ[STOP_NOTICE], "rb") as events:
-            if target == target_of(os.getpid()) or b'"event": "stopping"' not in events.read():
-                return False
+        if target == target_of(os.getpid()) or not os.path.exists(os.environ[STOP_NOTICE]):
+            return False
         record, folder = importlib.import_module(".record", __package__), os.environ[FOLDER]
         for pid in record.pids_in(folder):
             if os.path.exists(f"/proc/{pid}") and target_of(pid) == target:
