@@ -159,7 +159,7 @@ def _rank(number: int) -> RankObservation:
     beat.joining = beat.joined = beat.recorder = beat.nccl = True
     beat.groups.add(name="0", ranks=range(RANKS), timeout_s=600)
     for depth in range(12):
-        beat.stack.add(file=f"/work/project/models/layer{depth}.py", line=depth, function="forward")
+        beat.stack.add(file=f"/project/models/layer{depth}.py", line=depth, function="forward")
     return rank
 
 
@@ -180,7 +180,7 @@ async def _load(
             name=f"sweep-{number}",
             command=[b"train.py", f"--seed={number}".encode()],
             python="/opt/conda/bin/python",
-            workdir=b"/work/project",
+            workdir=b"/project",
             environment=ENVIRONMENT,
             gpus=job_pb2.GpuRequest(min=gpus, max=gpus),
             time_limit_s=(None, 3600 * (1 + number % 24))[number % 2],

@@ -82,7 +82,7 @@ class Model:
         beat.joining = beat.joined = beat.recorder = True
         beat.nccl, beat.still, beat.sleeping = self.nccl, True, rank.doing == "sleep"
         beat.progress = len(rank.entries) + sum(map(self._finished, rank.entries))
-        beat.stack.add(file="/work/train.py", line=rank.line, function="main")
+        beat.stack.add(file="/project/train.py", line=rank.line, function="main")
         for name, members in self.groups.items():
             if rank.number in members:
                 beat.groups.add(name=name, ranks=members, entered=rank.entered[name], timeout_s=600)

@@ -18,7 +18,7 @@ def dead(number, code=1, at=10.0, raised=None, output=""):
     rank.state = watch_pb2.PROCESS_STATE_EXITED
     if raised:
         rank.heartbeat.failure.message = rank.heartbeat.failure.traceback = raised
-        rank.heartbeat.failure.frames.add(file="/work/train.py", line=8)
+        rank.heartbeat.failure.frames.add(file="/project/train.py", line=8)
     return rank
 
 

@@ -1,10 +1,11 @@
 import asyncio
+import errno
 from pathlib import Path
 
 import click
 
 from muster import places, services
-from muster.errors import BadInput, Denied, Unreachable
+from muster.errors import BadInput, Denied, MusterError, Unreachable
 from muster.local import hardware_for
 from muster_proto.tokens import BadToken, NoAnswer, Token
 from muster_worker import claims, daemon
@@ -49,7 +50,11 @@ def worker(
     except daemon.Denied as error:
         raise Denied(f"the coordinator refuses this node: {error}") from error
     except OSError as error:
-        raise BadInput(f"{error.filename}: {error.strerror}") from error
+        # systemd starts it again after exit code 1, and a full disk may pass.
+        kind = (
+            MusterError if error.errno in (errno.ENOSPC, errno.EMFILE, errno.ENOMEM) else BadInput
+        )
+        raise kind(f"{error.filename or 'the worker stopped'}: {error.strerror}") from error
 
 
 def _hardware(machine_file: Path | None, state: Path, name: str) -> Hardware:

@@ -5,9 +5,8 @@ pair is faster, if it has fewer faulty pairs, and if it cuts less bandwidth away
 stay free. The lowest numbers settle a tie.
 """
 
-import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from muster_coordinator.preflight import p2p
@@ -21,13 +20,17 @@ SAME_SPEED = 0.92
 
 
 class _Kind(NamedTuple):
-    """All that matters about a pair. A machine has few kinds, so sets can share their score."""
+    """All that matters about a pair."""
 
     faulty: bool
     mixed_models: bool
     distance: int
     speed: float
     host_speed: float
+
+
+# Whether a set has a faulty pair, whether it mixes models, and its slowest speed, negated.
+_Quality = tuple[bool, bool, float]
 
 
 def links_among(links: Iterable[hw.Link], gpus: Iterable[int]) -> list[hw.Link]:
@@ -82,10 +85,45 @@ def _worst_connected(pool: list[int], kinds: dict[tuple[int, int], _Kind]) -> in
     return max(pool, key=badness)
 
 
+def _scoring(kinds: set[_Kind]) -> tuple[dict[_Kind, int], Callable[[int], _Quality]]:
+    """Bits for each kind of pair, and the quality of a set whose pairs have these bits.
+
+    A kind has one bit for its speed and one for its speed through the host. They rise with the
+    speed, so the lowest bit that applies is the slowest pair, and no set's pairs need walking.
+    """
+    routes = sorted((s, host, k) for k in kinds for host, s in enumerate((k.speed, k.host_speed)))
+
+    def bits(wanted: Callable[[_Kind, int], bool]) -> int:
+        return sum(1 << place for place, (_, host, k) in enumerate(routes) if wanted(k, host))
+
+    def barring(nearest: float) -> tuple[int, int]:
+        """The faulty pairs at this distance, and the routes in use once P2P stops short of them."""
+        return (
+            bits(lambda kind, _: kind.faulty and kind.distance == nearest),
+            bits(lambda kind, host: host == (kind.distance >= nearest)),
+        )
+
+    bars = [barring(distance) for distance in sorted({k.distance for k in kinds if k.faulty})]
+    direct, mixed = barring(math.inf)[1], bits(lambda kind, _: kind.mixed_models)
+
+    def quality(present: int) -> _Quality:
+        faulty, used = False, present & direct
+        for faults, in_use in bars:
+            if present & faults:
+                faulty, used = True, present & in_use
+                break
+        slowest = routes[(used & -used).bit_length() - 1][0] if used else 0
+        return faulty, bool(present & mixed), -slowest
+
+    bit_of = dict.fromkeys(kinds, 0)
+    for place, (_, _, kind) in enumerate(routes):
+        bit_of[kind] |= 1 << place
+    return bit_of, quality
+
+
 def _search(pool: list[int], kinds: dict[tuple[int, int], _Kind], count: int) -> list[int]:
     """Walk all sets depth first, carrying each score forward instead of computing it anew."""
-    listed = sorted(set(kinds.values()))
-    bit_of = {kind: 1 << place for place, kind in enumerate(listed)}
+    bit_of, quality = _scoring(set(kinds.values()))
     rows = [[kinds.get((a, b)) for b in pool] for a in pool]
     bits = [[bit_of[k] if k else 0 for k in row] for row in rows]
     # Whole numbers, so that equal sets tie exactly. A fault outweighs any bandwidth.
@@ -97,14 +135,7 @@ def _search(pool: list[int], kinds: dict[tuple[int, int], _Kind], count: int) ->
     ]
     alone = [sum(row) for row in speeds]
 
-    @functools.cache
-    def quality(present: int) -> tuple[bool, bool, float]:
-        inside = [kind for kind, bit in bit_of.items() if present & bit]
-        barred = min((k.distance for k in inside if k.faulty), default=math.inf)
-        slowest = min((k.speed if k.distance < barred else k.host_speed for k in inside), default=0)
-        return barred < math.inf, any(k.mixed_models for k in inside), -slowest
-
-    best: tuple[tuple[bool, bool, float], float, list[int]] = (True, True, math.inf), math.inf, []
+    best: tuple[_Quality, float, list[int]] = (True, True, math.inf), math.inf, []
 
     def extend(chosen: list[int], start: int, present: int, cost: int) -> None:
         nonlocal best
