@@ -13,7 +13,7 @@ from simulation import FillingStore, Simulation, Violation, simulate
 
 
 def test_no_schedule_of_faults_breaks_a_rule():
-    endings = simulate(range(200))
+    endings = simulate([*range(200), 4718])  # in which a worker twice restarts while it is called
     assert min(endings[job_pb2.JOB_STATE_SUCCEEDED], endings[job_pb2.JOB_STATE_FAILED]) > 100
 
 

@@ -156,6 +156,9 @@ class ReachOrder(google.protobuf.message.Message):
 
     PLACEMENT_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
+    AGAIN_FIELD_NUMBER: builtins.int
+    again: builtins.bool
+    """The second try within one attempt."""
     @property
     def placement(self) -> global___Placement: ...
     @property
@@ -165,9 +168,10 @@ class ReachOrder(google.protobuf.message.Message):
         *,
         placement: global___Placement | None = ...,
         peers: collections.abc.Iterable[global___Contact] | None = ...,
+        again: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["peers", b"peers", "placement", b"placement"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["again", b"again", "peers", b"peers", "placement", b"placement"]) -> None: ...
 
 global___ReachOrder = ReachOrder
 

@@ -135,7 +135,7 @@ def _own_findings(job: Job, node: AttemptNode, step: steps.Ready | steps.Unable)
 
 
 def _give_up_if_again(job: Job, index: int, found: Finding, now: float) -> None:
-    """A restarting worker or a briefly full disk looks broken too, so once is not enough."""
+    """A brief outage or a briefly full disk looks broken too, so once is not enough."""
     if any(old.summary == found.summary for old in job.findings):
         _give_up_on(job, index, [found], now)
     else:
@@ -192,19 +192,23 @@ def _rendezvous(job: Job, index: int) -> Rendezvous | None:
     return own
 
 
-def _reach(job: Job) -> None:
+def _reach(job: Job, *, again: bool = False) -> None:
     job.info.activity = "testing which addresses reach each other"
     contacts = [part.contact for part in job.parts]
     apart = len({contact.network for contact in contacts}) > 1
     for node, part in zip(job.attempts[-1].nodes, job.parts, strict=True):
         peers = [contact for contact in contacts if apart and contact != part.contact]
-        give(part, ReachOrder(placement=_placement(node), peers=peers))
+        give(part, ReachOrder(placement=_placement(node), peers=peers, again=again))
 
 
 def _after_reach(job: Job, now: float) -> None:
     nodes, contacts = job.attempts[-1].nodes, [part.contact for part in job.parts]
     reached = [part.answer.reached for part in job.parts]
     interfaces = [i for i in span.choose_interfaces(contacts, reached) if i is not None]
+    if len(interfaces) < len(nodes) and not job.parts[0].assignment.reach.again:
+        # A worker that has restarted since it answered says so now, and is not blamed.
+        _reach(job, again=True)
+        return
     if len(interfaces) < len(nodes):
         index, paths = span.most_cut_off(contacts, reached)
         summary = f"node {nodes[index].name} and the job's other nodes cannot reach each other"
