@@ -7,7 +7,6 @@ import gc
 import ipaddress
 import json
 import socket
-import struct
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +24,7 @@ from muster_coordinator.nodes_api import NodesApi
 from muster_coordinator.service import Clock, Coordinator, log
 from muster_proto import service_pb2, service_pb2_grpc, tokens
 from muster_proto.channels import SERVER_OPTIONS, grpc
+from muster_proto.sockets import peer_of
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,7 @@ def _hosts(listening_on: str) -> list[str]:
 
 def _log_in(database: store.Store, writer: asyncio.StreamWriter) -> None:
     """The kernel says who is calling."""
-    peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    _, uid, _ = struct.unpack("iII", peer)
+    uid = peer_of(writer.get_extra_info("socket")).uid
     try:
         answer = issuing.login_token(database, uid).encode()
     except KeyError:

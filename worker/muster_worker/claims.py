@@ -7,10 +7,10 @@ NVML alone would show a job only once its ranks had started.
 import errno
 import random
 import socket
-import struct
 from collections.abc import Iterable
 
 from muster_proto.hardware_pb2 import Holder
+from muster_proto.sockets import listen_everywhere, peer_of
 from muster_worker.hardware.holders import describe_process
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes the port before torchrun
@@ -40,9 +40,7 @@ def holder_of(name: str) -> Holder | None:
             return None
         except BlockingIOError:
             return Holder(claim=True)  # the holder accepts no calls, and its backlog is full
-        pid, _, _ = struct.unpack(
-            "3i", visitor.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )
+        pid = peer_of(visitor).pid
     holder = describe_process(pid)
     holder.claim = True
     return holder
@@ -83,10 +81,8 @@ def take_port(preferred: int) -> tuple[int, socket.socket]:
 
 
 def _is_free(port: int) -> bool:
-    dual = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if dual else socket.AF_INET
     try:
-        socket.create_server(("", port), family=family, dualstack_ipv6=dual).close()
+        listen_everywhere(port).close()
     except OSError:
         return False
     return True

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from muster_proto.hardware_pb2 import Interface
 from muster_proto.node_pb2 import Contact, Reached
+from muster_proto.sockets import listen_everywhere
 from muster_worker.cache import BOOT_ID, digest
 
 CALL_S = 3.0
@@ -71,7 +72,4 @@ async def _greeting_at(address: str, port: int) -> bytes:
 
 def beacon() -> socket.socket:
     """A port for the shim, by which the coordinator tells a dead worker from a dead node."""
-    dual = socket.has_dualstack_ipv6()
-    return socket.create_server(
-        ("", 0), family=socket.AF_INET6 if dual else socket.AF_INET, dualstack_ipv6=dual
-    )
+    return listen_everywhere(0)

@@ -1,6 +1,5 @@
 import os
 import socket
-import struct
 import sys
 
 import click
@@ -9,6 +8,7 @@ from muster import places
 from muster.client import Client
 from muster.errors import BadInput, Denied, Unreachable
 from muster.render.terminal import say
+from muster_proto.sockets import peer_of
 from muster_proto.tokens import BadToken, Token, login_socket
 from muster_worker.accounts import FIRST_ORDINARY_UID
 
@@ -43,9 +43,7 @@ def _ask_the_coordinator(port: int | None) -> str:
         caller.settimeout(15)
         try:
             caller.connect(login_socket(port))
-            _, uid, _ = struct.unpack(
-                "iII", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            )
+            uid = peer_of(caller).uid
             # Anyone can take the socket's name, and would then be sent this user's jobs.
             if uid >= FIRST_ORDINARY_UID and uid != os.getuid():
                 raise Denied(f"the coordinator here is the user {uid}'s own; ask them for a token")
