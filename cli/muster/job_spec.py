@@ -51,6 +51,7 @@ def build_spec(
         wait_for_gpus=options.wait,
         priority=options.priority,
         skip_preflight=options.no_preflight,
+        skip_audit=options.no_audit,
         max_restarts=options.max_restarts,
         hang_timeout_s=options.hang_timeout,
         busy_timeout_s=options.busy_timeout,

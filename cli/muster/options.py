@@ -204,7 +204,7 @@ class JobOptions(TorchrunOptions):
         "Higher goes first in a queue.", "N", 0
     )
     no_preflight: bool = _option("Skip the probes and the rehearsal.", default=False)
-    no_audit: bool = False
+    no_audit: bool = _option("Do not measure or check the training loop.", default=False)
 
     @model_validator(mode="after")
     def _validate(self) -> "JobOptions":

@@ -274,6 +274,17 @@ CODES: dict[str, Code] = {
         "Use another port. Under Muster, take MASTER_PORT from the environment.",
         (r"errno: 98\b", r"EADDRINUSE", r"\[Errno 98\]"),
     ),
+    "node-missing": Code(
+        Kind.SETUP,
+        "a node of a `muster run` on several nodes did not join in time",
+        "Start the same command on every node, and let each reach node 0's port. "
+        "--join-timeout gives them longer.",
+    ),
+    "node-refused": Code(
+        Kind.SETUP,
+        "a node came with another secret, other options or another version than node 0",
+        "Give every node the same MUSTER_SECRET, options, Muster and torch.",
+    ),
     "node-unreachable": Code(
         Kind.SETUP,
         "the job's nodes cannot all reach each other on any address",

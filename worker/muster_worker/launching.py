@@ -9,7 +9,7 @@ from muster_proto.job_pb2 import JobSpec
 from muster_proto.node_pb2 import Assignment, Placement, Rendezvous
 from muster_proto.specs import environment_of
 from muster_worker import sentinel
-from muster_worker.sentinel.muster_sentinel import FOLDER, OWNER
+from muster_worker.sentinel.muster_sentinel import FOLDER, NO_AUDIT, OWNER
 from muster_worker.sentinel.muster_sentinel.arming import STOP_NOTICE, STORE
 from muster_worker.shim import STOPPING
 from muster_worker.supervised import Event
@@ -68,6 +68,7 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
         FOLDER: str(work),
         OWNER: None,
+        NO_AUDIT: "1" if spec.skip_audit else None,
         STORE: None,
         STOP_NOTICE: str(work.parent / STOPPING) if may_start_ranks else None,
         "MUSTER_JOB_ID": assignment.job_id,

@@ -9,6 +9,8 @@ rank and never raises into it.
 FOLDER = "MUSTER_RANKS"
 # "pid:identity" of the process that took this environment's rank, which its children then leave.
 OWNER = "MUSTER_RANK_OWNER"
+# Set by --no-audit.
+NO_AUDIT = "MUSTER_NO_AUDIT"
 # SIGRTMIN + 7 makes a process write its stacks. Scripts and libraries leave it alone.
 DUMP_SIGNAL = 41
 # While this file is in the folder, heartbeats carry the stack even if the rank makes progress.
