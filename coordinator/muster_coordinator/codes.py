@@ -7,12 +7,15 @@ earlier entry is reported first. docs/findings.md is generated from here.
 from dataclasses import dataclass
 from enum import Enum
 
+from muster_coordinator.training_codes import TRAINING_CODES
+
 
 class Kind(Enum):
     HARDWARE = "Hardware"
     SETUP = "Set-up"
     CRASH = "Crashes"
     HANG = "Hangs"
+    TRAINING = "Training"
     NOTICE = "Notices"
 
 
@@ -456,6 +459,12 @@ CODES: dict[str, Code] = {
         "the GPUs are simulated, and the ranks run on the CPU",
         "Leave out --simulate to use this machine's own GPUs.",
     ),
+    "audit-incomplete": Code(
+        Kind.NOTICE,
+        "one of the audit's hooks failed and switched itself off",
+        "The job is not affected. What the hook measures is shown as unknown.",
+    ),
+    **{name: Code(Kind.TRAINING, *words) for name, words in TRAINING_CODES.items()},
 }  # fmt: skip
 
 # What a rank says when another has already failed. Never a cause while a cause is present.

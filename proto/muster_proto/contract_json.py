@@ -70,8 +70,13 @@ def _write(field: Any, value: Any) -> Any:
     if field.type == FieldDescriptor.TYPE_ENUM:
         return _words(field.enum_type)[value]
     if isinstance(value, float):
-        return round(value, 3) if math.isfinite(value) else None
+        return _rounded(value) if math.isfinite(value) else None
     return value
+
+
+def _rounded(value: float) -> float:
+    """A time keeps its milliseconds, and a learning rate its digits."""
+    return round(value, 3) if abs(value) >= 100 else float(f"{value:.6g}")
 
 
 def _read(descriptor: Any, data: Any) -> Any:

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import muster_proto.audit_pb2
 import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import sys
@@ -433,6 +434,7 @@ class Attempt(google.protobuf.message.Message):
     LAUNCHED_AT_FIELD_NUMBER: builtins.int
     ENDED_AT_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
+    TRAINING_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1."""
     id: builtins.str
@@ -449,6 +451,10 @@ class Attempt(google.protobuf.message.Message):
     def rehearsals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.hardware_pb2.Rehearsal]:
         """In the order tried."""
 
+    @property
+    def training(self) -> muster_proto.audit_pb2.Training:
+        """Absent with --no-audit, and if no rank took an optimizer step."""
+
     def __init__(
         self,
         *,
@@ -460,9 +466,10 @@ class Attempt(google.protobuf.message.Message):
         launched_at: builtins.float | None = ...,
         ended_at: builtins.float | None = ...,
         outcome: global___JobState.ValueType | None = ...,
+        training: muster_proto.audit_pb2.Training | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "ended_at", b"ended_at", "launched_at", b"launched_at", "outcome", b"outcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "began_at", b"began_at", "ended_at", b"ended_at", "id", b"id", "launched_at", b"launched_at", "nodes", b"nodes", "number", b"number", "outcome", b"outcome", "rehearsals", b"rehearsals"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "ended_at", b"ended_at", "launched_at", b"launched_at", "outcome", b"outcome", "training", b"training"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "began_at", b"began_at", "ended_at", b"ended_at", "id", b"id", "launched_at", b"launched_at", "nodes", b"nodes", "number", b"number", "outcome", b"outcome", "rehearsals", b"rehearsals", "training", b"training"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
     @typing.overload
