@@ -1,11 +1,15 @@
 """Reports on disk."""
 
+import codecs
 import json
 import os
+import re
 from pathlib import Path
+from typing import Any
 
 from muster.errors import BadInput
 from muster.render.terminal import say
+from muster.report_check import check_report
 from muster_proto.contract_json import SCHEMA, from_json, to_json
 from muster_proto.job_pb2 import Report
 
@@ -48,25 +52,67 @@ def save_report(report: Report, path: Path) -> None:
 
 
 def read_report(path: Path) -> Report:
-    try:
-        with open(path, "rb") as file:
-            raw = file.read(MAX_BYTES)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    try:
-        data = json.loads(raw)
-    except (ValueError, RecursionError) as error:
-        cut = b'"schema"' in raw[:200]
-        raise BadInput(
-            f"{path} is {'cut short or damaged' if cut else 'not a JSON report'}"
-        ) from error
-    if not isinstance(data, dict) or not isinstance(data.get("schema"), int) or "job" not in data:
+    """Raises BadInput for anything that could not be shown truthfully."""
+    data = _parse(path, _text_of(path))
+    if not isinstance(data, dict) or "schema" not in data:
         raise BadInput(f"{path} is not the report of a Muster job")
-    if data["schema"] > SCHEMA:
+    # First, since a newer schema may have renamed anything else.
+    if isinstance(data["schema"], int | float) and data["schema"] > SCHEMA:
         raise BadInput(
-            f"{path} has schema {data['schema']}, from a newer Muster; this one reads {SCHEMA}"
+            f"{path} has schema {data['schema']}, from a newer Muster; this one reads {SCHEMA}. "
+            "Upgrade with `pip install --upgrade gpu-muster`."
         )
+    if "job" not in data:
+        other = "; it looks like the output of doctor, diagnose or compare" * ("findings" in data)
+        raise BadInput(f"{path} is not the report of a Muster job{other}")
     try:
+        check_report(data)
         return from_json(data, Report())
     except ValueError as error:
-        raise BadInput(f"{path} is a damaged report: {error}") from error
+        raise BadInput(f"{path} is a damaged report: {str(error)[:300]}") from error
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    if len(raw) > MAX_BYTES:
+        raise BadInput(f"{path} is over {MAX_BYTES >> 20} MiB, which no report is")
+    if raw.startswith((b"\x1f\x8b", b"PK\x03\x04")):
+        raise BadInput(f"{path} is compressed; unpack it first")
+    # PowerShell's `>` writes UTF-16, and Notepad may add a byte order mark.
+    encoding = json.detect_encoding(raw)
+    try:
+        # A character that was cut in two is left out, and the JSON then shows the cut.
+        return codecs.getincrementaldecoder(encoding)().decode(raw)
+    except UnicodeDecodeError:
+        return raw.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+
+
+def _parse(path: Path, content: str) -> Any:
+    start = content.lstrip()[:200].lower()
+    if not start:
+        raise BadInput(f"{path} is empty")
+    if start.startswith(("<!doctype html", "<html")):
+        raise BadInput(
+            f"{path} is a web page, for a browser. Muster reads the JSON form of a report, "
+            "which `muster report JOB -o FILE.json` writes."
+        )
+    # As pasted from a chat or an issue.
+    if fenced := re.fullmatch(r"```\w*\s(.*)```", content.strip(), re.DOTALL):
+        content = fenced[1]
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        # Tools that sort keys put "attempts" first and "schema" last.
+        if not (start.startswith("{") and re.search(r'"(schema|attempts|job)"|^\{[^:]*$', start)):
+            first = content.lstrip()[:30].splitlines()[0]
+            begins = f": it begins with {first!r}" if first.isprintable() else ""
+            raise BadInput(f"{path} is not a JSON report{begins}") from error
+        where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise BadInput(
+            f"{path} is cut short or damaged{where}. Copy it again, or write it anew with "
+            "`muster report JOB -o FILE.json`."
+        ) from error
