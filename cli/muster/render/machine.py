@@ -1,6 +1,6 @@
 """GPUs, their pair matrix, and a plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from muster.render.terminal import styled
@@ -36,11 +36,15 @@ def gpu_lines(machine: hw.Machine) -> Iterator[str]:
         yield f"{styled(f'GPU {gpu.index}  ' + ', '.join(filter(None, facts)))}  {state}"
 
 
-def link_cell(link: hw.Link) -> str:
-    state = LINK_LOOKS[link.state][0]
+def link_reading(link: hw.Link) -> str:
+    """The speed of a good pair, or a word for any other."""
     if link.state == hw.LINK_STATE_GOOD and link.HasField("direct_gbps"):
-        state = f"{link.direct_gbps:.1f}" if link.direct_gbps < 100 else f"{link.direct_gbps:.0f}"
-    return f"{cell_of(link)} {state}" if link.path else state
+        return f"{link.direct_gbps:.1f}" if link.direct_gbps < 100 else f"{link.direct_gbps:.0f}"
+    return LINK_LOOKS[link.state][0]
+
+
+def link_cell(link: hw.Link) -> str:
+    return f"{cell_of(link)} {link_reading(link)}" if link.path else link_reading(link)
 
 
 def matrix_lines(machine: hw.Machine) -> Iterator[str]:
@@ -76,6 +80,13 @@ def describe_node(node: AttemptNode) -> str:
         + (f" ({', '.join(models)})" if models else "")
         + (f" with {text.settings(node.env)}" if node.env else "")
     )
+
+
+def some_names(names: Sequence[str]) -> str:
+    """Such as "gpu01, gpu02, gpu03 and 29 more"."""
+    if len(names) <= 4:
+        return ", ".join(names)
+    return f"{', '.join(names[:3])} and {len(names) - 3} more"
 
 
 def plan_lines(attempt: Attempt, *, name_nodes: bool = False) -> Iterator[str]:

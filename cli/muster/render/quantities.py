@@ -1,0 +1,33 @@
+"""Measurements in words. None is a value that could not be measured."""
+
+import math
+
+UNKNOWN = "unknown"
+
+
+def number(value: float | None) -> str:
+    """Three digits, or all those of a whole number: 0.0003, 31.4, 12,500."""
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    for least, size, unit in ((7200, 3600, "h"), (120, 60, "min"), (0.9995, 1, "s")):
+        if abs(value) >= least:
+            return f"{number(value / size)} {unit}"
+    return f"{number(round(value * 1000, 2))} ms"
+
+
+def size(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{number(value / 2**30)} GiB" if value >= 2**30 else f"{number(value / 2**20)} MiB"
+
+
+def percent(share: float | None) -> str:
+    return (
+        UNKNOWN if share is None or not math.isfinite(share) else f"{number(round(share * 100))}%"
+    )
