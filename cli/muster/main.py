@@ -19,6 +19,7 @@ COMMANDS = {
     "wait": "Wait for a job to end, and exit with its code.",
     "cancel": "Stop a job.",
     "report": "Show a job's report.",
+    "compare": "Show what differs between two runs.",
     "nodes": "List a cluster's nodes.",
     "drain": "Keep new jobs off a node or a GPU.",
     "resume": "Put a node or a GPU back into use.",

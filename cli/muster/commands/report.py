@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import click
@@ -8,6 +9,12 @@ from muster.render.report import report_lines
 from muster.render.terminal import show, show_json
 from muster.report_file import check_destination, read_report, write_report
 from muster_proto.contract_json import to_json
+from muster_proto.job_pb2 import Report
+
+
+def find_report(job_or_file: str) -> Report:
+    is_file = os.path.isfile(job_or_file) or "." in job_or_file or "/" in job_or_file
+    return read_report(Path(job_or_file)) if is_file else jobs.find(job_or_file).report()
 
 
 @click.command()
@@ -16,8 +23,7 @@ from muster_proto.contract_json import to_json
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 def report(job_or_file: str, output: Path | None, as_json: bool) -> None:
     """Show the whole report of a job, or a saved one. `last` means the newest job."""
-    is_file = Path(job_or_file).is_file() or "." in job_or_file or "/" in job_or_file
-    found = read_report(Path(job_or_file)) if is_file else jobs.find(job_or_file).report()
+    found = find_report(job_or_file)
     if output:
         check_destination(output)
         try:

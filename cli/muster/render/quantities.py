@@ -3,6 +3,8 @@
 import math
 
 UNKNOWN = "unknown"
+# By the fields of StepTime.
+PART_NAMES = {"data_s": "data wait", "compute_s": "compute", "peers_s": "waiting for peers"}
 
 
 def number(value: float | None) -> str:
