@@ -4,8 +4,8 @@ set -eu
 export DEBIAN_FRONTEND=noninteractive
 
 missing=
-for package in iproute2 nftables passwd python3 python3-hatchling python3-venv sqlite3 systemd \
-    util-linux; do
+for package in chromium iproute2 nftables passwd python3 python3-hatchling python3-venv sqlite3 \
+    systemd util-linux; do
     [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
         missing="$missing $package"
 done

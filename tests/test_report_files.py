@@ -6,8 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from made_reports import report
 from muster.errors import BadInput
+from muster.render.comparison import comparison_json, comparison_lines
+from muster.render.page import page
+from muster.render.report import report_lines
 from muster.report_file import read_report
+from muster_coordinator.comparing import compare
+from muster_proto.contract_json import to_json
 
 SAVED = Path(__file__).parent / "fixtures/report-schema-1.json"
 # With its arrows as they are, so that the encoding matters.
@@ -24,8 +30,8 @@ def read(tmp_path):
     return read
 
 
-def edited(path, value):
-    holder = data = json.loads(TEXT)
+def edited(path, value, content=TEXT):
+    holder = data = json.loads(content)
     *inner, last = [int(key) if key.isdigit() else key for key in path.split(".")]
     for key in inner:
         holder = holder[key]
@@ -94,3 +100,30 @@ def test_another_kind_of_file_is_named(read, content, words):
 def test_a_damaged_value_is_named(read, path, value, words):
     with pytest.raises(BadInput, match=f"damaged report: .*{words}"):
         read(edited(path, value))
+
+
+def numbers_in(data, path=""):
+    """The path of each number, in the first item of each list."""
+    if isinstance(data, dict | list):
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data[:1]):
+            yield from numbers_in(value, f"{path}.{key}".lstrip("."))
+    elif type(data) in (int, float):
+        yield path
+
+
+@pytest.mark.parametrize("value", [None, 0, -1, 1e-320, 2**31 - 1, 1e308, -1e308])
+def test_any_number_is_either_refused_or_shown_and_compared(read, value):
+    sound = report(2, steps=3)
+    content = json.dumps(to_json(sound))
+    shown = 0
+    for path in numbers_in(json.loads(content)):
+        try:
+            odd = read(edited(path, value, content))
+        except BadInput:
+            continue
+        assert "</html>" in page(odd) and list(report_lines(odd, full=True))
+        for comparison in (compare(sound, odd), compare(odd, sound)):
+            assert list(comparison_lines(comparison))
+            json.dumps(comparison_json(comparison), allow_nan=False)
+        shown += 1
+    assert shown > 10

@@ -4,6 +4,7 @@ The modules beside this one work out what to draw, and the templates draw it. Th
 on the page, so that it survives mail filters and can forbid scripts outright.
 """
 
+import functools
 import operator
 import time
 from pathlib import Path
@@ -12,7 +13,8 @@ import jinja2
 from markupsafe import Markup
 
 from muster.render.findings import describe_frame, short_path
-from muster.render.page import findings, pairs, timeline, verdict
+from muster.render.page import charts, curves, findings, pairs, steps, tables, timeline, verdict
+from muster_coordinator.reports import trained_attempt
 from muster_proto import finding_pb2, text
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Report
@@ -33,10 +35,29 @@ def page(report: Report) -> str:
             several_attempts=len(report.attempts) > 1,
             matrices=pairs.matrices(report),
             timeline=timeline.timeline(report, time.time()),
+            training=_training(report),
+            launched=any(attempt.HasField("launched_at") for attempt in report.attempts),
         )
     )
 
 
+def _training(report: Report) -> dict[str, object] | None:
+    attempt = trained_attempt(report)
+    if not attempt.HasField("training"):
+        return None
+    training = attempt.training
+    slow = [f for f in report.findings if f.code == "straggler" and f.attempt == attempt.number]
+    return {
+        "which": f", in attempt {attempt.number}" if len(report.attempts) > 1 else "",
+        "steps": steps.steps(training, {rank for found in slow for rank in found.ranks}),
+        "charts": curves.charts(training),
+        "undrawn": curves.undrawn(training, any(node.gpus for node in attempt.nodes)),
+        "settings": tables.settings(training),
+        "tables": tables.tables(training),
+    }
+
+
+@functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -47,6 +68,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
+        BOX=charts.BOX,
         text=text,
         describe_frame=describe_frame,
         short_path=short_path,

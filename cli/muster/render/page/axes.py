@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 _TIME_UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms"), (1e-6, "µs"))
+_COUNT_UNITS = ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,9 @@ def time_ticks(total_s: float) -> list[Tick]:
     total = total_s / size
     values = multiples(0, total, round_step(total, 6))
     return [Tick(value / total, f"{value:g} {unit}" if value else "0") for value in values]
+
+
+def count_ticks(total: float) -> list[Tick]:
+    size, unit = next((u for u in _COUNT_UNITS if total >= 3 * u[0]), _COUNT_UNITS[-1])
+    values = multiples(0, total, max(round_step(total, 6), 1))
+    return [Tick(value / total, f"{value / size:g}{unit}" if value else "0") for value in values]

@@ -71,11 +71,13 @@ def matrices(report: Report) -> list[Matrix]:
 def _matrix(node: AttemptNode, chosen: set[int], fastest: float) -> Matrix:
     links = {frozenset(ends(link)): link for link in node.machine.links}
     indices = [gpu.index for gpu in node.machine.gpus]
+    # An outline around every cell would say nothing.
+    outlined = chosen if set(indices) - chosen else set()
     rows = [
         Row(
             a,
             a in chosen,
-            [_cell(links.get(frozenset((a, b))), fastest, {a, b} <= chosen) for b in indices],
+            [_cell(links.get(frozenset((a, b))), fastest, {a, b} <= outlined) for b in indices],
         )
         for a in indices
     ]

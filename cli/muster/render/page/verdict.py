@@ -3,8 +3,9 @@
 import time
 from dataclasses import dataclass
 
-from muster.render.quantities import UNKNOWN
+from muster.render.quantities import UNKNOWN, number, seconds
 from muster.render.report import age
+from muster_coordinator.reports import measured, trained_attempt
 from muster_proto import finding_pb2, job_pb2, specs, text
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Report
@@ -80,4 +81,10 @@ def _figures(report: Report) -> list[tuple[str, str]]:
         figures.append(("Nodes", str(len(nodes))))
     if len(report.attempts) > 1:
         figures.append(("Attempts", str(len(report.attempts))))
+    if (attempt := trained_attempt(report)).HasField("training"):
+        figures += [
+            ("Step", seconds(attempt.training.step.total_s or None)),
+            ("Samples/s", number(measured(attempt.training, "samples_per_s"))),
+            ("Global batch", number(measured(attempt.training, "global_batch"))),
+        ]
     return figures
