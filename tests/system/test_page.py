@@ -1,5 +1,6 @@
 """The HTML report, as a real browser lays it out. Each test leaves a screenshot in its folder."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,16 @@ def test_attempts_lie_on_one_axis_of_time(show):
     assert page.each(".lanes i", "e.title") == ["preflight", "hung", "preflight", "succeeded"]
 
 
+def test_a_link_that_broke_under_the_job_shows_with_the_plan_that_would_work(show):
+    made = report(2)
+    made.job.state = made.attempts[0].outcome = job_pb2.JOB_STATE_HUNG
+    broken = machine(3, states={(0, 1): hw.LINK_STATE_HUNG})
+    made.plan.nodes.add(name="gpu00", gpus=[0, 2], ranks=2, machine=broken)
+    page = show(made)
+    assert page.each("td.chosen", "e.firstChild.data") == ["hung", "hung"]
+    assert re.search(r"Run the job again.*GPUs 0, 2", page.each(".story")[-1], re.DOTALL)
+
+
 def test_bars_are_as_long_as_the_times(show):
     page = show(with_straggler(2, 1))
     whole = page.boxes("#steps .track")[0]["width"]
@@ -114,7 +125,9 @@ def test_every_rank_has_a_bar_and_the_page_fits(show, ranks, nodes, width, media
         "(b => b.x >= 0 && b.y >= 0 && b.x + b.width <= 1e3 && b.y + b.height <= 1e3)(e.getBBox())"
     )
     assert set(page.each("path.curve", inside)) == {True}
-    if media == "screen":
+    if media == "print":
+        assert 0 < len(re.findall(rb"/Type /Page\b", page.pdf())) <= 3 + ranks // 128
+    else:
         assert page.evaluate("document.documentElement.scrollHeight") < 5000
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from muster.render.machine import describe_node, some_names
 from muster.render.page.axes import Tick, time_ticks
 from muster.render.quantities import seconds
+from muster.render.report import has_next_plan
 from muster_proto import hardware_pb2, job_pb2, specs, text
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Attempt, Report
@@ -53,6 +54,8 @@ def timeline(report: Report, now: float) -> Timeline:
         story = ", then ".join(_told(kind, b - a) for kind, a, b in periods)
         plan = _plan(attempt)
         shown = [("", "The same plan.")] if plan and plan == before else plan
+        if attempt is attempts[-1][1] and has_next_plan(report):
+            shown = [("No restart was left. Run the job again, and it gets this:", ""), *plan]
         lanes.append(Lane(name, spans, story, shown, _rehearsals(attempt)))
         before = plan
         free_at = periods[-1][2] if periods else free_at
