@@ -99,6 +99,11 @@ class Muster:
         inherited = (
             "NCCL_",
             "PET_",
+            "SLURM",
+            "PBS_",
+            "LSB_",
+            "SGE_",
+            "JOB_COMPLETION_INDEX",
             "CUDA_VISIBLE",
             "MUSTER_",
             "VIRTUAL_ENV",

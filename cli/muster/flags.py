@@ -14,6 +14,9 @@ from muster_proto.yaml_file import explain
 F = TypeVar("F", bound=Callable[..., Any])
 Options = TypeVar("Options", bound=JobOptions)
 
+# In the context's meta: the command line as it was typed.
+ARGUMENTS = "muster.arguments"
+
 _SHORT = {"module": "-m", "redirects": "-r", "tee": "-t"}
 _VARIABLES = {name: f"PET_{name.upper()}" for name in TorchrunOptions.model_fields}
 # torchrun takes any unique beginning of its options, such as --nproc.
@@ -33,7 +36,7 @@ class JobCommand(click.Command):
             longer = [option for option in _ABBREVIATIONS if option.startswith(name)]
             return longer[0] if name not in known and len(longer) == 1 and len(name) > 1 else name
 
-        ctx.token_normalize_func = spell
+        ctx.token_normalize_func, ctx.meta[ARGUMENTS] = spell, list(args)
         return super().parse_args(ctx, args)
 
 

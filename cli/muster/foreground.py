@@ -2,55 +2,93 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
-from muster.local import LocalCluster
 from muster.render.terminal import say
-from muster_proto.service_pb2 import CancelRequest, SignalRequest
+from muster.team.tether import Tether
+from muster_proto import specs
 
-ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-# Schedulers warn with these, so that a script can save its state and go on.
-PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+# Slurm follows SIGTSTP with SIGSTOP, so SIGCONT may be waiting already when the handler runs.
+_CONTINUED_WITHIN_S = 0.05
 
 
-@contextlib.contextmanager
-def signals_to(cluster: LocalCluster, job_id: str) -> Iterator[None]:
-    loop = asyncio.get_running_loop()
-    calls: list[Any] = []
-    ending = False
+class Foreground:
+    """While it is entered, each signal goes where `send_to` says, and Ctrl-Z to `suspend`."""
 
-    def end(number: int) -> None:
-        nonlocal ending
+    def __init__(
+        self, tether: Tether | None = None, *, scheduled: bool = False, quiet: bool = False
+    ) -> None:
+        """A `scheduled` job may get one signal by several ways."""
+        self._tether, self._scheduled, self._quiet = tether, scheduled, quiet
+        self._send: Callable[[int], None] | None = None
+        self._unsent: list[int] = []
+        self.suspend: Callable[[bool], None] = lambda suspended: None
+        self._heard_at: dict[int, float] = {}
+        self._stopping: asyncio.TimerHandle | None = None
+        self._stack = contextlib.ExitStack()
+
+    def send_to(self, send: Callable[[int], None]) -> None:
+        self._send = send
+        while self._unsent:
+            send(self._unsent.pop(0))
+
+    def __enter__(self) -> "Foreground":
+        self._loop = asyncio.get_running_loop()
+        handlers: dict[int, Callable[[int], None]] = {
+            signal.SIGTSTP: self._stop_soon,
+            signal.SIGCONT: self._go_on,
+            **dict.fromkeys(specs.ENDING_SIGNALS, self._end),
+            **dict.fromkeys(specs.WARNING_SIGNALS, self._warn),
+        }
+        for number, handler in handlers.items():
+            if not (
+                number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            ):  # nohup
+                self._loop.add_signal_handler(number, handler, number)
+            # The job has ended by then, and nothing may keep its report from being written.
+            self._stack.callback(signal.signal, number, signal.SIG_IGN)
+            self._stack.callback(self._loop.remove_signal_handler, number)
+        if self._tether:
+            self._stack.enter_context(self._tether.held(self._is_ending))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _is_ending(self) -> bool:
+        return not self._heard_at.keys().isdisjoint(specs.ENDING_SIGNALS)
+
+    def _end(self, number: int) -> None:
         # A repeated SIGTERM is usually one request that arrived by two ways; Ctrl-C is meant.
-        if ending and number != signal.SIGINT:
+        if self._is_ending() and number != signal.SIGINT:
             return
-        if not ending:
+        if not self._is_ending() and not self._quiet:
             hint = "; press Ctrl-C again to kill it at once" if number == signal.SIGINT else ""
             say(f"stopping the job on {signal.Signals(number).name}{hint}")
-        ending = True
-        calls.append(cluster.jobs.Cancel(CancelRequest(job_id=job_id, signal=number)))
+        self._pass_on(number)
 
-    def pass_on(number: int) -> None:
-        calls.append(cluster.jobs.Signal(SignalRequest(job_id=job_id, signal=number)))
+    def _warn(self, number: int) -> None:
+        since = self._loop.time() - self._heard_at.get(number, -math.inf)
+        if not self._scheduled or since >= specs.SAME_SIGNAL_S:
+            self._pass_on(number)
 
-    def suspend(number: int) -> None:
+    def _pass_on(self, number: int) -> None:
+        self._heard_at[number] = self._loop.time()
+        (self._send or self._unsent.append)(number)
+
+    def _stop_soon(self, number: int) -> None:
+        self._stopping = self._stopping or self._loop.call_later(_CONTINUED_WITHIN_S, self._stop)
+
+    def _go_on(self, number: int) -> None:
+        if self._stopping:
+            self._stopping.cancel()
+            self._stopping = None
+
+    def _stop(self) -> None:
         # The ranks are in sessions of their own, so Ctrl-Z does not reach them.
-        cluster.worker.suspend(True)
+        self.suspend(True)
         os.kill(os.getpid(), signal.SIGSTOP)
-        cluster.worker.suspend(False)
-
-    handlers: dict[int, Callable[[int], None]] = {signal.SIGTSTP: suspend}
-    handlers |= dict.fromkeys(ENDING, end) | dict.fromkeys(PASSED_ON, pass_on)
-    for number, handler in handlers.items():
-        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
-            loop.add_signal_handler(number, handler, number)
-    try:
-        yield
-    finally:
-        # The job has ended. Nothing may now keep its report from being written.
-        for number in handlers:
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_IGN)
+        self.suspend(False)

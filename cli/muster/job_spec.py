@@ -14,6 +14,20 @@ from muster_proto import job_pb2, text
 from muster_proto.channels import users_environment
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 
+# These describe this host, its session or its scheduler, and would mislead on another node.
+_OF_THIS_HOST = re.compile(
+    r"HOST(NAME)?|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|TERM|COLUMNS|LINES|STY|TMUX(_PANE)?|TMPDIR|_"
+    r"|OLDPWD|SHLVL|KRB5CCNAME|DBUS_SESSION_BUS_ADDRESS|XDG_(RUNTIME_DIR|SESSION_\w+|SEAT|VTNR)"
+    r"|(NVIDIA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|NCCL_HOSTID"
+    r"|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|NOTIFY_SOCKET|INVOCATION_ID"
+    r"|(SSH|SLURM|SLURMD|PBS|LSB|SGE|TORCHELASTIC)_\w+|PE_HOSTFILE"
+    r"|MUSTER_(TOKEN|RANK\w*|ATTEMPT|STOPPING|STORE)"
+)
+
+
+def portable_environment() -> dict[str, str]:
+    return {n: v for n, v in users_environment().items() if not _OF_THIS_HOST.fullmatch(n)}
+
 
 def build_spec(
     options: JobOptions,

@@ -3,22 +3,25 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from muster import places
 from muster.errors import BadInput
+from muster.foreground import Foreground
+from muster.team.tether import Tether
 from muster_coordinator.cluster import Cluster
 from muster_coordinator.jobs_api import JobsApi
 from muster_coordinator.logs import Logs
 from muster_coordinator.nodes_api import NodesApi
 from muster_coordinator.service import Clock, Coordinator
 from muster_coordinator.store import Store
-from muster_proto import channels, service_pb2_grpc
+from muster_proto import channels, service_pb2_grpc, specs
+from muster_proto.channels import grpc
 from muster_proto.job_pb2 import JobSpec, Report
-from muster_proto.service_pb2 import FollowRequest, SubmitRequest
+from muster_proto.service_pb2 import CancelRequest, FollowRequest, SignalRequest, SubmitRequest
 from muster_proto.yaml_file import FileError
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.nvidia import Nvidia
@@ -49,29 +52,34 @@ def scratch_folder() -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+class Listener(Protocol):
+    job_id: str
+
+    def hear(self, report: Report, socket_path: str) -> None: ...
+
+
 @dataclass(frozen=True)
-class LocalCluster:
+class OwnCoordinator:
     jobs: "JobsAsyncStub"
-    worker: Worker
+    channel: grpc.aio.Channel
     socket_path: str
-    serving: "asyncio.Task[None]"
 
-    async def submit(self, spec: JobSpec) -> str:
-        return (await self.jobs.Submit(SubmitRequest(spec=spec))).job_id
+    async def submit(self, spec: JobSpec) -> None:
+        await self.jobs.Submit(SubmitRequest(spec=spec))
 
-    async def follow(self, job_id: str, on_report: Callable[[Report], None]) -> Report:
-        """Returns the last report."""
+    async def follow(self, listener: Listener, serving: "asyncio.Task[Any]") -> Report:
+        """Returns the last report. `serving` is this node's worker."""
 
         async def read() -> Report:
-            async for response in self.jobs.Follow(FollowRequest(job_id=job_id)):
-                on_report(response.report)
+            async for response in self.jobs.Follow(FollowRequest(job_id=listener.job_id)):
+                listener.hear(response.report, self.socket_path)
             return response.report
 
         reading = asyncio.create_task(read())
         try:
-            await asyncio.wait([reading, self.serving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([reading, serving], return_when=asyncio.FIRST_COMPLETED)
             if not reading.done():
-                self.serving.result()
+                serving.result()
                 raise RuntimeError("the worker stopped before the job ended")
             return reading.result()
         finally:
@@ -79,28 +87,48 @@ class LocalCluster:
 
 
 @contextlib.asynccontextmanager
-async def local_cluster(
-    job_id: str, hardware: Hardware, scratch: Path, logs: Path
-) -> AsyncIterator[LocalCluster]:
-    """For one job. When the block ends, so has every process that was started for it."""
+async def own_coordinator(coordinator: Coordinator, scratch: Path) -> AsyncIterator[OwnCoordinator]:
     path = str(scratch / "socket")
-    now = Clock()
-    coordinator = Coordinator(Cluster(Store(), now(), solo_id=job_id), Logs(), now, private=True)
     server = channels.private_server(path)
     service_pb2_grpc.add_JobsServicer_to_server(JobsApi(coordinator), server)
     service_pb2_grpc.add_NodesServicer_to_server(NodesApi(coordinator), server)
     await server.start()
-    worker = Worker(Settings(places.host_name(), hardware, scratch, places.cache_folder(), logs))
     async with channels.private_channel(path) as channel:
-        serving = asyncio.create_task(worker.serve(channel))
         clock = asyncio.create_task(coordinator.keep_time())
         try:
-            yield LocalCluster(
-                cast("JobsAsyncStub", service_pb2_grpc.JobsStub(channel)), worker, path, serving
+            yield OwnCoordinator(
+                cast("JobsAsyncStub", service_pb2_grpc.JobsStub(channel)), channel, path
             )
         finally:
-            worker.leave()
             clock.cancel()
-            await asyncio.wait([serving, clock])
-            await worker.close()
+            await asyncio.wait([clock])
             await server.stop(grace=0.5)
+
+
+async def run_alone(
+    spec: JobSpec, settings: Settings, listener: Listener, tether: Tether | None = None
+) -> Report:
+    """A job on this node. When it returns, every process that was started for it has ended."""
+    now, job_id, calls = Clock(), listener.job_id, list[Any]()
+    coordinator = Coordinator(Cluster(Store(), now(), solo_id=job_id), Logs(), now, private=True)
+    worker = Worker(settings)
+
+    def send(number: int) -> None:
+        if number in specs.ENDING_SIGNALS:
+            calls.append(own.jobs.Cancel(CancelRequest(job_id=job_id, signal=number)))
+        else:
+            calls.append(own.jobs.Signal(SignalRequest(job_id=job_id, signal=number)))
+
+    with Foreground(tether, scheduled=settings.allotment is not None) as foreground:
+        async with own_coordinator(coordinator, settings.scratch) as own:
+            serving = asyncio.create_task(worker.serve(own.channel))
+            try:
+                await own.submit(spec)
+                foreground.suspend = worker.suspend
+                foreground.send_to(send)
+                return await own.follow(listener, serving)
+            finally:
+                foreground.send_to(lambda number: None)
+                worker.leave()
+                await asyncio.wait([serving])
+                await worker.close()

@@ -8,6 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+# As --nproc-per-node, which only Muster gives: a rank for each usable GPU, or one if there is none.
+RANK_PER_GPU = "usable"
+
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1}
 _AMOUNT = r"(\d+(?:\.\d+)?) ?(min|[dhms])"
 
@@ -128,7 +131,7 @@ class TorchrunOptions(BaseModel):
         | None
     ) = _option("Ranks on each node. Default: one for each GPU.", "N")
     nnodes: Annotated[str, AfterValidator(_check_nnodes)] = _option(
-        "Nodes, for submit: N or MIN:MAX.", "N", "1"
+        "How many nodes: N or MIN:MAX.", "N", "1"
     )
     max_restarts: Count = _option("Restarts after a hang or a crash.", "N", 0)
     module: bool = _option("SCRIPT is a module, as for python -m.", default=False)
@@ -158,7 +161,7 @@ class TorchrunOptions(BaseModel):
     virtual_local_rank: bool = False
 
     # Muster arranges the rendezvous, the start and the signals itself.
-    node_rank: Annotated[int, Field(ge=0, le=0)] = 0
+    node_rank: Count = 0
     standalone: bool = False
     master_addr: str | None = None
     local_addr: str | None = None
@@ -227,7 +230,20 @@ class JobOptions(TorchrunOptions):
 Names = Annotated[list[str], BeforeValidator(_listed)]
 
 
+class RunOptions(JobOptions):
+    node_rank: Count = _option("This node's number, from 0.", "I", 0)
+    master_addr: str | None = _option("Node 0's name or address.", "HOST")
+    rdzv_endpoint: str | None = _option("The same, if the nodes have no numbers.", "HOST:PORT")
+    hosts: list[str] = _option("Start the job on these machines, over ssh.", "A,B", [])
+    hostfile: str | None = _option("The same, with a machine on each line.", "FILE")
+    join_timeout: Limit | None = _option(
+        "How long nodes wait for each other. Default: 10 min, or 2 min if they start together.",
+        "TIME",
+    )
+
+
 class QueueOptions(JobOptions):
+    node_rank: Annotated[int, Field(ge=0, le=0)] = 0
     after: Names = _option("Start only once these jobs have succeeded.", "JOB", [])
     gpu_model: str | None = _option("Only GPUs whose model's name holds this.", "TEXT")
     gpu_memory: Annotated[int, BeforeValidator(parse_size)] | None = _option(

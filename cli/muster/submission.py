@@ -8,22 +8,15 @@ from typing import Any
 
 from muster.errors import BadInput
 from muster.flags import given_in, options_from
-from muster.job_spec import build_spec
+from muster.job_spec import build_spec, portable_environment
 from muster.options import JobFile, QueueOptions, parse_range
 from muster_proto import text
-from muster_proto.channels import users_environment
 from muster_proto.job_pb2 import JobSpec
 from muster_proto.yaml_file import FileError, YamlFile
 
-# These describe the submitting host, its session or its scheduler, and would mislead on a node.
-# The token is left out so that no job, and no node, ever holds it.
-_OF_THIS_HOST = re.compile(
-    r"HOST(NAME)?|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|TERM|COLUMNS|LINES|STY|TMUX(_PANE)?|TMPDIR|_"
-    r"|OLDPWD|SHLVL|KRB5CCNAME|DBUS_SESSION_BUS_ADDRESS|XDG_(RUNTIME_DIR|SESSION_\w+|SEAT|VTNR)"
-    r"|(CUDA|NVIDIA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|(NCCL|GLOO)_SOCKET_IFNAME"
-    r"|NCCL_(HOSTID|IB_HCA)"
-    r"|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|NOTIFY_SOCKET|INVOCATION_ID"
-    r"|(SSH|SLURM|SLURMD|PBS|LSB|SGE|PET|TORCHELASTIC)_\w+|MUSTER_(TOKEN|RANK\w*|ATTEMPT|STOPPING|STORE)"
+# Which nodes a queued job gets is not known, and none of them needs a secret.
+_NOT_FOR_A_QUEUE = re.compile(
+    r"CUDA_VISIBLE_DEVICES|(NCCL|GLOO)_SOCKET_IFNAME|NCCL_IB_HCA|PET_\w+|MUSTER_SECRET"
 )
 
 
@@ -43,7 +36,9 @@ def spec_for_queue(command: Sequence[str], given: dict[str, Any]) -> JobSpec:
         options = options_from(QueueOptions, given)
     else:
         raise BadInput("name a spec or a script, as in `muster submit --gpus 2 train.py`")
-    inherited = {n: v for n, v in users_environment().items() if not _OF_THIS_HOST.fullmatch(n)}
+    inherited = {
+        n: v for n, v in portable_environment().items() if not _NOT_FOR_A_QUEUE.fullmatch(n)
+    }
     folder = os.path.expanduser(options.workdir or "")
     if folder:
         inherited["PWD"] = os.path.abspath(folder)

@@ -35,7 +35,7 @@ class Cluster:
     def __init__(
         self, store: Store, now: float, *, node_timeout_s: float = NODE_TIMEOUT_S, solo_id: str = ""
     ) -> None:
-        """With `solo_id` it serves that one job on one node, with no queue."""
+        """With `solo_id` it serves that one job, with no queue."""
         self.store, self._timeout_s, self._solo_id = store, node_timeout_s, solo_id
         self.nodes = {node.name: LiveNode(node, now) for node in store.nodes()}
         # Those that have not ended.
@@ -241,6 +241,13 @@ class Cluster:
         self._change_each(
             [j for j in placed if j.spec.HasField("time_limit_s") or is_silent(j)], age
         )
+
+    def excuse(self, gap_s: float) -> None:
+        """The coordinator stood still for this long, so the nodes' silence is not their own."""
+        for node in self.nodes.values():
+            node.heard_at += gap_s
+        solo = [job for job in self._placed.values() if job.solo]
+        self._change_each(solo, lambda job: lifecycle.discount(job, gap_s))
 
     def silent_parts(self, now: float) -> Iterator[tuple[LiveNode, str, int]]:
         """Each node, attempt id and port whose beacon is worth calling."""

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import signal
 import uuid
 from collections.abc import AsyncIterator
 
@@ -20,9 +19,6 @@ from muster_proto.state_pb2 import Job
 JOBS_PAGE = 1000
 NODES_PAGE = 100
 MAX_STREAMS = 200  # for each user
-
-_ENDING = (0, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, *_ENDING[1:])
 
 
 class JobsApi(service_pb2_grpc.JobsServicer):
@@ -93,7 +89,7 @@ class JobsApi(service_pb2_grpc.JobsServicer):
 
     async def Cancel(self, request: api.CancelRequest, context: Context) -> api.CancelResponse:
         async with self._call(context) as user:
-            if request.signal not in _ENDING:
+            if request.signal not in (0, *specs.ENDING_SIGNALS):
                 raise Refused(f"signal {request.signal} does not cancel a job")
             with self._cluster.changing(await self._job(request.job_id, user, context)) as job:
                 lifecycle.cancel(job, request.signal or None, self._now())
@@ -101,7 +97,7 @@ class JobsApi(service_pb2_grpc.JobsServicer):
 
     async def Signal(self, request: api.SignalRequest, context: Context) -> api.SignalResponse:
         async with self._call(context) as user:
-            if request.signal not in _PASSED_ON:
+            if request.signal not in (*specs.ENDING_SIGNALS, *specs.WARNING_SIGNALS):
                 raise Refused(f"signal {request.signal} is not one that Muster passes on")
             with self._cluster.changing(await self._job(request.job_id, user, context)) as job:
                 lifecycle.pass_signal(job, request.signal)

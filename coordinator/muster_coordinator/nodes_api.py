@@ -39,6 +39,9 @@ class NodesApi(service_pb2_grpc.NodesServicer):
                 log.info("%s joined", node.name)
         return api.JoinResponse()
 
+    async def Meet(self, request: api.MeetRequest, context: Context) -> api.MeetResponse:
+        await context.abort(grpc.StatusCode.NOT_FOUND, "it is a cluster's coordinator")
+
     async def Sync(
         self, requests: AsyncIterator[api.SyncRequest], context: Context
     ) -> AsyncIterator[api.SyncResponse]:

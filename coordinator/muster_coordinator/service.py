@@ -66,12 +66,7 @@ class Coordinator:
     async def caller(self, context: Context, kind: str) -> Identity:
         if self.private:
             return Identity(kind, "", admin=True)
-        header = next(
-            (v for k, v in context.invocation_metadata() or () if k == "authorization"), ""
-        )
-        identity = credentials.identify(
-            self.cluster.store, str(header).removeprefix("Bearer "), time.time()
-        )
+        identity = credentials.identify(self.cluster.store, bearer_of(context), time.time())
         if identity is None or identity.kind != kind:
             problem = (
                 f"this needs a {kind} token"
@@ -152,8 +147,7 @@ class Coordinator:
             await asyncio.sleep(TICK_S)
             now = self.now()
             if now - ticked_at > 10 * TICK_S:
-                for node in self.cluster.nodes.values():
-                    node.heard_at += now - ticked_at  # it is the coordinator that was silent
+                self.cluster.excuse(now - ticked_at)
             ticked_at = now
             if now - scheduled_at >= (TICK_S if self.private else SCHEDULE_ANYWAY_S):
                 scheduled_at, self.cluster.needs_scheduling = now, True
@@ -190,6 +184,11 @@ class Coordinator:
         if self.now() - self._complained_at > 10:
             self._complained_at = self.now()
             log.error("%s; running jobs go on, and nothing new is recorded", error)
+
+
+def bearer_of(context: Context) -> str:
+    header = next((v for k, v in context.invocation_metadata() or () if k == "authorization"), "")
+    return str(header).removeprefix("Bearer ")
 
 
 async def _call_beacon(node: LiveNode, attempt_id: str, port: int) -> None:

@@ -33,6 +33,7 @@ SERVER_OPTIONS = (
 )
 # No pings, which a suspended run would seem not to answer.
 PRIVATE_OPTIONS = (
+    ("grpc.so_reuseport", 0),
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", 2**31 - 1),

@@ -211,9 +211,7 @@ class JobSpec(google.protobuf.message.Message):
     skip_audit: builtins.bool
     """Put no hook into the training loop."""
     min_nodes: builtins.int
-    """The rest is for a cluster's queue.
-    The job starts on as many nodes in this range as are free. Zero means one.
-    """
+    """The job starts on as many nodes in this range as it can get. Zero means one."""
     max_nodes: builtins.int
     gpu_model: builtins.str
     """Part of the model's name, in any case."""
@@ -237,7 +235,9 @@ class JobSpec(google.protobuf.message.Message):
     def gpus(self) -> global___GpuRequest: ...
     @property
     def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Jobs that must succeed first."""
+        """The rest is for a cluster's queue.
+        Jobs that must succeed first.
+        """
 
     @property
     def node_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:

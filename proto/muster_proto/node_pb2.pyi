@@ -127,14 +127,22 @@ class Contact(google.protobuf.message.Message):
     PORT_FIELD_NUMBER: builtins.int
     GREETING_FIELD_NUMBER: builtins.int
     NETWORK_FIELD_NUMBER: builtins.int
+    SOFTWARE_FIELD_NUMBER: builtins.int
+    OWN_VARIABLES_FIELD_NUMBER: builtins.int
     node: builtins.str
     port: builtins.int
     greeting: builtins.str
     """What it answers with, so that another host with the same address is not taken for it."""
     network: builtins.str
     """The same for nodes that share one network stack."""
+    software: builtins.str
+    """Differs whenever anything does that a rehearsal on this node depends on."""
     @property
     def interfaces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.hardware_pb2.Interface]: ...
+    @property
+    def own_variables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The interface variables that the job's environment has on this node."""
+
     def __init__(
         self,
         *,
@@ -143,8 +151,10 @@ class Contact(google.protobuf.message.Message):
         port: builtins.int = ...,
         greeting: builtins.str = ...,
         network: builtins.str = ...,
+        software: builtins.str = ...,
+        own_variables: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["greeting", b"greeting", "interfaces", b"interfaces", "network", b"network", "node", b"node", "port", b"port"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["greeting", b"greeting", "interfaces", b"interfaces", "network", b"network", "node", b"node", "own_variables", b"own_variables", "port", b"port", "software", b"software"]) -> None: ...
 
 global___Contact = Contact
 
@@ -157,8 +167,11 @@ class ReachOrder(google.protobuf.message.Message):
     PLACEMENT_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
     AGAIN_FIELD_NUMBER: builtins.int
+    CACHE_KEY_FIELD_NUMBER: builtins.int
     again: builtins.bool
     """The second try within one attempt."""
+    cache_key: builtins.str
+    """Answer with the rehearsals that were remembered under this key, too."""
     @property
     def placement(self) -> global___Placement: ...
     @property
@@ -169,9 +182,10 @@ class ReachOrder(google.protobuf.message.Message):
         placement: global___Placement | None = ...,
         peers: collections.abc.Iterable[global___Contact] | None = ...,
         again: builtins.bool = ...,
+        cache_key: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["again", b"again", "peers", b"peers", "placement", b"placement"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["again", b"again", "cache_key", b"cache_key", "peers", b"peers", "placement", b"placement"]) -> None: ...
 
 global___ReachOrder = ReachOrder
 
@@ -226,6 +240,14 @@ class RehearseOrder(google.protobuf.message.Message):
 
     PLACEMENT_FIELD_NUMBER: builtins.int
     RENDEZVOUS_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    FIRST_RANK_FIELD_NUMBER: builtins.int
+    CACHE_KEY_FIELD_NUMBER: builtins.int
+    world_size: builtins.int
+    """Across nodes, whose counts of GPUs may differ. Zero means that they are all equal."""
+    first_rank: builtins.int
+    cache_key: builtins.str
+    """Remember a pass across nodes under this key."""
     @property
     def placement(self) -> global___Placement: ...
     @property
@@ -235,9 +257,12 @@ class RehearseOrder(google.protobuf.message.Message):
         *,
         placement: global___Placement | None = ...,
         rendezvous: global___Rendezvous | None = ...,
+        world_size: builtins.int = ...,
+        first_rank: builtins.int = ...,
+        cache_key: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["placement", b"placement", "rendezvous", b"rendezvous"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["placement", b"placement", "rendezvous", b"rendezvous"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_key", b"cache_key", "first_rank", b"first_rank", "placement", b"placement", "rendezvous", b"rendezvous", "world_size", b"world_size"]) -> None: ...
 
 global___RehearseOrder = RehearseOrder
 
@@ -317,6 +342,7 @@ class Assignment(google.protobuf.message.Message):
     STACK_REQUESTS_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     attempt_number: builtins.int
     job_id: builtins.str
@@ -348,6 +374,10 @@ class Assignment(google.protobuf.message.Message):
     def signals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Every signal passed to the ranks so far."""
 
+    @property
+    def hold(self) -> global___Placement:
+        """This node's plan, while it waits for the others'. It claims the GPUs and lets others prepare."""
+
     def __init__(
         self,
         *,
@@ -366,9 +396,10 @@ class Assignment(google.protobuf.message.Message):
         stack_requests: builtins.int = ...,
         owner: builtins.str = ...,
         nodes: builtins.int = ...,
+        hold: global___Placement | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["launch", b"launch", "order", b"order", "probe", b"probe", "reach", b"reach", "rehearse", b"rehearse", "spec", b"spec", "stop", b"stop", "survey", b"survey"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_number", b"attempt_number", "job_id", b"job_id", "launch", b"launch", "nodes", b"nodes", "order", b"order", "owner", b"owner", "probe", b"probe", "reach", b"reach", "rehearse", b"rehearse", "signals", b"signals", "spec", b"spec", "stack_requests", b"stack_requests", "step", b"step", "stop", b"stop", "survey", b"survey"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["hold", b"hold", "launch", b"launch", "order", b"order", "probe", b"probe", "reach", b"reach", "rehearse", b"rehearse", "spec", b"spec", "stop", b"stop", "survey", b"survey"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_number", b"attempt_number", "hold", b"hold", "job_id", b"job_id", "launch", b"launch", "nodes", b"nodes", "order", b"order", "owner", b"owner", "probe", b"probe", "reach", b"reach", "rehearse", b"rehearse", "signals", b"signals", "spec", b"spec", "stack_requests", b"stack_requests", "step", b"step", "stop", b"stop", "survey", b"survey"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["survey", "probe", "rehearse", "launch", "reach"] | None: ...
 
 global___Assignment = Assignment

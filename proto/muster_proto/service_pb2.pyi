@@ -337,6 +337,118 @@ class JoinResponse(google.protobuf.message.Message):
 global___JoinResponse = JoinResponse
 
 @typing.final
+class MeetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TermsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NODE_FIELD_NUMBER: builtins.int
+    NODE_RANK_FIELD_NUMBER: builtins.int
+    JOB_KEY_FIELD_NUMBER: builtins.int
+    NONCE_FIELD_NUMBER: builtins.int
+    PROOF_FIELD_NUMBER: builtins.int
+    TERMS_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    node_rank: builtins.int
+    """Absent if any will do."""
+    job_key: builtins.str
+    """Tells jobs apart that try the same port."""
+    nonce: builtins.bytes
+    """Random, and the proof of MUSTER_SECRET that meeting.py makes from it."""
+    proof: builtins.bytes
+    problem: builtins.str
+    """Why this node cannot take part, if it cannot."""
+    @property
+    def terms(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The options and versions that all nodes must share, by the name that people know them by."""
+
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        node_rank: builtins.int | None = ...,
+        job_key: builtins.str = ...,
+        nonce: builtins.bytes = ...,
+        proof: builtins.bytes = ...,
+        terms: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "node_rank", b"node_rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "job_key", b"job_key", "node", b"node", "node_rank", b"node_rank", "nonce", b"nonce", "problem", b"problem", "proof", b"proof", "terms", b"terms"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_node_rank", b"_node_rank"]) -> typing.Literal["node_rank"] | None: ...
+
+global___MeetRequest = MeetRequest
+
+@typing.final
+class MeetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROOF_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
+    JOB_ID_FIELD_NUMBER: builtins.int
+    LIFELINE_PORT_FIELD_NUMBER: builtins.int
+    proof: builtins.bytes
+    """Node 0's own proof."""
+    refusal: builtins.str
+    """The rest is absent if the node is turned away."""
+    node: builtins.str
+    """Its name within the job, and the bearer for its other calls."""
+    secret: builtins.str
+    job_id: builtins.str
+    lifeline_port: builtins.int
+    """For a connection that carries nothing, and breaks only when a host has gone."""
+    def __init__(
+        self,
+        *,
+        proof: builtins.bytes = ...,
+        refusal: builtins.str = ...,
+        node: builtins.str = ...,
+        secret: builtins.str = ...,
+        job_id: builtins.str = ...,
+        lifeline_port: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "lifeline_port", b"lifeline_port", "node", b"node", "proof", b"proof", "refusal", b"refusal", "secret", b"secret"]) -> None: ...
+
+global___MeetResponse = MeetResponse
+
+@typing.final
+class Ending(google.protobuf.message.Message):
+    """How a `muster run` on several nodes ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXIT_CODE_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    exit_code: builtins.int
+    message: builtins.str
+    def __init__(
+        self,
+        *,
+        exit_code: builtins.int = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exit_code", b"exit_code", "message", b"message"]) -> None: ...
+
+global___Ending = Ending
+
+@typing.final
 class LogPosition(google.protobuf.message.Message):
     """A place in the shim's own log."""
 
@@ -539,6 +651,7 @@ class SyncRequest(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     MACHINE_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
+    SIGNALS_FIELD_NUMBER: builtins.int
     node: builtins.str
     """Under `muster run`. On a cluster the credential names the node."""
     @property
@@ -547,15 +660,20 @@ class SyncRequest(google.protobuf.message.Message):
 
     @property
     def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.node_pb2.AttemptStatus]: ...
+    @property
+    def signals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Every signal that this node's `muster run` has been sent so far."""
+
     def __init__(
         self,
         *,
         node: builtins.str = ...,
         machine: muster_proto.hardware_pb2.Machine | None = ...,
         attempts: collections.abc.Iterable[muster_proto.node_pb2.AttemptStatus] | None = ...,
+        signals: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["machine", b"machine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "machine", b"machine", "node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "machine", b"machine", "node", b"node", "signals", b"signals"]) -> None: ...
 
 global___SyncRequest = SyncRequest
 
@@ -598,6 +716,7 @@ class SyncResponse(google.protobuf.message.Message):
     ASSIGNMENTS_FIELD_NUMBER: builtins.int
     DRAINED_GPUS_FIELD_NUMBER: builtins.int
     RESUMES_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
     @property
     def assignments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.node_pb2.Assignment]:
         """The worker stops any attempt that is not listed."""
@@ -608,13 +727,19 @@ class SyncResponse(google.protobuf.message.Message):
 
     @property
     def resumes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]: ...
+    @property
+    def ending(self) -> global___Ending:
+        """The last message to each node of a `muster run`."""
+
     def __init__(
         self,
         *,
         assignments: collections.abc.Iterable[muster_proto.node_pb2.Assignment] | None = ...,
         drained_gpus: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         resumes: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        ending: global___Ending | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "drained_gpus", b"drained_gpus", "resumes", b"resumes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "drained_gpus", b"drained_gpus", "ending", b"ending", "resumes", b"resumes"]) -> None: ...
 
 global___SyncResponse = SyncResponse

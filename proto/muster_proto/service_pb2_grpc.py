@@ -512,6 +512,11 @@ class NodesStub(object):
                 request_serializer=muster__proto_dot_service__pb2.JoinRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.JoinResponse.FromString,
                 _registered_method=True)
+        self.Meet = channel.unary_unary(
+                '/muster.v1.Nodes/Meet',
+                request_serializer=muster__proto_dot_service__pb2.MeetRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.MeetResponse.FromString,
+                _registered_method=True)
         self.Sync = channel.stream_stream(
                 '/muster.v1.Nodes/Sync',
                 request_serializer=muster__proto_dot_service__pb2.SyncRequest.SerializeToString,
@@ -530,6 +535,13 @@ class NodesServicer(object):
 
     def Join(self, request, context):
         """With a join token. Repeating it is harmless.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Meet(self, request, context):
+        """In place of Join, at node 0 of a `muster run`. NOT_FOUND means that it runs another job.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -554,6 +566,11 @@ def add_NodesServicer_to_server(servicer, server):
                     servicer.Join,
                     request_deserializer=muster__proto_dot_service__pb2.JoinRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.JoinResponse.SerializeToString,
+            ),
+            'Meet': grpc.unary_unary_rpc_method_handler(
+                    servicer.Meet,
+                    request_deserializer=muster__proto_dot_service__pb2.MeetRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.MeetResponse.SerializeToString,
             ),
             'Sync': grpc.stream_stream_rpc_method_handler(
                     servicer.Sync,
@@ -594,6 +611,33 @@ class Nodes(object):
             '/muster.v1.Nodes/Join',
             muster__proto_dot_service__pb2.JoinRequest.SerializeToString,
             muster__proto_dot_service__pb2.JoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Meet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Nodes/Meet',
+            muster__proto_dot_service__pb2.MeetRequest.SerializeToString,
+            muster__proto_dot_service__pb2.MeetResponse.FromString,
             options,
             channel_credentials,
             insecure,

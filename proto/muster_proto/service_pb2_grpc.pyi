@@ -236,6 +236,12 @@ class NodesStub:
     ]
     """With a join token. Repeating it is harmless."""
 
+    Meet: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.MeetRequest,
+        muster_proto.service_pb2.MeetResponse,
+    ]
+    """In place of Join, at node 0 of a `muster run`. NOT_FOUND means that it runs another job."""
+
     Sync: grpc.StreamStreamMultiCallable[
         muster_proto.service_pb2.SyncRequest,
         muster_proto.service_pb2.SyncResponse,
@@ -254,6 +260,12 @@ class NodesAsyncStub:
         muster_proto.service_pb2.JoinResponse,
     ]
     """With a join token. Repeating it is harmless."""
+
+    Meet: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.MeetRequest,
+        muster_proto.service_pb2.MeetResponse,
+    ]
+    """In place of Join, at node 0 of a `muster run`. NOT_FOUND means that it runs another job."""
 
     Sync: grpc.aio.StreamStreamMultiCallable[
         muster_proto.service_pb2.SyncRequest,
@@ -275,6 +287,14 @@ class NodesServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[muster_proto.service_pb2.JoinResponse, collections.abc.Awaitable[muster_proto.service_pb2.JoinResponse]]:
         """With a join token. Repeating it is harmless."""
+
+    @abc.abstractmethod
+    def Meet(
+        self,
+        request: muster_proto.service_pb2.MeetRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.MeetResponse, collections.abc.Awaitable[muster_proto.service_pb2.MeetResponse]]:
+        """In place of Join, at node 0 of a `muster run`. NOT_FOUND means that it runs another job."""
 
     @abc.abstractmethod
     def Sync(

@@ -1,8 +1,16 @@
 """The meaning of a job's fields."""
 
+import signal
+
 from muster_proto import job_pb2
 
 MAX_SPEC_BYTES = 1 << 20
+
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+# Schedulers warn with these, so that a script can save its state and go on.
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# One signal that comes by several ways, or to several nodes, does so within this time.
+SAME_SIGNAL_S = 2.0
 
 EXIT_CODES = {
     job_pb2.JOB_STATE_SUCCEEDED: 0,

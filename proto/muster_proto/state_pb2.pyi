@@ -128,6 +128,7 @@ class Job(google.protobuf.message.Message):
     UID_FIELD_NUMBER: builtins.int
     PREFLIGHTS_FIELD_NUMBER: builtins.int
     SOLO_FIELD_NUMBER: builtins.int
+    TEAM_FIELD_NUMBER: builtins.int
     GRANTED_FIELD_NUMBER: builtins.int
     RENDEZVOUS_FIELD_NUMBER: builtins.int
     SHARED_ENV_FIELD_NUMBER: builtins.int
@@ -145,7 +146,9 @@ class Job(google.protobuf.message.Message):
     preflights: builtins.int
     """How many preflights have begun, including those that went back to the queue."""
     solo: builtins.bool
-    """The job has its node to itself and no queue to go back to, as under `muster run`."""
+    """The job has its nodes to itself and no queue to go back to, as under `muster run`."""
+    team: builtins.bool
+    """A solo job that has a `muster run` on each of several nodes."""
     post_mortem: builtins.bool
     """The latest attempt only looks for the cause of the one before, with no restart left."""
     healing: builtins.bool
@@ -206,6 +209,7 @@ class Job(google.protobuf.message.Message):
         uid: builtins.str = ...,
         preflights: builtins.int = ...,
         solo: builtins.bool = ...,
+        team: builtins.bool = ...,
         granted: muster_proto.job_pb2.GpuRequest | None = ...,
         rendezvous: muster_proto.node_pb2.Rendezvous | None = ...,
         shared_env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
@@ -220,7 +224,7 @@ class Job(google.protobuf.message.Message):
         verdict: muster_proto.finding_pb2.Finding | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["granted", b"granted", "info", b"info", "rendezvous", b"rendezvous", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "shared_env", b"shared_env", "solo", b"solo", "spanning", b"spanning", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "shared_env", b"shared_env", "solo", b"solo", "spanning", b"spanning", "spec", b"spec", "team", b"team", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
 
 global___Job = Job
 

@@ -93,23 +93,28 @@ def login_socket(port: int | None) -> str:
     return "\0muster/login" + (f"/{port}" if port else "")
 
 
+def pinned_route(
+    target: str, pem: bytes, secret: str, options: tuple[tuple[str, Any], ...] = CHANNEL_OPTIONS
+) -> Route:
+    bearer = grpc.access_token_call_credentials(secret)
+    credentials = grpc.composite_channel_credentials(grpc.ssl_channel_credentials(pem), bearer)
+    return Route(target, credentials, (*options, ("grpc.ssl_target_name_override", SERVER_NAME)))
+
+
 def find_route(token: Token) -> Route:
     """Blocks. grpcio cannot pin a certificate, so it is fetched, checked and trusted alone."""
     results: queue.SimpleQueue[Route | str] = queue.SimpleQueue()
 
     def try_address(address: str) -> None:
         try:
-            target, pem = _fetch_certificate(address)
+            target, pem = fetch_certificate(address)
         except (OSError, ValueError) as error:
             results.put(f"{address}: {getattr(error, 'strerror', None) or error}")
             return
         if fingerprint_of(pem) != token.fingerprint:
             results.put(f"{address}: its certificate is not the token's, so nothing was sent")
             return
-        secret = grpc.access_token_call_credentials(token.secret)
-        credentials = grpc.composite_channel_credentials(grpc.ssl_channel_credentials(pem), secret)
-        options = (*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME))
-        results.put(Route(target, credentials, options))
+        results.put(pinned_route(target, pem, token.secret))
 
     for address in token.addresses:
         # Daemons, so that an address that never answers does not delay the command's exit.
@@ -122,7 +127,7 @@ def find_route(token: Token) -> Route:
     raise NoAnswer(f"cannot reach the coordinator ({'; '.join(sorted(problems))})")
 
 
-def _fetch_certificate(address: str) -> tuple[str, bytes]:
+def fetch_certificate(address: str) -> tuple[str, bytes]:
     """With the numeric address that answered, so that gRPC need not resolve the name again."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

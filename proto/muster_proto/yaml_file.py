@@ -4,7 +4,6 @@ Every scalar is read as text, and the model converts it. So `NCCL_P2P_DISABLE: 1
 `off` mean what their author meant, and not what YAML 1.1 would make of them.
 """
 
-import codecs
 import difflib
 import typing
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,8 @@ from typing import Any, TypeVar
 
 import pydantic
 import yaml
+
+from muster_proto import text
 
 MAX_BYTES = 1 << 20
 # Aliases can make a small file expand without limit.
@@ -41,7 +42,7 @@ class YamlFile:
         if len(raw) > MAX_BYTES:
             raise FileError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
         try:
-            self._root: Any = yaml.compose(_decode(raw), yaml.SafeLoader)
+            self._root: Any = yaml.compose(text.decode(raw), yaml.SafeLoader)
             if not isinstance(self._root, yaml.MappingNode):
                 raise FileError(f"{path} must hold `key: value` lines, and holds none")
             self._data = self._plain(self._root)
@@ -129,15 +130,3 @@ def _keys(annotation: Any) -> Iterator[str]:
             yield from _keys(field.annotation)
     for argument in typing.get_args(annotation):
         yield from _keys(argument)
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    # Text pasted from a web page is indented with these.
-    return text.replace("\u00a0", " ").rstrip("\x1a")

@@ -17,8 +17,8 @@ from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2, text
 from muster_proto.node_pb2 import Assignment, AttemptStatus, LaunchRecord, Placement
 from muster_proto.specs import environment_of
-from muster_worker import accounts, claims, launching, network, reconcile, shipping, survey
-from muster_worker.cache import software_key
+from muster_worker import accounts, claims, launching, network, reconcile, shipping, survey, vetting
+from muster_worker.cache import digest, software_key
 from muster_worker.deadlines import timed_events
 from muster_worker.probing import Prober
 from muster_worker.programs.access import settings_files
@@ -64,6 +64,7 @@ class AttemptRunner:
         self._listener: asyncio.Server | None = None
         self._adopted: LaunchRecord | None = None
         self._launched = False
+        self._machine = hw.Machine()
         self._task = asyncio.create_task(self._run())
 
     def adopt(self, folder: Path, record: LaunchRecord) -> None:
@@ -79,6 +80,18 @@ class AttemptRunner:
     def suspend(self, suspended: bool) -> None:
         if self._shim:
             self._shim.send_signal(signal.SIGSTOP if suspended else signal.SIGCONT)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._assignment.HasField("stop")
+
+    async def wind_down(self, grace_s: float) -> None:
+        """Stop the ranks with no order, and give them time to save."""
+        if self._shim and self._launched:
+            if not self.is_stopping:
+                self._shim.stop(signal.SIGTERM, grace_s)
+            while self._shim.end is None and not self.status.done:
+                await asyncio.sleep(0.02)
 
     async def close(self, *, leave_running: bool = False) -> None:
         self._task.cancel()
@@ -99,6 +112,9 @@ class AttemptRunner:
             self._ordered.clear()
             assignment = self._assignment
             if assignment.step <= self.status.step:
+                if assignment.HasField("hold") and self._turn.is_held:
+                    self._claims.hold(gpu.uuid for gpu in self._gpus_of(assignment.hold))
+                    self._turn.give()
                 await self._ordered.wait()
                 continue
             self.status = AttemptStatus(attempt_id=assignment.attempt_id, step=assignment.step)
@@ -125,6 +141,7 @@ class AttemptRunner:
             "rehearse": self._rehearse,
             "launch": self._launch,
         }
+        vetting.check_gpus(assignment, self._machine)
         await actions[assignment.WhichOneof("order") or ""]()
 
     @property
@@ -164,14 +181,15 @@ class AttemptRunner:
         cache.recall(machine)
         if not service:
             survey.honour_service(machine)
-        if assignment.nodes > 1:
-            self._stop_listening()
-            self._listener, contact = await network.listen(self._settings.name)
-            self.status.contact.CopyFrom(contact)
         self._machine, self._cache = machine, cache
         self._software = software_key(
             machine, self._as_job.env, spec.torch_build, assignment.owner, self._files
         )
+        if assignment.nodes > 1:
+            self._stop_listening()
+            self._listener, contact = await network.listen(self._settings.name, self._as_job.env)
+            contact.software = digest(self._software, machine.driver)
+            self.status.contact.CopyFrom(contact)
         self.status.machine.CopyFrom(machine)
         self.status.rehearsals.extend(cache.rehearsals(self._software))
 
@@ -204,10 +222,12 @@ class AttemptRunner:
         self.status.machine.CopyFrom(self._machine)
 
     async def _reach(self) -> None:
-        if self._claim(self._assignment.reach.placement):
+        order = self._assignment.reach
+        if self._claim(order.placement):
             self._turn.give()
             self.status.free_port = self._take_port()
-            self.status.reached.extend(await network.reach(self._assignment.reach.peers))
+            self.status.rehearsals.extend(self._cache.rehearsals(f"across {order.cache_key}"))
+            self.status.reached.extend(await network.reach(order.peers))
 
     async def _rehearse(self) -> None:
         order = self._assignment.rehearse
@@ -229,6 +249,8 @@ class AttemptRunner:
         result = rehearsal.result()
         if result.outcome != hw.REHEARSAL_OUTCOME_NOT_STARTED and not order.rendezvous.nodes:
             self._cache.remember_rehearsal(self._software, result)
+        elif result.outcome == hw.REHEARSAL_OUTCOME_PASSED and order.cache_key:
+            self._cache.remember_rehearsal(f"across {order.cache_key}", result)
         self.status.rehearsals.append(result)
 
     async def _launch(self) -> None:
@@ -281,7 +303,7 @@ class AttemptRunner:
     async def _watch(self, shim: Supervised) -> None:
         self._changed()
         watcher = Watcher(shim, self.status, lambda: self._assignment, self._changed)
-        if not self._settings.is_service:
+        if not self._settings.ships_logs:
             await watcher.watch(self._settings.hardware)
             return
         ended = asyncio.Event()
@@ -303,6 +325,7 @@ class AttemptRunner:
             attempt=self._assignment.attempt_number,
             echo=not service,
             detached=service,
+            scheduled=self._settings.allotment is not None,
             grace_s=spec.shutdown_timeout_s
             if spec.HasField("shutdown_timeout_s")
             else FAILURE_GRACE_S,
@@ -310,8 +333,11 @@ class AttemptRunner:
         )
         return self._shim
 
+    def _gpus_of(self, placement: Placement) -> list[hw.Gpu]:
+        return [gpu for gpu in self._machine.gpus if gpu.index in placement.gpus]
+
     def _claim(self, placement: Placement) -> bool:
-        gpus = [gpu for gpu in self._machine.gpus if gpu.index in placement.gpus]
+        gpus = self._gpus_of(placement)
         taken = self._claims.hold(gpu.uuid for gpu in gpus)
         # A GPU that was busy in the survey is shared by choice.
         self.status.claim_lost = any(gpu.uuid in taken and not gpu.holders for gpu in gpus)

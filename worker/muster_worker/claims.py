@@ -73,16 +73,16 @@ class GpuClaims:
 def take_port(preferred: int) -> tuple[int, socket.socket]:
     """A free TCP port, and the claim that keeps other Muster jobs off it."""
     for port in filter(None, [preferred, *random.sample(PORTS, 200)]):
-        if claim := take(f"port/{port}"):
-            if _is_free(port):
-                return port, claim
-            claim.close()
+        if claim := claim_port(port):
+            return port, claim
     raise OSError(errno.EADDRINUSE, f"no port from {PORTS[0]} to {PORTS[-1]} is free")
 
 
-def _is_free(port: int) -> bool:
-    try:
-        listen_everywhere(port).close()
-    except OSError:
-        return False
-    return True
+def claim_port(port: int) -> socket.socket | None:
+    if claim := take(f"port/{port}"):
+        try:
+            listen_everywhere(port).close()
+        except OSError:
+            claim.close()
+            return None
+    return claim

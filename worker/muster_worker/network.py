@@ -1,4 +1,4 @@
-"""Testing which of the nodes' addresses really reach each other. Names are never looked up."""
+"""This node's addresses, and testing which of the nodes' addresses really reach each other."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import ipaddress
 import os
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from muster_proto.hardware_pb2 import Interface
 from muster_proto.node_pb2 import Contact, Reached
@@ -33,7 +33,23 @@ def interfaces() -> list[Interface]:
     return found
 
 
-async def listen(node: str) -> tuple[asyncio.Server, Contact]:
+def resolve(host: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def is_own(address: str) -> bool:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family) as trial:
+        trial.bind((address, 0))
+        return True
+    return False
+
+
+async def listen(node: str, env: Container[str]) -> tuple[asyncio.Server, Contact]:
     greeting = secrets.token_hex(16)
 
     def greet(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -43,9 +59,12 @@ async def listen(node: str) -> tuple[asyncio.Server, Contact]:
     server = await asyncio.start_server(greet, "0.0.0.0", 0)
     stack = digest(BOOT_ID.read_text(), os.stat("/proc/self/ns/net").st_ino)
     port = server.sockets[0].getsockname()[1]
-    return server, Contact(
-        node=node, interfaces=interfaces(), port=port, greeting=greeting, network=stack
+    contact = Contact(node=node, interfaces=interfaces(), port=port, greeting=greeting)
+    contact.network = stack
+    contact.own_variables.extend(
+        n for n in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if n in env
     )
+    return server, contact
 
 
 async def reach(peers: Sequence[Contact]) -> list[Reached]:

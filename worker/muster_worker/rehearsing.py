@@ -84,8 +84,8 @@ async def rehearse(
                 "env": {**placement_env(placement), **_logging_to(program.work)},
                 "store": str(program.work / "store"),
                 "address": [meeting.address, meeting.port] if meeting.nodes else None,
-                "first_rank": meeting.node_rank * ranks,
-                "world_size": max(meeting.nodes, 1) * ranks,
+                "first_rank": order.first_rank or meeting.node_rank * ranks,
+                "world_size": order.world_size or max(meeting.nodes, 1) * ranks,
                 "slowest_gbps": max(min(speeds, default=10.0), 0.01),
             }
         )

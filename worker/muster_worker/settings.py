@@ -5,7 +5,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from muster_proto.job_pb2 import JobSpec
 from muster_worker.hardware import Hardware
+from muster_worker.hardware.visibility import Allotment
 from muster_worker.supervised import Context
 
 
@@ -20,10 +22,18 @@ class Settings:
     # with it. A service keeps output with the attempt, and sends it to the coordinator.
     logs: Path | None = None
     allow_root: bool = False
+    # On one of several nodes under `muster run`: all that this worker will run.
+    own_spec: JobSpec | None = None
+    # Set inside a scheduler's allocation.
+    allotment: Allotment | None = None
 
     @property
     def is_service(self) -> bool:
         return self.logs is None
+
+    @property
+    def ships_logs(self) -> bool:
+        return self.is_service or self.own_spec is not None
 
     def own_context(self, scratch: Path) -> Context:
         """A service probes with its own interpreter, since the results are everyone's."""

@@ -65,10 +65,14 @@ class Supervised:
         attempt: int = 0,
         echo: bool = False,
         detached: bool = False,
+        scheduled: bool = False,
         grace_s: float = 0,
         patience_s: float = 2,
     ) -> "Supervised":
-        """`grace_s` is for ranks that outlive a failure, `patience_s` for SIGKILL to work."""
+        """`grace_s` is for ranks that outlive a failure, `patience_s` for SIGKILL to work.
+
+        A `scheduled` job's processes may all be signalled by their scheduler at once.
+        """
         folder = Path(tempfile.mkdtemp(prefix=f"{program}-", dir=context.scratch))
         (folder / shim.WORK).mkdir(0o700)
         os.mkfifo(folder / shim.CONTROL, 0o600)
@@ -104,6 +108,7 @@ class Supervised:
                 "attempt": attempt,
                 "echo": echo,
                 "detached": detached,
+                "scheduled": scheduled,
                 "grace_s": grace_s,
                 "patience_s": patience_s,
             }

@@ -19,7 +19,7 @@ async def look(
     settings: Settings, env: Mapping[str, str], own: claims.GpuClaims, *, patient: bool = True
 ) -> tuple[hw.Machine, Cache]:
     inventory = await settings.hardware.inventory(patient=patient)
-    machine = restrict(inventory, env.get("CUDA_VISIBLE_DEVICES"))
+    machine = restrict(inventory, env.get("CUDA_VISIBLE_DEVICES"), settings.allotment)
     for gpu in machine.gpus:
         if rival := own.rival(gpu.uuid):
             gpu.holders.insert(0, rival)
@@ -39,6 +39,10 @@ class Turn:
     def __init__(self, settings: Settings) -> None:
         self._name = f"turn/{settings.hardware.identity}"
         self._claim: socket.socket | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self._claim is not None
 
     def try_take(self) -> bool:
         self._claim = self._claim or claims.take(self._name)

@@ -10,8 +10,8 @@ from muster_proto import service_pb2_grpc
 from muster_proto.channels import grpc
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Assignment
-from muster_proto.service_pb2 import PushLogsRequest, PushLogsResponse, SyncRequest
-from muster_worker import reconcile
+from muster_proto.service_pb2 import Ending, PushLogsRequest, PushLogsResponse, SyncRequest
+from muster_worker import reconcile, vetting
 from muster_worker.attempt import AttemptRunner, launch_record
 from muster_worker.claims import GpuClaims
 from muster_worker.settings import Settings
@@ -29,6 +29,7 @@ class Worker:
         self._changed = asyncio.Event()
         self._connected = asyncio.Event()
         self._leaving = False
+        self._signals: list[int] = []
         self.upkeep = Upkeep(settings, lambda: not self._runners, lambda: self._changed.set())
 
     def adopt(self) -> int:
@@ -40,8 +41,11 @@ class Worker:
                 shutil.rmtree(folder, ignore_errors=True)
         return len(self._runners)
 
-    async def serve(self, channel: grpc.aio.Channel) -> None:
-        """Work for the coordinator at the other end, until the call ends. Attempts outlast it."""
+    async def serve(self, channel: grpc.aio.Channel) -> Ending | None:
+        """Work for the coordinator at the other end, until the call ends. Attempts outlast it.
+
+        Raises NotAPlan.
+        """
         self._nodes = cast("service_pb2_grpc.NodesAsyncStub", service_pb2_grpc.NodesStub(channel))
         self._changed = asyncio.Event()  # an earlier call's reader may still wait on the old one
         call = self._nodes.Sync(self._reports(self._changed))
@@ -49,10 +53,27 @@ class Worker:
             async for response in call:
                 self._connected.set()
                 self.upkeep.hear(response)
-                await self._reconcile(response.assignments)
+                if response.HasField("ending"):
+                    return response.ending
+                own = self._settings.own_spec
+                await self._reconcile(
+                    [vetting.vetted(order, own) if own else order for order in response.assignments]
+                )
         finally:
             self._connected.clear()
             call.cancel()
+        return None
+
+    def tell_of_signal(self, number: int) -> None:
+        self._signals.append(number)
+        self._changed.set()
+
+    @property
+    def is_stopping(self) -> bool:
+        return any(runner.is_stopping for runner in self._runners.values())
+
+    async def wind_down(self, grace_s: float) -> None:
+        await asyncio.gather(*(runner.wind_down(grace_s) for runner in self._runners.values()))
 
     def leave(self) -> None:
         """Make `serve` end its call cleanly, and return."""
@@ -77,7 +98,9 @@ class Worker:
                 machine = Machine(simulated=self._settings.hardware.simulated)
             statuses = [runner.status for runner in self._runners.values()]
             news, sent = None if machine == sent else machine, machine
-            yield SyncRequest(node=self._settings.name, machine=news, attempts=statuses)
+            yield SyncRequest(
+                node=self._settings.name, machine=news, attempts=statuses, signals=self._signals
+            )
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(changed.wait(), HEARTBEAT_S)
 

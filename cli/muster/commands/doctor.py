@@ -6,24 +6,25 @@ from pathlib import Path
 
 import click
 
+from muster import places
 from muster.errors import FOUND_ERROR, BadInput
 from muster.flags import options_from
-from muster.foreground import signals_to
 from muster.job_spec import build_spec
-from muster.local import hardware_for, local_cluster, scratch_folder
+from muster.local import hardware_for, run_alone, scratch_folder
 from muster.options import JobOptions
 from muster.render.checkup import checkup_json
 from muster.render.findings import findings_lines
 from muster.render.machine import gpu_lines, host_lines, matrix_lines, plan_lines
 from muster.render.progress import ActivityLine
 from muster.render.terminal import show, show_json, styled, tell
+from muster.situation import this_node
 from muster_coordinator.findings import ERROR
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import to_json
-from muster_proto.job_pb2 import JobSpec, Report
+from muster_proto.job_pb2 import Report
 from muster_proto.node_pb2 import Placement
-from muster_worker.hardware import Hardware
 from muster_worker.launching import placement_env
+from muster_worker.settings import Settings
 
 
 @click.command()
@@ -57,11 +58,14 @@ def doctor(
     options = options_from(
         JobOptions, flags | {"nproc_per_node": "auto", "nnodes": "1", "node_rank": "0"}
     )
-    hardware = hardware_for(simulate)
+    here = this_node()
+    hardware = hardware_for(simulate, here.twin)
     spec = build_spec(options, (), needs_torch=not quick)
     spec.purpose, spec.retest, spec.rank_per_cpu = job_pb2.PURPOSE_DOCTOR, retest, False
     with scratch_folder() as scratch:
-        report = asyncio.run(_examine(spec, hardware, scratch))
+        cache = places.cache_folder()
+        settings = Settings(here.name, hardware, scratch, cache, scratch, allotment=here.allotment)
+        report = asyncio.run(run_alone(spec, settings, _Activities()))
     if report.job.state == job_pb2.JOB_STATE_CANCELLED:
         sys.exit(specs.exit_code(report.job))
 
@@ -89,12 +93,14 @@ def doctor(
     sys.exit(FOUND_ERROR if any(found.severity == ERROR for found in report.findings) else 0)
 
 
-async def _examine(spec: JobSpec, hardware: Hardware, scratch: Path) -> Report:
-    line = ActivityLine(every_pair=True)
-    async with local_cluster("doctor", hardware, scratch, scratch) as cluster:
-        job_id = await cluster.submit(spec)
-        with signals_to(cluster, job_id):
-            return await cluster.follow(job_id, lambda report: line.show(report.job.activity))
+class _Activities:
+    job_id = "doctor"
+
+    def __init__(self) -> None:
+        self._line = ActivityLine(every_pair=True)
+
+    def hear(self, report: Report, socket_path: str) -> None:
+        self._line.show(report.job.activity)
 
 
 def _lines(report: Report, planned: bool) -> Iterator[str]:

@@ -92,7 +92,7 @@ def some_names(names: Sequence[str]) -> str:
 def plan_lines(attempt: Attempt, *, name_nodes: bool = False) -> Iterator[str]:
     """The choice, its reason, and what the rehearsal showed."""
     for node in attempt.nodes:
-        where = f"{node.name}: " if name_nodes else ""
+        where = f"{node.name}: " if name_nodes or attempt.nodes[1:] else ""
         yield f"{styled('plan:', bold=True)} {styled(where + describe_node(node))}"
         yield styled(f"  why: {node.reason}")
     env, spanning = dict(attempt.nodes[0].env), len(attempt.nodes) > 1

@@ -14,10 +14,11 @@ recorded when the order is given, never guessed afterwards.
 
 from muster_coordinator.lifecycle import preparing, running
 from muster_coordinator.lifecycle.preparing import begin_attempt, requeue
-from muster_coordinator.lifecycle.records import create, end, is_launching, refuse
+from muster_coordinator.lifecycle.records import create, end, is_launching, record, refuse
 from muster_coordinator.lifecycle.running import (
     ask_for_stacks,
     cancel,
+    discount,
     judge,
     lose_node,
     pass_signal,
@@ -28,8 +29,9 @@ from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.state_pb2 import Job
 
 __all__ = [
-    "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "end", "hear",
-    "is_launching", "judge", "lose_node", "pass_signal", "pass_time", "refuse", "requeue",
+    "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "discount", "end", "hear",
+    "is_launching", "judge", "lose_node", "pass_signal", "pass_time", "record", "refuse",
+    "requeue",
 ]  # fmt: skip
 
 

@@ -7,7 +7,7 @@ addresses that reach, and rehearse together. All launch, or none does.
 from collections.abc import Sequence
 
 from muster_coordinator.findings import ERROR, NOTE, WARNING, finding, is_hardware
-from muster_coordinator.lifecycle.records import end, enqueue, give, record
+from muster_coordinator.lifecycle.records import end, enqueue, give, names_nodes, record
 from muster_coordinator.preflight import cures, health, span, steps
 from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2, text
@@ -60,8 +60,8 @@ def requeue(job: Job, now: float) -> None:
 
 def hear(job: Job, index: int, status: AttemptStatus, now: float) -> None:
     part = job.parts[index]
-    if status.error and job.solo:
-        record(job, [finding("launch-failed", ERROR, status.error)])
+    if status.error and _needs_every_node(job):
+        record(job, [finding("launch-failed", ERROR, status.error)], index)
         _end_unlaunched(job, job_pb2.JOB_STATE_FAILED, now)
     elif status.error or status.unfit:
         name = job.attempts[-1].nodes[index].name
@@ -102,13 +102,16 @@ def _hear_own_step(job: Job, index: int, status: AttemptStatus, now: float) -> N
     step = steps.next_step(job, index, now, surveyed=surveyed)
     if isinstance(step, steps.Next):
         give(part, step.order)
-        job.info.activity = step.activity if job.solo else f"{node.name}: {step.activity}"
+        job.info.activity = f"{node.name}: {step.activity}" if names_nodes(job) else step.activity
     elif isinstance(step, steps.Ready):
         record(job, _own_findings(job, node, step), index)
         part.ready = True
         part.answer.done = True
         # A restarted worker would survey again, and listen on another port than its peers are told.
         part.assignment.ClearField("survey")
+        # Two jobs that each kept one node's turn while they waited for the other's would deadlock.
+        part.assignment.hold.gpus[:] = node.gpus
+        part.assignment.hold.SetInParent()
         _hear_shared_step(job, now)
     elif step.shortage and not job.solo and not job.post_mortem:
         requeue(job, now)
@@ -143,9 +146,15 @@ def _give_up_if_again(job: Job, index: int, found: Finding, now: float) -> None:
         start_again(job, now)
 
 
+def _needs_every_node(job: Job) -> bool:
+    return job.solo and job.spec.min_nodes == job.spec.max_nodes
+
+
 def _give_up_on(job: Job, index: int, findings: list[Finding], now: float) -> None:
-    """This node cannot run this job. In a queue, another may."""
-    if job.solo or job.post_mortem:
+    """This node cannot run this job. In a queue, or with a range of nodes, others may."""
+    if _needs_every_node(job) or job.post_mortem:
+        if job.team and not job.post_mortem:
+            findings[0].severity = ERROR
         record(job, findings, index)
         _end_unlaunched(job, job_pb2.JOB_STATE_REJECTED, now)
         return
@@ -173,6 +182,9 @@ def _hear_shared_step(job: Job, now: float) -> None:
         _after_spanning_rehearsal(job, now)
     elif len(job.parts) == 1 or job.post_mortem:
         _launch(job)
+    elif odd := span.without_gpus(job.attempts[-1].nodes):
+        summary = f"node {job.attempts[-1].nodes[odd[0]].name} has no GPU, and other nodes have"
+        _give_up_on(job, odd[0], [finding("too-few-gpus", ERROR, summary)], now)
     else:
         _reach(job)
 
@@ -199,6 +211,12 @@ def _reach(job: Job, *, again: bool = False) -> None:
     for node, part in zip(job.attempts[-1].nodes, job.parts, strict=True):
         peers = [contact for contact in contacts if apart and contact != part.contact]
         give(part, ReachOrder(placement=_placement(node), peers=peers, again=again))
+    job.parts[0].assignment.reach.cache_key = _cache_key(job)
+
+
+def _cache_key(job: Job) -> str:
+    """The first node remembers the rehearsals across nodes: it passes only once all have."""
+    return span.cache_key(job.attempts[-1].nodes, [part.contact for part in job.parts])
 
 
 def _after_reach(job: Job, now: float) -> None:
@@ -215,12 +233,17 @@ def _after_reach(job: Job, now: float) -> None:
         found = finding("node-unreachable", WARNING, summary, evidence=paths[:20])
         _give_up_if_again(job, index, found, now)
         return
-    for node, interface in zip(nodes, interfaces, strict=True):
-        node.env.update(span.interface_env(interface, environment_of(job.spec)))
+    for node, contact, interface in zip(nodes, contacts, interfaces, strict=True):
+        users = contact.own_variables if job.team else environment_of(job.spec)
+        node.env.update(span.interface_env(interface, users))
         node.reason += f"; its peers reach it on {interface.name} ({interface.address})"
     port = job.parts[0].answer.free_port
     job.rendezvous.CopyFrom(Rendezvous(address=interfaces[0].address, port=port, nodes=len(nodes)))
     job.shared_env.update(span.strictest(nodes))
+    planned = span.with_shared(nodes[0], job.shared_env)
+    for known in [r for r in job.parts[0].answer.rehearsals if dict(r.env) == planned][-1:]:
+        known.nodes[:] = [node.name for node in nodes]
+        _note_spanning(job, known, dict(job.shared_env))
     _span(job, now)
 
 
@@ -230,14 +253,18 @@ def _after_spanning_rehearsal(job: Job, now: float) -> None:
         [part.answer.rehearsals[0] for part in job.parts], [n.name for n in nodes]
     )
     tried = span.strictest([AttemptNode(env=job.parts[0].assignment.rehearse.placement.env)])
-    result.gpus[:] = nodes[0].gpus
-    result.env.clear()
-    result.env.update(tried)
-    job.spanning.append(result)
-    job.attempts[-1].rehearsals.append(result)
+    _note_spanning(job, result, tried)
     for part in job.parts:
         part.assignment.ClearField("stop")
     _span(job, now)
+
+
+def _note_spanning(job: Job, result: hw.Rehearsal, shared: cures.Env) -> None:
+    result.gpus[:] = job.attempts[-1].nodes[0].gpus
+    result.env.clear()
+    result.env.update(shared)
+    job.spanning.append(result)
+    job.attempts[-1].rehearsals.append(result)
 
 
 def _span(job: Job, now: float) -> None:
@@ -256,9 +283,16 @@ def _span(job: Job, now: float) -> None:
         _give_up_on(job, names.index(search.trials[0].blamed_nodes[-1]), [found], now)
     elif not search.over:
         job.info.activity = f"rehearsing collectives across {text.counted(len(nodes), 'node')}"
+        sizes = [max(len(node.gpus), 1) for node in nodes]
         for index, (node, part) in enumerate(zip(nodes, job.parts, strict=True)):
-            placement = _placement(node, search.env)
-            give(part, RehearseOrder(placement=placement, rendezvous=_rendezvous(job, index)))
+            order = RehearseOrder(
+                placement=_placement(node, search.env),
+                rendezvous=_rendezvous(job, index),
+                world_size=sum(sizes),
+                first_rank=sum(sizes[:index]),
+                cache_key="" if index else _cache_key(job),
+            )
+            give(part, order)
     else:
         if search.env != planned:
             record(job, [_spanning_finding(search.trials, search.env)])

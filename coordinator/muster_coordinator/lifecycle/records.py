@@ -16,8 +16,14 @@ Order = SurveyOrder | ProbeOrder | ReachOrder | RehearseOrder | LaunchOrder
 
 def create(info: JobInfo, uid: str, spec: JobSpec, now: float, *, solo: bool) -> Job:
     job = Job(info=info, spec=spec, uid=uid, solo=solo, queued_at=now)
+    job.team = solo and spec.max_nodes > 1
     job.info.state, job.info.submitted_at = job_pb2.JOB_STATE_QUEUED, now
     return job
+
+
+def names_nodes(job: Job) -> bool:
+    """Whether there could be any doubt which node is meant."""
+    return job.team or not job.solo
 
 
 def is_launching(job: Job) -> bool:
@@ -39,7 +45,7 @@ def record(job: Job, findings: Iterable[Finding], index: int | None = None) -> N
     """Add findings, of node `index` if given. Only an error is repeated in a later attempt."""
     number = max(len(job.attempts), 1)
     for found in findings:
-        if index is not None and not job.solo:
+        if index is not None and names_nodes(job):
             found.node = job.attempts[-1].nodes[index].name
         error = found.severity == ERROR
         repeated = any(

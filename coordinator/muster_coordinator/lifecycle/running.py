@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from muster_coordinator.codes import CODES, FATAL_XIDS, Kind
 from muster_coordinator.findings import ERROR, WARNING, finding, is_hardware
 from muster_coordinator.lifecycle import preparing
-from muster_coordinator.lifecycle.records import end, enqueue, is_launching, record
+from muster_coordinator.lifecycle.records import end, enqueue, is_launching, names_nodes, record
 from muster_coordinator.preflight import health
 from muster_coordinator.watch import crashes, hangs, verdicts
 from muster_proto import job_pb2, specs, text
@@ -99,6 +99,12 @@ def pass_time(job: Job, now: float) -> None:
         _stop(job, job_pb2.JOB_STATE_TIMED_OUT, SHUTDOWN_GRACE_S)
 
 
+def discount(job: Job, suspended_s: float) -> None:
+    """Time for which the whole job stood still does not count towards its limit."""
+    if job.info.state == job_pb2.JOB_STATE_RUNNING:
+        job.ran_s -= suspended_s
+
+
 def cancel(job: Job, by_signal: int | None, now: float) -> None:
     if specs.has_ended(job.info):
         return
@@ -130,7 +136,9 @@ def _mark_launched(job: Job, now: float) -> None:
     if not attempt.HasField("launched_at"):
         attempt.launched_at, job.info.state = now, job_pb2.JOB_STATE_RUNNING
         places = [(node.name, text.spans(node.gpus) or "CPU") for node in attempt.nodes]
-        job.info.place = "; ".join(gpus if job.solo else f"{name}:{gpus}" for name, gpus in places)
+        job.info.place = "; ".join(
+            f"{name}:{gpus}" if names_nodes(job) else gpus for name, gpus in places
+        )
 
 
 def _note_gpu_health(job: Job, index: int, status: AttemptStatus) -> None:
@@ -232,8 +240,8 @@ def _restart_or_end(job: Job, now: float) -> None:
 
 
 def _ranks_on(attempt: Attempt, index: int) -> range:
-    each = attempt.nodes[index].ranks
-    return range(index * each, (index + 1) * each)
+    first = sum(node.ranks for node in attempt.nodes[:index])
+    return range(first, first + attempt.nodes[index].ranks)
 
 
 def _name_nodes(job: Job, found: Finding) -> None:

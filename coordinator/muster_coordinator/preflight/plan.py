@@ -13,6 +13,11 @@ from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.links import FAULTY, cell_of, ends
 from muster_proto.specs import environment_of
 
+_ASK_THE_SCHEDULER = (
+    "Ask the scheduler for GPUs. If it does not manage them and the whole node is yours, name them "
+    "with --env CUDA_VISIBLE_DEVICES=0,1."
+)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -110,6 +115,10 @@ def _cpu_plan(spec: JobSpec, machine: hw.Machine) -> Plan:
         notes = [finding("cpu-job", NOTE)] if machine.gpus else []
         return Plan([], {}, ranks, "the job asks for no GPU", notes)
     reason = "CUDA_VISIBLE_DEVICES hides every GPU" if machine.hidden_gpus else "there is no GPU"
+    if machine.allotted:
+        summary = "the allocation has none of this machine's GPUs, so the job runs on the CPU"
+        found = finding("cpu-job", WARNING, summary, remedy=_ASK_THE_SCHEDULER)
+        return Plan([], {}, ranks, "the allocation has no GPU", [found])
     return Plan([], {}, ranks, reason)
 
 
@@ -117,12 +126,14 @@ def _too_few(fewest: int, machine: hw.Machine) -> Finding:
     have = str(len(machine.gpus) or "none")
     if machine.hidden_gpus:
         total = len(machine.gpus) + machine.hidden_gpus
-        have = f"{total}, of which CUDA_VISIBLE_DEVICES shows {have}"
+        bound = "the allocation has" if machine.allotted else "CUDA_VISIBLE_DEVICES shows"
+        have = f"{total}, of which {bound} {have}"
     summary = f"the job needs {text.counted(fewest, 'GPU')}, and this machine has {have}"
     if machine.visibility_error:
         code = "gpu-mig" if "MIG" in machine.visibility_error else "visible-devices"
         return finding(code, ERROR, machine.visibility_error, evidence=[text.sentence(summary)])
-    return finding("too-few-gpus", ERROR, summary)
+    remedy = _ASK_THE_SCHEDULER if machine.allotted else ""
+    return finding("too-few-gpus", ERROR, summary, remedy=remedy)
 
 
 def _unsafe_settings(links: list[hw.Link], env: Mapping[str, str]) -> Iterator[Finding]:

@@ -1,7 +1,8 @@
 """What makes several nodes one job: addresses that reach, one P2P setting, one rehearsal."""
 
+import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from muster_coordinator import signs
 from muster_coordinator.preflight import cures, p2p
@@ -58,7 +59,7 @@ def _seen(reached: Sequence[Reached], contact: Contact) -> set[str]:
     return {entry.address for entry in reached if entry.node == contact.node}
 
 
-def interface_env(interface: hw.Interface, users_env: Mapping[str, str]) -> dict[str, str]:
+def interface_env(interface: hw.Interface, users_env: Container[str]) -> dict[str, str]:
     # Without "=", NCCL takes eth1 to mean eth10 too. Gloo does not accept it.
     env = {NCCL_INTERFACE: f"={interface.name}", GLOO_INTERFACE: interface.name}
     return {name: value for name, value in env.items() if name not in users_env}
@@ -75,6 +76,20 @@ def strictest(nodes: Sequence[AttemptNode]) -> dict[str, str]:
 
 def with_shared(node: AttemptNode, shared: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in node.env.items() if name in _OWN} | dict(shared)
+
+
+def without_gpus(nodes: Sequence[AttemptNode]) -> list[int]:
+    """Those that would run on the CPU beside others that would not."""
+    bare = [index for index, node in enumerate(nodes) if not node.gpus]
+    return bare if len(bare) < len(nodes) else []
+
+
+def cache_key(nodes: Sequence[AttemptNode], contacts: Sequence[Contact]) -> str:
+    facts = [
+        (c.software, c.network, [(i.name, i.address) for i in c.interfaces], list(node.gpus))
+        for node, c in zip(nodes, contacts, strict=True)
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
 def combine(results: Sequence[hw.Rehearsal], names: Sequence[str]) -> hw.Rehearsal:

@@ -23,7 +23,7 @@ from typing import Any
 
 import pynvml
 
-from muster_worker.programs.system import die_with_parent
+from muster_worker.programs.system import block_job_signals, die_with_parent
 
 Fields = dict[str, Any]
 
@@ -299,6 +299,7 @@ def follow_health(indices: list[int]) -> None:
 
 def main() -> None:
     die_with_parent()
+    block_job_signals()
     try:
         pynvml.nvmlInit()
         if sys.argv[1:]:

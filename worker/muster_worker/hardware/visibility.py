@@ -1,4 +1,6 @@
-"""An inherited CUDA_VISIBLE_DEVICES, which bounds everything that Muster does."""
+"""CUDA_VISIBLE_DEVICES and a scheduler's allocation, which bound everything that Muster does."""
+
+from dataclasses import dataclass
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto import text
@@ -8,10 +10,35 @@ from muster_proto.links import ends
 _NONE = ("", "-1", "NoDevFiles", "none", "void")
 
 
-def restrict(machine: hw.Machine, value: str | None) -> hw.Machine:
-    """Read the list as CUDA does, except that numbers are always nvidia-smi's."""
-    if value is None or not machine.gpus:
+@dataclass(frozen=True)
+class Allotment:
+    # The numbers that the scheduler gave the job on this node. None if it has not said.
+    gpus: frozenset[int] | None = None
+
+
+def restrict(
+    machine: hw.Machine, value: str | None, allotment: Allotment | None = None
+) -> hw.Machine:
+    if not machine.gpus or (value is None and allotment is None):
         return machine
+    every = [gpu.index for gpu in machine.gpus]
+    visible, error = (every, "") if value is None else _read(value, machine)
+    allowed = set(every)
+    if allotment and allotment.gpus is None and value is None:
+        allowed = set()
+    elif allotment and allotment.gpus is not None and len(every) > len(allotment.gpus):
+        # Otherwise the scheduler has hidden the others, and so renumbered the job's.
+        allowed = set(allotment.gpus)
+    if value is not None and (outside := set(visible) - allowed):
+        error = f"names {text.numbered('GPU', outside)}, outside the allocation"
+    result = _only(machine, allowed.intersection(visible))
+    result.allotted = allowed < set(every) and allowed <= set(visible)
+    result.visibility_error = text.printable(f"CUDA_VISIBLE_DEVICES {error}") if error else ""
+    return result
+
+
+def _read(value: str, machine: hw.Machine) -> tuple[list[int], str]:
+    """Read the list as CUDA does, except that numbers are always nvidia-smi's."""
     visible: list[int] = []
     error = ""
     for entry in (part.strip() for part in value.split(",")):
@@ -29,18 +56,20 @@ def restrict(machine: hw.Machine, value: str | None) -> hw.Machine:
                 which = "no GPU that answers"  # a lost one may not tell its UUID
             error = f"holds '{entry}', which names {which}; CUDA ignores the list from there on"
         break
+    return visible, error
 
+
+def _only(machine: hw.Machine, visible: set[int]) -> hw.Machine:
     result = hw.Machine()
     result.CopyFrom(machine)
     result.ClearField("gpus")
     result.ClearField("links")
     result.gpus.extend(gpu for gpu in machine.gpus if gpu.index in visible)
-    result.links.extend(link for link in machine.links if set(ends(link)) <= set(visible))
+    result.links.extend(link for link in machine.links if set(ends(link)) <= visible)
     result.hidden_gpus = len(machine.gpus) - len(visible)
     result.hidden_lost_gpus.extend(
         g.index for g in machine.gpus if g.lost and g.index not in visible
     )
-    result.visibility_error = text.printable(f"CUDA_VISIBLE_DEVICES {error}") if error else ""
     return result
 
 

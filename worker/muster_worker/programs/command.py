@@ -7,12 +7,16 @@ import signal
 import sys
 
 from .channel import Channel, take_order
+from .system import JOB_SIGNALS, unblock_job_signals
 
 
 def main(channel: Channel) -> int:
     command = take_order(channel)["arguments"]
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores them, and exec would keep that
+    while signal.sigtimedwait(JOB_SIGNALS, 0):
+        pass  # they came during preflight, when there was no command to hear them
+    unblock_job_signals()
     try:
         os.execvp(command[0], command)
     except OSError as error:

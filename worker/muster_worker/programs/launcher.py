@@ -16,7 +16,26 @@ import warnings
 from typing import Any
 
 from .channel import Channel, take_order
-from .system import die_with_parent, open_stream
+from .system import die_with_parent, open_stream, unblock_job_signals
+
+# Slurm counts one task on each node. Scripts that ask it for their rank must get the rank's.
+_SLURM = {
+    "SLURM_PROCID": "RANK",
+    "SLURM_LOCALID": "LOCAL_RANK",
+    "SLURM_NODEID": "GROUP_RANK",
+    "SLURM_NTASKS": "WORLD_SIZE",
+    "SLURM_NPROCS": "WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS": "WORLD_SIZE",
+    "SLURM_NTASKS_PER_NODE": "LOCAL_WORLD_SIZE",
+    "SLURM_NNODES": "GROUP_WORLD_SIZE",
+    "SLURM_JOB_NUM_NODES": "GROUP_WORLD_SIZE",
+    "SLURM_STEP_NUM_NODES": "GROUP_WORLD_SIZE",
+}
+
+
+def _become_a_rank() -> None:
+    die_with_parent()
+    unblock_job_signals()
 
 
 class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before Python 3.9
@@ -31,6 +50,12 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
             return
         env = options["env"]
         env.update(self.order["rank_env"])
+        if "SLURM_JOB_ID" in env:
+            env.update({name: env[ours] for name, ours in _SLURM.items() if ours in env})
+            each = f"{env['LOCAL_WORLD_SIZE']}(x{env.get('GROUP_WORLD_SIZE', 1)})"
+            env["SLURM_TASKS_PER_NODE"] = env["SLURM_STEP_TASKS_PER_NODE"] = each.replace(
+                "(x1)", ""
+            )
         env[self.order["store_variable"]] = f"{env['MASTER_PORT']}:{env['TORCHELASTIC_RUN_ID']}"
         # Streams that --tee or --redirects has not taken. Each rank has its own, so that its last
         # words are known to be its own.
@@ -41,7 +66,7 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
         }
         for number, (_, writer) in streams.items():
             options["stdout" if number == 1 else "stderr"] = writer
-        options["preexec_fn"] = die_with_parent
+        options["preexec_fn"] = _become_a_rank
         super().__init__(*args, **options)
         rank = int(env["RANK"])
         started = {"event": "started", "rank": rank, "pid": self.pid, "streams": list(streams)}

@@ -17,10 +17,7 @@ def main() -> None:
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     importlib.import_module(".system", spec.name).die_with_parent()
     channel = importlib.import_module(".channel", spec.name).Channel.inherited(int(sys.argv[2]))
-    try:
-        code = importlib.import_module(f".{sys.argv[1]}", spec.name).main(channel)
-    except KeyboardInterrupt:
-        code = 130  # Ctrl-C came before there was a rank to send it to
+    code = importlib.import_module(f".{sys.argv[1]}", spec.name).main(channel)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # unloading torch takes longer than everything else at the end of a job

@@ -11,6 +11,20 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
+# These are for the ranks, and the worker decides what they mean.
+JOB_SIGNALS = (
+    signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2,
+)  # fmt: skip
+
+
+def block_job_signals() -> None:
+    """A scheduler that signals every process must not end a probe, or make torchrun act."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+
+
+def unblock_job_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
+
 
 def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)

@@ -25,6 +25,7 @@ from muster_worker.programs.channel import Channel
 from muster_worker.sentinel.muster_sentinel import record
 from muster_worker.shim import CONTROL, EVENTS, LOCK, STOPPING, WORK, cgroup, logfile, processes
 from muster_worker.shim.output import Relay
+from muster_worker.shim.signals import Signals
 from muster_worker.shim.teardown import Teardown, descendants, rank_processes
 
 RESERVED_BYTES = 128 << 10
@@ -50,6 +51,7 @@ class Shim:
         self._relay = Relay(logfile.Writer(start["logs"], start["attempt"]), start["echo"])
         self._selector = selectors.DefaultSelector()
         self._cgroup = cgroup.create(f"muster-{os.getpid()}")
+        self._signals = Signals(scheduled=start["scheduled"])
         self._leaders: list[int] = []
         self._claims: list[int] = []
         self._ordered = self._abandoned = self._released = False
@@ -74,7 +76,8 @@ class Shim:
         self._selector.register(self._control, selectors.EVENT_READ, self._hear_control)
         self._take_order()
         while not (self._teardown and self._teardown.advance(time.monotonic())):
-            self._step(0.02 if self._teardown or self._failed_at else 1.0)
+            pressing = self._teardown or self._failed_at or self._signals.is_holding
+            self._step(0.02 if pressing else 1.0)
         self._step(0)
         self._finish_output()
         if self._cgroup:
@@ -97,10 +100,14 @@ class Shim:
     def _handle_signals(self) -> None:
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        self._selector.register(reader, selectors.EVENT_READ, lambda: os.read(reader, 512))
+        self._selector.register(
+            reader,
+            selectors.EVENT_READ,
+            lambda: self._signals.witness(os.read(reader, 512), time.monotonic()),
+        )
         # The worker decides what these mean. Handlers, unlike SIG_IGN, are not inherited.
-        for name in ("CHLD", "INT", "TERM", "HUP", "QUIT", "USR1", "USR2"):
-            signal.signal(getattr(signal, f"SIG{name}"), lambda *_: None)
+        for number in (signal.SIGCHLD, *system.JOB_SIGNALS):
+            signal.signal(number, lambda *_: None)
 
     def _spawn(self) -> None:
         ours, theirs = socket.socketpair()
@@ -148,6 +155,7 @@ class Shim:
     def _become_the_job(self) -> None:
         if self._cgroup:
             cgroup.join(self._cgroup)
+        system.block_job_signals()
         self._become_the_owner()
 
     def _become_the_owner(self) -> None:
@@ -174,6 +182,7 @@ class Shim:
         overdue = self._failed_at and time.monotonic() >= self._failed_at + AFTER_FAILURE_S
         if not self._teardown and (self._code is not None or overdue):
             self._stop(signal.SIGTERM, self._start["grace_s"])
+        self._signals.advance(time.monotonic())
         self._relay.resize()
 
     def _hear_worker(self) -> None:
@@ -236,13 +245,15 @@ class Shim:
                 processes.send(descendants(), request["signal"])
             elif request["place"] >= self._signals_sent:
                 self._signals_sent = request["place"] + 1
-                processes.send(self._ranks(), request["signal"])
+                self._signals.send(self._ranks(), request["signal"], time.monotonic())
 
     def _ranks(self) -> dict[int, bool]:
         return rank_processes(str(self._folder / WORK), self._leaders or [self._process.pid])
 
     def _stop(self, number: int, grace_s: float) -> None:
-        deadline = time.monotonic() + (grace_s if self._ordered else 0)
+        # Muster's own programs have nothing to save, and block the signal.
+        has_ranks = self._ordered and (self._leaders or self._start["program"] == "command")
+        deadline = time.monotonic() + (grace_s if has_ranks else 0)
         if self._teardown:
             self._teardown.hurry(deadline)
             return
@@ -253,7 +264,8 @@ class Shim:
             (self._folder / STOPPING).touch()
         ranks = self._ranks()
         # A rank that is already exiting keeps its own exit code.
-        processes.send([pid for pid, exiting in ranks.items() if not exiting], number)
+        living = [pid for pid, exiting in ranks.items() if not exiting]
+        self._signals.send(living, number, time.monotonic())
         scribe = self._scribe.pid if self._scribe else 0
         processes.send(set(descendants()) - {scribe}, signal.SIGCONT)
         launcher = self._process.pid if self._leaders else 0

@@ -1,0 +1,269 @@
+"""Starting a `muster run` on each node, with the scheduler's own command or with ssh."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import queue
+import secrets
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from muster import places
+from muster.errors import BadInput, Unreachable
+from muster.job_spec import portable_environment
+from muster.options import RunOptions
+from muster.render.terminal import say
+from muster.team import hosts, seating
+from muster.team.schedulers import Allocation, Scheduler
+from muster.team.seating import Start
+from muster_proto import meeting, specs
+from muster_proto.channels import users_environment
+from muster_worker import network
+
+# From node 0's end until what stands for the other nodes is killed.
+LINGER_S = 5.0
+
+_SSH = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=10")
+# sbatch sets these for tasks of the user's making. Each would leave Muster's task a part of a node.
+_PER_TASK = (
+    "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK",
+    "SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_SOCKET", "SLURM_NTASKS_PER_CORE", "SLURM_GPU_BIND",
+    "SLURM_TRES_BIND", "SLURM_CPU_BIND", "SLURM_CPU_BIND_LIST", "SLURM_CPU_BIND_TYPE",
+    "SLURM_DISTRIBUTION", "SLURM_EXACT",
+)  # fmt: skip
+# Their commands are not known to pass standard input on.
+_TICKET_IN_A_FILE = (Scheduler.PBS, Scheduler.LSF)
+
+
+class _Child:
+    """A process that stands for one node, or under srun for all."""
+
+    def __init__(self, command: Sequence[str], ticket: bytes | None, env: dict[str, str]) -> None:
+        self.program = os.path.basename(command[0])
+        try:
+            self.process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL if ticket is None else subprocess.PIPE,
+                start_new_session=True,  # or it would hear Ctrl-C twice, and ssh would die of it
+            )
+        except OSError as error:
+            raise BadInput(
+                f"cannot start the other nodes with {command[0]}: {error.strerror}"
+            ) from error
+        self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        if ticket is not None:
+            self._lines.put(ticket)
+            threading.Thread(target=self._write, daemon=True).start()
+
+    def tell(self, message: dict[str, Any]) -> None:
+        self._lines.put(json.dumps(message).encode())
+
+    def let_go(self) -> None:
+        self._lines.put(None)
+
+    def _write(self) -> None:
+        assert self.process.stdin, "it was given a ticket"
+        with contextlib.suppress(OSError), self.process.stdin as pipe:
+            for line in iter(self._lines.get, None):
+                pipe.write(line + b"\n")
+                pipe.flush()
+
+
+def start_nodes(
+    start: Start,
+    options: RunOptions,
+    arguments: Sequence[str],
+    allocation: Allocation | None,
+    secret: str,
+) -> int:
+    """Returns the job's exit code."""
+    ticket = _ticket(start, options, arguments, allocation)
+    ticket["env"][meeting.SECRET] = secret or secrets.token_hex(32)
+    packed, children = json.dumps(ticket).encode(), list[_Child]()
+
+    def pass_on(number: int, frame: object) -> None:
+        for child in children:
+            child.tell({"signal": number})
+
+    for number in (*specs.ENDING_SIGNALS, *specs.WARNING_SIGNALS):
+        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
+            signal.signal(number, pass_on)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_let_go, children)
+        if start.scheduler is Scheduler.SLURM:
+            children.append(_srun(start.hosts, packed))
+            return _code(children[0].process.wait())
+        path = (
+            stack.enter_context(_ticket_file(packed))
+            if start.scheduler in _TICKET_IN_A_FILE
+            else None
+        )
+        for rank, host in enumerate(start.hosts):
+            if _is_here(host):
+                children.append(_Child(_arrival(rank), packed, users_environment()))
+            else:
+                command = _remote(start.scheduler, host, _arrival(rank, path))
+                children.append(_Child(command, None if path else packed, users_environment()))
+        return _await_first(children, start.hosts)
+
+
+def _ticket(
+    start: Start, options: RunOptions, arguments: Sequence[str], allocation: Allocation | None
+) -> dict[str, Any]:
+    env, seat, gpus = portable_environment(), None, None
+    if allocation and not (start.scheduler and list(start.hosts) == [allocation.here]):
+        env.pop("CUDA_VISIBLE_DEVICES", None)  # the scheduler set it for this node alone
+    if start.scheduler is Scheduler.SLURM:
+        # srun carries the rest itself.
+        env = {n: env[n] for n in ("CUDA_VISIBLE_DEVICES",) if n in env}
+        env |= {n: os.environ[n] for n in _PER_TASK[:1] if n in os.environ}
+    elif start.hosts[1:]:
+        addresses = _addresses_of(start.hosts[0], by_ssh=not start.scheduler)
+        seat = seating.together(options, start.hosts, secrets.token_hex(8), 0, addresses)
+    if allocation and start.scheduler is not Scheduler.SLURM:
+        gpus = [sorted(allocation.gpus.get(host, ())) for host in start.hosts]
+    # A hostfile need not exist on the other nodes.
+    ranks = options.nproc_per_node
+    slots = [f"--nproc-per-node={ranks}"] if options.hostfile and ranks and ranks.isdigit() else []
+    return {
+        "arguments": [*slots, *arguments],
+        "folder": os.getcwd(),
+        "env": env,
+        "seat": seat and dataclasses.asdict(seat),
+        "gpus": gpus,
+    }
+
+
+def _is_here(host: str) -> bool:
+    return host == "localhost" or hosts.same_host(host, os.uname().nodename)
+
+
+def _addresses_of(host: str, *, by_ssh: bool) -> list[str]:
+    """The name that was given may be known only here, or only to ssh."""
+    name = host.rpartition("@")[2]
+    if _is_here(host):
+        own = [interface.address for interface in network.interfaces()]
+        return [os.uname().nodename if name == "localhost" else name, *own]
+    settings = ""
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        if by_ssh:
+            settings = subprocess.run(
+                [*_ssh(), "-G", host],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=10,
+            ).stdout
+    real = [line.split()[1] for line in settings.splitlines() if line.startswith("hostname ")]
+    return [
+        *real,
+        name,
+        *(address for known in real or [name] for address in network.resolve(known)),
+    ]
+
+
+def _arrival(rank: int, ticket_file: Path | None = None) -> list[str]:
+    """The interpreter may need these to start at all, and not every remote start carries them."""
+    needed = [f"{n}={os.environ[n]}" for n in ("LD_LIBRARY_PATH", "PYTHONPATH") if n in os.environ]
+    program = [sys.executable, "-m", "muster.team.arrival", str(rank)]
+    return ["/usr/bin/env", *needed, *program, *([str(ticket_file)] if ticket_file else [])]
+
+
+def _ssh() -> list[str]:
+    return shlex.split(os.environ.get("MUSTER_SSH") or "ssh")
+
+
+def _remote(scheduler: Scheduler | None, host: str, command: list[str]) -> list[str]:
+    if scheduler is Scheduler.PBS:
+        # Torque has no pbs_tmrsh, and OpenPBS's pbsdsh has no -h. Neither uses a shell.
+        way = ["pbs_tmrsh"] if shutil.which("pbs_tmrsh") else ["pbsdsh", "-h"]
+        return [*way, host, *command]
+    ways = {Scheduler.LSF: ["blaunch"], Scheduler.GRID_ENGINE: ["qrsh", "-inherit"]}
+    return [*(ways[scheduler] if scheduler else [*_ssh(), *_SSH]), host, shlex.join(command)]
+
+
+def _srun(names: Sequence[str], ticket: bytes) -> _Child:
+    options = [
+        f"--nodes={len(names)}",
+        f"--ntasks={len(names)}",
+        "--ntasks-per-node=1",
+        f"--nodelist={','.join(names)}",
+        "--job-name=muster",
+        "--export=ALL",
+        "--input=all",
+        "--mpi=none",
+        # Muster decides what the loss of a node means.
+        "--kill-on-bad-exit=0",
+        "--wait=0",
+        "--no-kill",
+    ]
+    env = {name: value for name, value in users_environment().items() if name not in _PER_TASK}
+    # As variables, which a Slurm older than 20.11 ignores. It would refuse the options.
+    env |= {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1"}
+    return _Child(["srun", *options, *_arrival(0)], ticket, env)
+
+
+@contextlib.contextmanager
+def _ticket_file(ticket: bytes) -> Iterator[Path]:
+    folder = places.state_folder() / "tickets"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        fd, name = tempfile.mkstemp(dir=folder)
+        with open(fd, "wb") as file:
+            file.write(ticket)
+    except OSError as error:
+        raise BadInput(
+            f"cannot write in {folder}: {error.strerror}; "
+            "set MUSTER_HOME to a folder that all nodes share"
+        ) from error
+    try:
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def _await_first(children: list[_Child], names: Sequence[str]) -> int:
+    first, others = children[0], dict(enumerate(children[1:], 1))
+    while (code := first.process.poll()) is None:
+        for rank in [rank for rank, child in others.items() if child.process.poll() is not None]:
+            child = others.pop(rank)
+            why = f"could not be started: {child.program} exited with {child.process.returncode}"
+            first.tell({"gone": rank, "why": why})
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            first.process.wait(0.1)
+    if code in (126, 127):
+        raise Unreachable(
+            f"node {names[0]} has no {sys.executable}; Muster must have one path on all nodes"
+        )
+    if code == 255:
+        raise Unreachable(f"{first.program} could not reach node {names[0]}, or lost it")
+    if code < 0:
+        say(f"node {names[0]} was lost: {signal.strsignal(-code)}")
+    return _code(code)
+
+
+def _let_go(children: list[_Child]) -> None:
+    for child in children:
+        child.let_go()
+    deadline = time.monotonic() + LINGER_S
+    for child in children:
+        try:
+            child.process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            child.process.kill()
+            child.process.wait()
+
+
+def _code(status: int) -> int:
+    return status if status >= 0 else 128 - status
