@@ -35,6 +35,7 @@ test-gpu: $(BIN)/.installed
 
 test-system: $(BIN)/.installed
 	sh scripts/system_packages.sh
+	sh scripts/unpack_daemons.sh .venv/daemons
 	$(BIN)/pytest -m system --numprocesses 2
 
 bench: $(BIN)/.installed

@@ -35,12 +35,16 @@ class Namespace:
 class Network:
     """Hosts as Debian and Docker leave them, on one switch with no route out."""
 
-    def __init__(self, folder, interfaces):
+    def __init__(self, folder, interfaces, *, known=False):
+        """Only `known` hosts can look each other up."""
+        everyone = "".join(f"10.77.0.{n} {name}\n" for n, name in enumerate(interfaces, 1))
         self.switch = Namespace(["--net"], "ip link add br0 type bridge; ip link set br0 up")
         self.hosts = {}
         for number, (name, interface) in enumerate(interfaces.items(), 1):
             names = folder / f"hosts.{name}"
-            names.write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
+            names.write_text(
+                "127.0.0.1 localhost\n" + (everyone if known else f"127.0.1.1 {name}\n")
+            )
             (folder / "nsswitch").write_text("passwd: files\ngroup: files\nhosts: files\n")
             self.hosts[name] = Namespace(
                 ["--net", "--uts", "--mount"],

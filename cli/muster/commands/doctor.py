@@ -19,6 +19,7 @@ from muster.render.progress import ActivityLine
 from muster.render.terminal import show, show_json, styled, tell
 from muster.situation import this_node
 from muster_coordinator.findings import ERROR
+from muster_coordinator.preflight import health
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import to_json
 from muster_proto.job_pb2 import Report
@@ -34,6 +35,7 @@ from muster_worker.settings import Settings
 @click.option(
     "--export", is_flag=True, help="Print the plan as shell exports, for your own launcher."
 )
+@click.option("--reason", is_flag=True, help="Print only the fault to drain the node for, if any.")
 @click.option("--share-gpus", is_flag=True, help="Let the plan use GPUs that others are using.")
 @click.option("--python", metavar="PATH", help="The interpreter whose torch does the probing.")
 @click.option("--simulate", type=Path, metavar="FILE", help="Use the GPUs of a machine file.")
@@ -43,14 +45,15 @@ def doctor(
     quick: bool,
     retest: bool,
     export: bool,
+    reason: bool,
     share_gpus: bool,
     python: str | None,
     simulate: Path | None,
     as_json: bool,
 ) -> None:
     """Check this machine's GPUs and their links, and show what a job would get."""
-    if export and as_json:
-        raise BadInput("--export and --json cannot be used together")
+    if export + reason + as_json > 1:
+        raise BadInput("--export, --reason and --json cannot be used together")
     if quick and retest:
         raise BadInput("--quick probes nothing, so it cannot --retest")
     # "auto" gives each usable GPU a rank, and keeps PET_* variables out of it.
@@ -71,6 +74,11 @@ def doctor(
 
     node = report.plan.nodes[0]
     planned = report.job.state == job_pb2.JOB_STATE_SUCCEEDED
+    if reason:
+        if fault := health.reason_to_drain(report):
+            mark = " (simulated)" if report.job.simulated else ""
+            show([styled(" ".join(f"{fault.code}{mark}: {fault.summary}".split()))])
+        sys.exit(FOUND_ERROR if fault else 0)
     if export:
         tell(_lines(report, planned))
         if planned:

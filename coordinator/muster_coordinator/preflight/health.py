@@ -8,6 +8,7 @@ from muster_coordinator.preflight import p2p
 from muster_proto import hardware_pb2 as hw
 from muster_proto import text
 from muster_proto.finding_pb2 import Finding
+from muster_proto.job_pb2 import Report
 from muster_proto.links import FAULTY, ends
 
 # NCCL takes up to about 55 MiB of /dev/shm for each rank and communicator.
@@ -183,6 +184,14 @@ def setup_notes(machine: hw.Machine) -> Iterator[Finding]:
         )
         if machine.memlock_bytes < 1 << 30:
             yield finding("ib-memlock", WARNING, summary)
+
+
+def reason_to_drain(report: Report) -> Finding | None:
+    """A fault of the node itself. GPUs that are busy, or a broken interpreter, are none."""
+    findings = examine(report.plan.nodes[0].machine)
+    began = [r for r in report.plan.rehearsals if r.outcome != hw.REHEARSAL_OUTCOME_NOT_STARTED]
+    findings += report.findings if began else []
+    return next((found for found in findings if found.severity == ERROR), None)
 
 
 def examine(machine: hw.Machine) -> list[Finding]:
