@@ -7,6 +7,7 @@ from muster import history
 from muster.render.progress import Progress
 from muster.render.report import headline, next_plan_lines
 from muster.render.terminal import say, show, show_json, tell
+from muster.render.training import closing_words
 from muster.report_file import save_report
 from muster_proto import job_pb2
 from muster_proto.contract_json import to_json
@@ -51,6 +52,8 @@ class Recording:
     def _say_end(self, report: Report) -> None:
         if lines := list(next_plan_lines(report)):
             tell(lines)
+        for words in closing_words(report):
+            say(words)
         troubled = report.job.state in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG)
         more = f"; `muster report {self.job_id}` has more" if self._kept and troubled else ""
         say(headline(report) + more)

@@ -80,7 +80,7 @@ class LossPoint(google.protobuf.message.Message):
     step: builtins.int
     """From 1."""
     samples: builtins.int
-    """Of all ranks together, up to this step."""
+    """Of all ranks together: the step times the global batch."""
     loss: builtins.float
     """Absent if it was NaN or infinite."""
     def __init__(
@@ -196,7 +196,7 @@ class RankTraining(google.protobuf.message.Message):
     cpu_cores: builtins.float
     """Cores kept busy while training, with the loader's workers."""
     host_memory_bytes: builtins.int
-    """The most resident memory, with the loader's workers."""
+    """The most resident memory of the rank's own process."""
     gpu_allocated_bytes: builtins.int
     """The most that tensors took, and that torch's allocator held, on the rank's GPU."""
     gpu_reserved_bytes: builtins.int

@@ -13,6 +13,7 @@ import google.protobuf.message
 import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.job_pb2
+import muster_proto.measures_pb2
 import muster_proto.watch_pb2
 import typing
 
@@ -423,6 +424,7 @@ class AttemptStatus(google.protobuf.message.Message):
     STACK_REQUESTS_FIELD_NUMBER: builtins.int
     DUMPED_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
+    MEASURES_FIELD_NUMBER: builtins.int
     UNFIT_FIELD_NUMBER: builtins.int
     CONTACT_FIELD_NUMBER: builtins.int
     REACHED_FIELD_NUMBER: builtins.int
@@ -470,6 +472,10 @@ class AttemptStatus(google.protobuf.message.Message):
     @property
     def exit(self) -> muster_proto.watch_pb2.Exit: ...
     @property
+    def measures(self) -> muster_proto.measures_pb2.NodeMeasures:
+        """Now and then, and at the end."""
+
+    @property
     def contact(self) -> global___Contact:
         """After a survey, in an attempt on several nodes."""
 
@@ -493,14 +499,15 @@ class AttemptStatus(google.protobuf.message.Message):
         stack_requests: builtins.int = ...,
         dumped: builtins.bool = ...,
         exit: muster_proto.watch_pb2.Exit | None = ...,
+        measures: muster_proto.measures_pb2.NodeMeasures | None = ...,
         unfit: builtins.str = ...,
         contact: global___Contact | None = ...,
         reached: collections.abc.Iterable[global___Reached] | None = ...,
         free_port: builtins.int = ...,
         beacon_port: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["contact", b"contact", "exit", b"exit", "machine", b"machine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "command", b"command", "contact", b"contact", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "machine", b"machine", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["contact", b"contact", "exit", b"exit", "machine", b"machine", "measures", b"measures"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "command", b"command", "contact", b"contact", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "machine", b"machine", "measures", b"measures", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

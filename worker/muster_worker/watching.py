@@ -8,12 +8,14 @@ from collections.abc import Callable
 from muster_proto.node_pb2 import Assignment, AttemptStatus
 from muster_proto.watch_pb2 import RankObservation
 from muster_worker.hardware import Hardware
+from muster_worker.observe.measures import MeasuresReader
 from muster_worker.observe.ranks import SILENT_S, RankObserver
 from muster_worker.supervised import Supervised
 
 SAMPLE_S = 0.25
 # While no rank waits, the coordinator needs to hear only that all is well.
 CALM_REPORT_S = 1.0
+LONGEST_MEASURES_GAP_S = 30.0
 MAX_STATUS_BYTES = 2 << 20
 
 
@@ -35,6 +37,8 @@ class Watcher:
         )
         self._observer = RankObserver(shim.work, shim.pid, alone=assignment().nodes <= 1)
         self._reported_at = 0.0
+        self._measures = MeasuresReader(shim.work)
+        self._began = self._measures_due = time.monotonic()
 
     async def watch(self, hardware: Hardware) -> None:
         gpus = list(self._assignment().launch.placement.gpus)
@@ -65,10 +69,21 @@ class Watcher:
                 due = time.monotonic() + SAMPLE_S
                 ranks = observer.sample()
                 if any(map(_may_be_stalled, ranks)) or due - self._reported_at > CALM_REPORT_S:
+                    self._offer_measures()
                     self._report(ranks)
         ranks, end = observer.conclude(shim.end)
+        self._measures.refresh(observer.reporters)
+        status.measures.CopyFrom(self._measures.measures())
         self._report(ranks)
         status.exit.MergeFrom(end)
+
+    def _offer_measures(self) -> None:
+        """They are large, so few reports carry them. The next makes up for one that is lost."""
+        self._status.ClearField("measures")
+        now = time.monotonic()
+        if now >= self._measures_due and self._measures.refresh(self._observer.reporters):
+            self._measures_due = now + min((now - self._began) / 8, LONGEST_MEASURES_GAP_S)
+            self._status.measures.CopyFrom(self._measures.measures())
 
     def _report(self, ranks: list[RankObservation]) -> None:
         self._status.ClearField("ranks")
@@ -91,6 +106,7 @@ class Watcher:
                 async for gpus in updates:
                     self._status.ClearField("gpus")
                     self._status.gpus.extend(gpus)
+                    self._measures.note_gpus(gpus, time.monotonic() - self._began)
 
 
 def _may_be_stalled(rank: RankObservation) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from muster.render.findings import findings_lines
 from muster.render.machine import matrix_lines, plan_lines
 from muster.render.terminal import styled
+from muster.render.training import training_lines
 from muster_proto import job_pb2, specs, text
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Attempt, JobInfo, Report
@@ -72,6 +73,7 @@ def report_lines(report: Report, *, full: bool) -> Iterator[str]:
         yield ""
         yield styled(attempt_heading(attempt), bold=True)
         yield from plan_lines(attempt, name_nodes=bool(report.job.owner))
+        yield from training_lines(attempt.training, full=full)
     if has_next_plan(report):
         yield ""
         yield from next_plan_lines(report)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from muster_coordinator.audit import Audit
 from muster_coordinator.findings import ERROR, cause_first
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
@@ -56,6 +57,16 @@ def record(job: Job, findings: Iterable[Finding], index: int | None = None) -> N
         if not repeated and len(job.findings) < MAX_FINDINGS * (5 if error else 1):
             job.findings.append(found)
             job.findings[-1].attempt = number
+
+
+def record_audit(job: Job, audit: Audit, now: float) -> None:
+    """A finding's numbers move with each review, so only its first form is kept."""
+    training, findings = audit.review(job.attempts[-1], now)
+    if training:
+        job.attempts[-1].training.CopyFrom(training)
+    for found in findings:
+        if not any((old.code, old.node) == (found.code, found.node) for old in job.findings):
+            record(job, [found])
 
 
 def enqueue(job: Job, now: float) -> None:

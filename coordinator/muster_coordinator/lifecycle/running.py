@@ -6,7 +6,14 @@ from collections.abc import Iterable, Sequence
 from muster_coordinator.codes import CODES, FATAL_XIDS, Kind
 from muster_coordinator.findings import ERROR, WARNING, finding, is_hardware
 from muster_coordinator.lifecycle import preparing
-from muster_coordinator.lifecycle.records import end, enqueue, is_launching, names_nodes, record
+from muster_coordinator.lifecycle.records import (
+    end,
+    enqueue,
+    is_launching,
+    names_nodes,
+    record,
+    record_audit,
+)
 from muster_coordinator.preflight import health
 from muster_coordinator.watch import crashes, hangs, verdicts
 from muster_proto import job_pb2, specs, text
@@ -38,6 +45,9 @@ def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: f
         attempt.nodes[index].command[:] = status.command
     _mark_launched(job, now)
     _note_gpu_health(job, index, status)
+    if status.HasField("measures"):
+        watch.audit.hear(index, status.measures)
+    record_audit(job, watch.audit, now)
     if not status.done:
         return
     part.answer.CopyFrom(status)
@@ -177,6 +187,10 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
     ranks = [rank for answer in answers for rank in answer.ranks]
     attempt.ended_at, attempt.outcome = now, attempt.outcome or job_pb2.JOB_STATE_SUCCEEDED
     job.ran_s += now - attempt.launched_at
+    for index, answer in enumerate(answers):
+        if answer.HasField("measures"):  # a coordinator that has restarted knows them only here
+            watch.audit.hear(index, answer.measures)
+    record_audit(job, watch.audit, now)
     if job.HasField("verdict"):
         _publish_verdict(job, ranks)
     if attempt.outcome == job_pb2.JOB_STATE_SUCCEEDED:
@@ -216,6 +230,7 @@ def _explain_failure(job: Job, ranks: list[RankObservation], watch: hangs.Watch)
     for found in findings:
         if CODES[found.code].kind is Kind.HARDWARE or found.code == "cuda-oom":
             found.gpus[:] = [gpus[rank] for rank in found.ranks if 0 <= rank < len(gpus)]
+        watch.audit.explain(attempt, found)
         _name_nodes(job, found)
     record(job, findings)
     if any(found.code == "watchdog-timeout" for found in findings):

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from muster_coordinator import frames
+from muster_coordinator.audit import Audit
 from muster_coordinator.findings import ERROR, NOTE, WARNING, finding
 from muster_coordinator.watch import verdicts
 from muster_coordinator.watch.stalls import Stall, find_stall
@@ -54,6 +55,7 @@ class Watch:
         self._said: set[tuple[str, str]] = set()
         # The longest recent stall, for when PyTorch's own timeout ends it first.
         self.last_stall: Stall | None = None
+        self.audit = Audit()
 
     def observe(self, observations: Sequence[RankObservation], now: float) -> Assessment:
         """Judge one fresh sample of every rank."""

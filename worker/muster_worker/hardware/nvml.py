@@ -104,6 +104,12 @@ def _processes(handle: Any, kind: str) -> dict[int, int | None]:
     return {process.pid: process.usedGpuMemory for process in found or ()}
 
 
+def _memory(handle: Any) -> Any:
+    # The first version counts what the driver reserves for itself as used.
+    memory = _ask("nvmlDeviceGetMemoryInfo", handle, getattr(pynvml, "nvmlMemory_v2", None))
+    return memory or _ask("nvmlDeviceGetMemoryInfo", handle)
+
+
 def _holders(handle: Any) -> list[Fields]:
     computing = _processes(handle, "Compute") | _processes(handle, "MPSCompute")
     drawing = _processes(handle, "Graphics")
@@ -112,9 +118,7 @@ def _holders(handle: Any) -> list[Fields]:
         for pid, size in computing.items()
         if pid not in drawing or (size or 0) >= DESKTOP_BYTES
     ]
-    # The first version counts what the driver reserves for itself as used.
-    memory = _ask("nvmlDeviceGetMemoryInfo", handle, getattr(pynvml, "nvmlMemory_v2", None))
-    memory = memory or _ask("nvmlDeviceGetMemoryInfo", handle)
+    memory = _memory(handle)
     if memory and not holders and None not in drawing.values():
         unexplained = memory.used - sum(filter(None, drawing.values()))
         if unexplained > max(UNEXPLAINED_BYTES, memory.total // 20):
@@ -254,6 +258,8 @@ def _read_in_use(gpu: Fields, events: Any) -> None:
     gpu["_throttled"] = gpu.get("_throttled", 0) + 1 if health["throttling"] else 0
     gpu.update(health if gpu["_throttled"] >= THROTTLED_READINGS else dict(health, throttling=[]))
     use = _ask("nvmlDeviceGetUtilizationRates", handle)
+    memory = _memory(handle)
+    gpu.update(utilisation_percent=use and use.gpu, used_bytes=memory and memory.used)
     if use and use.gpu > 50 and (width := _ask("nvmlDeviceGetCurrPcieLinkWidth", handle)):
         gpu["pcie_loaded_width"] = max(width, gpu.get("pcie_loaded_width", 0))
 

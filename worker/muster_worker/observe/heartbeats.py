@@ -51,7 +51,7 @@ class Heartbeats:
         ]
         for pid in gone[: max(len(self.reporters) - MAX_PROCESSES, 0)]:
             del self.reporters[pid]
-            for suffix in (record.SUFFIX, record.DUMP_SUFFIX):
+            for suffix in (record.SUFFIX, record.DUMP_SUFFIX, record.MEASURES_SUFFIX):
                 (self._folder / f"{pid}{suffix}").unlink(missing_ok=True)
 
     def _read(self, reporter: Reporter, now: float) -> None:

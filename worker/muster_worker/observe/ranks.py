@@ -61,6 +61,10 @@ class RankObserver:
     def is_stopping(self) -> bool:
         return self._stopping_at is not None
 
+    @property
+    def reporters(self) -> Iterable[Reporter]:
+        return self._heartbeats.reporters.values()
+
     def note(self, events: Iterable[Event]) -> None:
         for event in events:
             if event["event"] == "started":

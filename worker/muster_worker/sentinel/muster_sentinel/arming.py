@@ -12,7 +12,7 @@ import importlib
 import os
 import sys
 
-from . import DUMP_SIGNAL, FOLDER, OWNER
+from . import DUMP_SIGNAL, FOLDER, NO_AUDIT, OWNER
 
 TYPE_CHECKING = False  # importing typing would slow every process's start
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ def arm() -> None:
         0,
         _AfterImport(
             {
+                "torch": _hook_training,
                 "torch.distributed.distributed_c10d": _hook_c10d,
                 "torch.distributed.rendezvous": _hook_rendezvous,
                 "torch.multiprocessing": _hook_kill,
@@ -70,6 +71,15 @@ def _identity() -> str:
 def _forget() -> None:
     global _sentinel
     _sentinel = None
+    if hooks := sys.modules.get(f"{__package__}.audit.hooks"):
+        hooks.forget()
+
+
+def _hook_training(torch: ModuleType) -> None:
+    if NO_AUDIT not in os.environ:
+        importlib.import_module(".audit.hooks", __package__).install(torch)
+        if _sentinel:
+            _sentinel.begin_audit()
 
 
 def _wake(rank: int) -> Sentinel:
@@ -77,6 +87,8 @@ def _wake(rank: int) -> Sentinel:
     if _sentinel is None:
         heartbeat = importlib.import_module(".heartbeat", __package__)
         _sentinel = heartbeat.Sentinel(os.environ[FOLDER], rank)
+        if f"{__package__}.audit.hooks" in sys.modules:
+            _sentinel.begin_audit()
     # Every time, since a script may have set RANK itself, and its children inherit that.
     os.environ[OWNER] = f"{os.getpid()}:{_identity()}"
     return _sentinel

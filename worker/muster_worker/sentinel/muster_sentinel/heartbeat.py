@@ -6,6 +6,7 @@ import _thread
 import atexit
 import contextlib
 import faulthandler
+import importlib
 import os
 import signal
 import sys
@@ -27,7 +28,7 @@ class Sentinel:
     def __init__(self, folder: str, rank: int) -> None:
         self._pid = os.getpid()
         self._want_stacks = os.path.join(folder, WANT_STACKS)
-        stem = os.path.join(folder, str(self._pid))
+        stem = self._stem = os.path.join(folder, str(self._pid))
         self._fd = os.open(stem + record.SUFFIX, os.O_WRONLY | os.O_CREAT, 0o600)
         dumps = os.open(stem + record.DUMP_SUFFIX, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(DUMP_SIGNAL, dumps)
@@ -43,11 +44,17 @@ class Sentinel:
         self._main_ident = threading.main_thread().ident or 0
         self._handled: tuple[int, dict[str, Any]] = 0, {}
         self._over = False
+        self._measures: Any = None
         self._ticking = threading.Lock()
         self._write()
         atexit.register(self._at_exit)
         # Not a threading.Thread, which scripts that join all threads would find.
         _thread.start_new_thread(self._run, ())
+
+    def begin_audit(self) -> None:
+        """Once torch is imported, so that nothing else pays for the audit's modules."""
+        writer = importlib.import_module(".audit.writer", __package__)
+        self._measures = writer.Writer(self._stem + record.MEASURES_SUFFIX, self._lasting)
 
     def joining(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = dict(
@@ -60,6 +67,8 @@ class Sentinel:
             self._lasting[field] = value
         self._lasting.pop("handling", None)
         self._change(joining=True, joined=False, left=False)
+        if self._measures:
+            self._measures.joining()
 
     def joined(self, rank: int, world_size: int) -> None:
         self._change(joined=True, rank=rank, world_size=world_size)
@@ -69,13 +78,18 @@ class Sentinel:
     def leaving(self, caller: FrameType) -> None:
         place = main_thread.describe(main_thread.walk(caller))
         self._change(left=True, left_at=place, **self._handling(sys.exc_info()[1]))
+        if self._measures:
+            self._measures.flush()
 
     def finish(self, error: BaseException | None) -> None:
         """The script's own code has ended."""
         if error is not None and "failure" not in self._lasting:
             self._lasting["failure"] = _describe_failure(error)
+        first = "finished_at" not in self._lasting
         self._lasting.setdefault("finished_at", time.time())
         self._write()
+        if self._measures and first:
+            self._measures.flush()
 
     def _change(self, **fields: Any) -> None:
         self._lasting.update(fields, progress=self._lasting["progress"] + 1)
@@ -107,6 +121,8 @@ class Sentinel:
                 if self._over:
                     return
                 self._tick()
+                if self._measures:
+                    self._measures.tick()
 
     def _look_at_threads(self) -> dict[str, Any]:
         innermost = sys._current_frames()

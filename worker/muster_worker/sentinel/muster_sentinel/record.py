@@ -16,6 +16,7 @@ from typing import Any
 MAX_BYTES = 256 << 10
 SUFFIX = ".beat"
 DUMP_SUFFIX = ".stacks"
+MEASURES_SUFFIX = ".measures"
 
 _HEADER = struct.Struct("<QII")  # beat, length, checksum
 

@@ -1,0 +1,176 @@
+"""What the training is fed: batches from loaders, and the inputs of the model."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from . import batches, places
+from .devices import Values
+from .passes import KEPT_PASSES, MAX_BATCHES, Pass
+
+_PASS = "_muster_pass"
+# Batches that a pass may give before any step, and still be looked into.
+_BEFORE_A_STEP = 64
+_MAX_ACTIVE = 64
+
+
+class Feeding:
+    def __init__(self, torch: Any, values: Values) -> None:
+        self._torch, self._values = torch, values
+        self._made_at: weakref.WeakKeyDictionary[Any, places.Place] = weakref.WeakKeyDictionary()
+        self._active: list[Pass] = []
+        self._kept: list[Pass] = []
+        self._main: Pass | None = None
+        self._workers = 0
+        self._epoch_batches = 0
+        self.worker_pids: list[int] = []
+        self._loaded, self._given = batches.Shapes(), batches.Shapes()
+        self._latest: tuple[bool, batches.Shape] = False, ()
+        self._inputs: list[int] = []
+        self._inputs_asked = 0
+        self._input_at: places.Place = "", 0
+        self._input_rows = self._step_rows = 0
+        # For recent steps: batches loaded, their samples, and the rows that the model was given.
+        self._counts: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=64)
+
+    def loader_made(self, loader: Any) -> None:
+        if isinstance(loader, Hashable):
+            self._made_at[loader] = places.user_place()
+
+    def pass_began(self, iterator: Any, loader: Any) -> None:
+        earlier = self.pass_of(iterator)
+        if earlier is None or earlier.count or earlier.indices:
+            known = isinstance(loader, Hashable) and self._made_at.get(loader)
+            made_at = known or places.user_place()
+            vars(iterator)[_PASS] = Pass(loader, made_at, len(self._kept), self._torch)
+
+    @staticmethod
+    def pass_of(iterator: Any) -> Pass | None:
+        found: Pass | None = getattr(iterator, "__dict__", {}).get(_PASS)
+        return found
+
+    def note_wait(self, one: Pass) -> None:
+        if one not in self._active:
+            self._active.append(one)
+            del self._active[:-_MAX_ACTIVE]
+
+    def fetched(self, one: Pass, iterator: Any, batch: Any) -> tuple[Any, list[Any], int] | None:
+        """Returns the arguments of `look_into`, if this batch's content is wanted."""
+        tensors = batches.tensors_in(batch, self._torch.Tensor)
+        shape = batches.shape_of(tensors)
+        indices = one.indices.popleft() if one.indices else None
+        if isinstance(indices, list) and (one.batched or indices):
+            size = len(indices)
+        else:
+            size = shape[0][1][0] if shape and shape[0][1] else 0
+        self._latest = False, shape
+        one.count += 1
+        one.new_batches += 1
+        one.new_samples += size
+        if len(one.new_shapes) < _BEFORE_A_STEP:
+            one.new_shapes.append(shape)
+        if one.count == 1 and one.workers:
+            pids = [worker.pid for worker in getattr(iterator, "_workers", ())]
+            self.worker_pids = (pids + self.worker_pids)[:256]
+        if not self._torch.is_grad_enabled():
+            return None
+        one.with_grad = True
+        if one.count > one.to_print or one.new_batches > _BEFORE_A_STEP:
+            return None
+        return indices, [t for t in tensors if not t.is_cuda and self._values.can_read(t)], size
+
+    def ran_out(self, one: Pass) -> None:
+        one.exhausted = True
+        if one is self._main:
+            self._epoch_batches = one.count
+
+    def model_called(self, args: Any, kwargs: Any, first_model: bool) -> list[Any] | None:
+        """Returns the tensors, if their content is wanted."""
+        tensors = batches.tensors_in((*args, kwargs) if kwargs else args, self._torch.Tensor)
+        if not first_model or not tensors:
+            return None
+        shape = batches.shape_of(tensors)
+        self._latest = True, shape
+        if not shape or not self._torch.is_grad_enabled():
+            return None
+        self._given.add(shape)
+        self._input_rows = shape[0][1][0] if shape[0][1] else 0
+        return tensors if self._inputs_asked < MAX_BATCHES else None
+
+    def look_at_input(self, tensors: list[Any]) -> None:
+        usable = [t for t in tensors if self._values.can_read(t) and t.dim() and t.numel()]
+        self._inputs_asked += 1
+        if not self._input_at[0]:
+            self._input_at = places.user_place()
+        if len(usable) == len([t for t in tensors if t.dim()]) > 0:
+            parts: list[Any] = []
+            for tensor in usable:
+                deliver = functools.partial(self._add_input, parts, len(usable))
+                self._values.read(batches.some_values(tensor)[:16], deliver)
+
+    def _add_input(self, parts: list[Any], count: int, rows: list[Any]) -> None:
+        parts.append(tuple(batches.hashable(rows)))
+        if len(parts) == count:
+            self._inputs.append(batches.fingerprint(tuple(parts)))
+
+    def backward_began(self) -> None:
+        # Only the last call counts, as a model may see two views of one batch.
+        self._step_rows, self._input_rows = self._step_rows + self._input_rows, 0
+
+    def step_ended(self, step: int, backwards: int) -> bool:
+        """Returns whether the step was only training, with no evaluation in it."""
+        active, self._active = self._active, []
+        pure, count, samples, workers = True, 0, 0, 0
+        for one in active:
+            if not one.feeds(step, backwards):
+                pure = pure and not one.new_batches
+            elif one.new_batches:
+                if not count:
+                    self._main, count = one, one.new_batches
+                    for shape in one.new_shapes:
+                        self._loaded.add(shape)
+                samples, workers = samples + one.new_samples, workers + one.workers
+                wanted = one.to_print and one.trains and len(self._kept) < KEPT_PASSES
+                if wanted and one not in self._kept:
+                    self._kept.append(one)
+            one.new_batches = one.new_samples = 0
+            one.new_shapes, one.with_grad = [], False
+        if count:
+            self._workers = workers
+        self._counts.append((count, samples, self._step_rows))
+        self._step_rows = 0
+        return pure
+
+    def optimizer_changed(self) -> None:
+        """Another training may rightly begin with the same order."""
+        for one in self._kept:
+            one.facts["shuffles"] = False
+
+    def describe(self) -> dict[str, Any]:
+        by_model, shape = self._latest
+        fields: dict[str, Any] = {
+            "loaded": self._loaded.describe(),
+            "given": self._given.describe(),
+            "latest_shape": batches.in_words(shape),
+            "latest_was_given": by_model,
+            "inputs": self._inputs[:],
+            "input_at": places.describe(self._input_at),
+            "passes": [one.describe() for one in self._kept[:]],
+        }
+        if counts := list(self._counts):
+            names = "batches_per_step", "loaded_per_step", "given_per_step"
+            fields.update(zip(names, map(_usual, zip(*counts))))
+        if main := self._main:
+            fields["loader"] = {**main.facts, "workers": self._workers}
+            fields["epoch_batches"] = self._epoch_batches or main.length
+        return fields
+
+
+def _usual(values: tuple[int, ...]) -> float:
+    """The value that most steps have, which an epoch's short end does not change, or the mean."""
+    value, count = collections.Counter(values).most_common(1)[0]
+    return value if value and 2 * count >= len(values) else sum(values) / len(values)

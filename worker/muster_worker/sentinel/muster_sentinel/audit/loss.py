@@ -1,0 +1,133 @@
+"""Sampling the loss that is passed to backward, and undoing what is known of its scaling."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from typing import Any
+
+from .devices import Values
+
+MAX_POINTS = 256
+# A constant factor that is a power of two, and at least this, can only be a loss scale.
+STATIC_SCALE = 128
+_MEANS = ("Mean", "NllLoss", "MseLoss", "BinaryCrossEntropy", "SmoothL1", "Huber")
+
+
+class _Step:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.values: list[float] = []
+        # Of each backward pass: what the loss was divided by, or None if that cannot be told.
+        self.divisors: list[float | None] = []
+        self.ended = False
+
+
+class Loss:
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._every = 1
+        self._points: list[tuple[int, float | None]] = []
+        self._step: _Step | None = _Step(1)
+        self._scaled: tuple[Any, Any] | None = None
+        self._undone: set[str] = set()
+        self._unknown = ""
+
+    def scaled(self, loss: Any, result: Any) -> None:
+        """GradScaler.scale has turned `loss` into `result`."""
+        if self._step and result is not loss and self._values.can_read(loss):
+            self._scaled = weakref.ref(result), (loss.detach(), _origin(loss))
+
+    def backward_begins(self, loss: Any, weighted: bool) -> None:
+        step, scaled, self._scaled = self._step, self._scaled, None
+        if step is None:
+            return
+        if weighted or not self._values.can_read(loss) or loss.numel() != 1:
+            self._step = None
+            return
+        if scaled and scaled[0]() is loss:
+            loss, (operation, constant) = scaled[1]
+            self._undone.add("GradScaler's scale")
+        else:
+            operation, constant = _origin(loss)
+            if scaled:
+                self._unknown = "it was changed after GradScaler scaled it"
+        factor, divisor = 1.0, 1.0 if operation.startswith(_MEANS) else None
+        if operation == "Div" and constant:
+            divisor = constant
+        elif operation == "Mul" and constant is None:
+            self._unknown = "it is multiplied by a tensor, which may be a loss scale"
+        elif operation == "Mul" and constant and constant >= STATIC_SCALE:
+            if math.log2(constant).is_integer():
+                factor = 1 / constant
+                self._undone.add("a constant loss scale")
+            else:
+                self._unknown = f"it is multiplied by {constant:g}, which may be a loss scale"
+        elif operation == "Mul" and constant:
+            divisor = 1 / constant
+        step.divisors.append(divisor)
+        self._values.read(loss, functools.partial(self._add, step, factor))
+
+    def step_ended(self, number: int, several_optimizers: bool) -> None:
+        if step := self._step:
+            step.ended = True
+            if several_optimizers and len(step.divisors) > 1:
+                self._unknown = "it mixes the losses of several optimizers"
+            self._finish(step)
+        self._step = _Step(number + 1) if (number + 1) % self._every == 0 else None
+
+    def _add(self, step: _Step, factor: float, value: Any) -> None:
+        while isinstance(value, list):
+            value = value[0]
+        step.values.append(value * factor)
+        self._finish(step)
+
+    def _finish(self, step: _Step) -> None:
+        count = len(step.divisors)
+        if not step.ended or not count or len(step.values) < count:
+            return
+        value = sum(step.values) / count
+        divisor = step.divisors[0] if len(set(step.divisors)) == 1 else None
+        # A step that GradScaler skipped joins the next, and an epoch's last one can be short.
+        divided = divisor is not None and divisor > 1 and abs(divisor - count) < 1e-6
+        name = f"the division by {divisor or 0:g} for accumulation"
+        if divisor and (divided or name in self._undone):
+            value *= divisor
+            self._undone.add(name)
+        elif count > 1 and divisor != 1 and not self._undone:
+            self._unknown = f"a step has {count} backward passes, whose weights are unknown"
+        elif count > 1 and divisor != 1:
+            return
+        points = [*self._points, (step.number, value if math.isfinite(value) else None)]
+        if len(points) > MAX_POINTS:
+            self._every *= 2
+            points = [point for point in points if point[0] % self._every == 0]
+        self._points = points
+
+    def describe(self) -> dict[str, Any] | None:
+        if not self._points:
+            return None
+        undone = " and ".join(sorted(self._undone.copy())[:4])
+        return {
+            "points": [{"step": step, "loss": loss} for step, loss in self._points],
+            "scaling_known": not self._unknown,
+            "scaling": self._unknown or (undone and f"{undone} undone"),
+        }
+
+
+def _origin(loss: Any) -> tuple[str, float | None]:
+    """The operation that made the loss, and its other operand if that is a constant on the host."""
+    node = loss.grad_fn
+    operation = type(node).__name__.partition("Backward")[0]
+    if operation not in ("Mul", "Div"):
+        return operation, None
+    inputs = [function for function, _ in node.next_functions]
+    if len(inputs) > 1 and inputs[1] is not None:
+        return "", None  # the loss is the second operand, or both are part of it
+    other: Any = getattr(node, "_saved_other", None)
+    if hasattr(other, "device"):
+        other = other.item() if other.device.type == "cpu" and other.numel() == 1 else None
+    if other == 1 and operation == "Div":
+        return "Mean", None  # frameworks divide by the accumulation even when it is one
+    return operation, float(other) if isinstance(other, (int, float)) else None

@@ -1,0 +1,341 @@
+"""One rank's audit: what the hooks call, and the description that the sentinel writes."""
+
+from __future__ import annotations
+
+import _thread
+import collections
+import contextlib
+import math
+import os
+import sys
+import time
+import weakref
+from typing import Any, Callable
+
+from ..main_thread import clean
+from ..recorder import c10d, members
+from . import devices, models, places, timing
+from .collectives import Source, Sources
+from .feeding import Feeding
+from .loss import Loss
+from .usage import Usage
+
+# In place of the result of a call that raised.
+RAISED: Any = object()
+# Steps of other optimizers, each after a backward pass, until the first counts as retired.
+RETIRED_AFTER = 20
+GPU_MEMORY_EVERY_S = 2.0
+
+
+class Audit:
+    def __init__(self, missing: dict[str, Exception], in_backward: Callable[..., None]) -> None:
+        self.failed: dict[str, str] = {}
+        self.steps = 0
+        self._missing, self._in_backward = missing, in_backward
+        self._facts: dict[str, Any] = {}
+        self._usage, self._sources = Usage(), Sources()
+        self._torch: Any = sys.modules["torch"]
+        self._values = devices.Values(self._torch)
+        self._feeding, self._loss = Feeding(self._torch, self._values), Loss(self._values)
+        self._thread = _thread.get_ident()
+        self._timing: timing.Timing | None = None
+        self._timed: timing.TimedStep | None = None
+        self._replicas: list[models.Replica] = []
+        self._ddps_made = 0
+        self._optimizer: Callable[[], Any] = lambda: None
+        self._rival_steps = self._rival_backwards = 0
+        self._backwards = 0
+        self._recent_backwards: collections.deque[int] = collections.deque(maxlen=64)
+        self._has_backward = self._backward_running = self._collective_running = False
+        self._fetching = False
+        self._computed: Any = None
+        self._unawaited: dict[int, Source] = {}
+        self._learning_rate: float | None = None
+        self._gpu_memory_at = self._sampled_steps = 0.0
+
+    def fail(self, part: str, error: Exception) -> None:
+        self.failed[part] = clean(f"{type(error).__name__}: {error}"[:300])
+        self._timed = None
+
+    def _try(self, part: str, action: Callable[..., Any], *args: Any) -> None:
+        if part not in self.failed:
+            try:
+                action(*args)
+            except Exception as error:
+                self.fail(part, error)
+
+    def joining(self, rank: int, world_size: int) -> None:
+        launched = {
+            field: int(os.environ[name])
+            for field, name in (("launched_rank", "RANK"), ("local_rank", "LOCAL_RANK"))
+            if os.environ.get(name, "").isdigit()
+        }
+        place = places.describe(places.user_place())
+        self._facts["joining"] = dict(launched, rank=rank, world_size=world_size, at=place)
+
+    # Loaders.
+
+    def loader_made(self, args: Any, result: Any) -> None:
+        if result is not RAISED:
+            self._feeding.loader_made(args[0])
+
+    def pass_began(self, args: Any, result: Any) -> None:
+        if result is not RAISED and len(args) > 1:
+            self._feeding.pass_began(args[0], args[1])
+
+    def indices_drawn(self, args: Any, indices: Any) -> None:
+        if indices is not RAISED and (one := Feeding.pass_of(args[0])):
+            one.indices.append(indices)
+
+    def iteration_begins(self, args: Any, kwargs: Any) -> Any:
+        timed = self._timed_here()
+        return (timed, timed.mark()) if timed and not self._fetching else None
+
+    def iteration_began(self, token: Any, iterator: Any) -> None:
+        timed, began = token
+        timed.fetches.append((True, began, timed.mark()))
+
+    def fetch_begins(self, args: Any, kwargs: Any) -> Any:
+        one = Feeding.pass_of(args[0])
+        if one is None or self._fetching:  # a dataset may read from a loader of its own
+            return None
+        self._feeding.note_wait(one)
+        if _thread.get_ident() != self._thread:
+            if self.steps:
+                self._facts["loads_in_thread"] = True
+            return one, args[0], None, None
+        self._fetching, timed = True, self._timed
+        return one, args[0], timed, timed and timed.mark()
+
+    def fetch_ended(self, token: Any, batch: Any) -> None:
+        one, iterator, timed, began = token
+        self._fetching = False
+        if timed:
+            restarting = bool(one.workers) and (batch is RAISED or not one.count)
+            timed.fetches.append((restarting, began, timed.mark()))
+        if batch is RAISED:
+            self._feeding.ran_out(one)
+        elif wanted := self._feeding.fetched(one, iterator, batch):
+            self._try("fingerprints", one.look_into, *wanted)
+
+    # Models.
+
+    def data_parallel_made(self, args: Any, result: Any) -> None:
+        if result is not RAISED and "data_parallel" not in self._facts:
+            place = places.describe(places.user_place())
+            self._facts["data_parallel"] = {"at": place, "gpus": len(args[0].device_ids)}
+
+    def ddp_made(self, args: Any, result: Any) -> None:
+        if result is not RAISED:
+            live = [replica for replica in self._replicas if replica.model() is not None]
+            self._replicas = [*live, models.Replica(args[0], self._ddps_made)][: models.MAX_MODELS]
+            self._ddps_made += 1
+
+    def forward_begins(self, args: Any, kwargs: Any) -> None:
+        first = True
+        for replica in self._replicas:
+            if replica.model() is args[0]:
+                replica.trained_through |= self._torch.is_grad_enabled()
+                break
+            first = first and not replica.trained_through
+        if wanted := self._feeding.model_called(args[1:], kwargs, first):
+            self._try("fingerprints", self._feeding.look_at_input, wanted)
+
+    # Backward passes.
+
+    def scaled(self, args: Any, result: Any) -> None:
+        if result is not RAISED and len(args) > 1:
+            self._loss.scaled(args[1], result)
+
+    def backward_begins(self, args: Any, kwargs: Any) -> Any:
+        if self._backward_running:  # activation checkpointing nests them
+            return None
+        loss = args[0] if args else kwargs.get("tensors")
+        if isinstance(loss, (list, tuple)) and len(loss) == 1:
+            loss = loss[0]
+        weights = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
+        # Here and not at the step's end, where a sharded optimizer has yet to share its updates.
+        if not self._backwards and models.is_checked(self.steps):
+            for replica in self._replicas:
+                self._try("checksums", replica.check, self.steps, self._torch, self._values)
+        self._backwards += 1
+        self._feeding.backward_began()
+        self._try("loss", self._loss.backward_begins, loss, weights is not None)
+        watching = self._timed and self._replicas and self._watch_reducer(loss)
+        self._has_backward = self._backward_running = True
+        return watching or ()
+
+    def _watch_reducer(self, loss: Any) -> Any:
+        compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+        node = getattr(loss[0] if isinstance(loss, (list, tuple)) else loss, "grad_fn", None)
+        timed, ddps = self._timed, [replica.model() for replica in self._replicas]
+        groups = {ddp.process_group for ddp in ddps if ddp is not None}
+        if not timed or not node or getattr(compiler, "compiled_autograd_enabled", False):
+            return None
+        self._computed = None
+        before = sum(map(models.sequence, groups)) - len(timed.collectives)
+        return timed, node.register_hook(self._in_backward), groups, before
+
+    def gradients_computed(self) -> None:
+        self._computed = self._timed and self._timed.mark()
+
+    def backward_ended(self, token: Any, result: Any) -> None:
+        self._backward_running = False
+        if token:
+            timed, hook, groups, before = token
+            hook.remove()
+            if self._computed is not None and result is not RAISED:
+                calls = max(sum(map(models.sequence, groups)) - len(timed.collectives) - before, 0)
+                timed.collectives.append((self._sources.ddp, calls, self._computed, timed.mark()))
+
+    # Collectives.
+
+    def _timed_here(self) -> timing.TimedStep | None:
+        timed = self._timed
+        if timed is None or _thread.get_ident() == self._thread:
+            return timed
+        # A GPU's backward pass runs on a thread of autograd's, which Python did not start.
+        helping = self._backward_running and timed.clock.on_gpu
+        return timed if helping and self._torch._C._current_graph_task_id() >= 0 else None
+
+    def collective_begins(self, args: Any, kwargs: Any, operation: str) -> Any:
+        if self._timed is None or self._collective_running or self._fetching:
+            return None
+        timed = self._timed_here()
+        if timed is None:
+            return None
+        # DDP's hooks for gradients may be the user's own.
+        for_ddp = self._backward_running and bool(kwargs.get("async_op"))
+        source = self._sources.of_caller(operation, for_ddp)
+        if not self._replicas and "reducers" not in self._facts:
+            self._note_reducers(source, operation, args, kwargs)
+        self._collective_running = True
+        return timed, source, 1, timed.mark()
+
+    def _note_reducers(self, source: Source, operation: str, args: Any, kwargs: Any) -> None:
+        """Without DDP, the ranks that sum their gradients are those whose data should differ."""
+        tensor = args[0] if args else kwargs.get("tensor")
+        by_hand = operation == "all_reduce" and self._backwards and not self._backward_running
+        if by_hand and (optimizer := self._optimizer()) is not None:
+            gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
+            sizes = [gradient.numel() for gradient in gradients if gradient is not None]
+            by_hand = tensor.numel() == sum(sizes) or any(
+                type(g) is type(tensor) and g.data_ptr() == tensor.data_ptr() for g in gradients
+            )
+        if by_hand or (source.name == "FSDP" and operation.startswith("reduce_scatter")):
+            groups = [a for a in (*args, *kwargs.values()) if isinstance(a, c10d().ProcessGroup)]
+            self._facts["reducers"] = members(groups[0] if groups else c10d().GroupMember.WORLD)
+
+    def wait_begins(self, args: Any, kwargs: Any) -> Any:
+        source = self._unawaited.pop(id(args[0]), None) if self._unawaited else None
+        timed = source and not self._collective_running and self._timed_here()
+        return (timed, source, 0, timed.mark()) if timed else None
+
+    def collective_ended(self, token: Any, result: Any) -> None:
+        timed, source, calls, began = token
+        self._collective_running = False
+        timed.collectives.append((source, calls, began, timed.mark()))
+        if calls and hasattr(result, "wait") and not timed.spoiled:
+            self._unawaited[id(result)] = source
+
+    # Steps.
+
+    def stepped(self, optimizer: Any) -> None:
+        # A subclass's step calls its parent's, and a model's parts may have an optimizer each.
+        if self._has_backward and not self._backwards:
+            return
+        if optimizer is not self._optimizer() and not self._takes_over(optimizer):
+            return
+        self.steps += 1
+        backwards, self._backwards = self._backwards, 0
+        self._recent_backwards.append(backwards)
+        if not self._feeding.step_ended(self.steps, backwards) and self._timed:
+            self._timed.spoiled = True
+        self._try("loss", self._loss.step_ended, self.steps, self._rival_steps > 0)
+        self._rival_steps = self._rival_backwards = 0
+        self._values.collect()
+        if self._timed or self.steps <= timing.WARM_UP_STEPS:
+            self._look_closely(optimizer)
+        if self._timing:
+            self._timed = self._timing.advance(self._timed, self.steps + 1)
+
+    def _takes_over(self, optimizer: Any) -> bool:
+        """Steps are those of one optimizer, for as long as it is in use."""
+        if self._optimizer() is not None:
+            self._rival_steps += self._backwards > self._rival_backwards
+            self._rival_backwards = self._backwards
+            if self._rival_steps < RETIRED_AFTER:
+                return False
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        gpus = sorted({p.device.index for p in parameters if p.device.type == "cuda"})
+        if self._timing:
+            self._timing.close()
+            self._feeding.optimizer_changed()
+        clock = devices.GpuClock(self._torch.cuda, gpus[0]) if gpus else devices.HostClock()
+        self._timing, self._timed = timing.Timing(clock, self._sources), None
+        self._optimizer, self._thread = weakref.ref(optimizer), _thread.get_ident()
+        self._rival_steps = 0
+        self._facts.update(
+            optimizer=type(optimizer).__name__,
+            on_gpu=bool(gpus),
+            gpus=[n for n in map(devices.gpu_number, gpus) if n is not None],
+            threads=self._torch.get_num_threads(),
+        )
+        return True
+
+    def _look_closely(self, optimizer: Any) -> None:
+        self._unawaited.clear()
+        rate: Any = optimizer.param_groups[0].get("lr")
+        if isinstance(rate, (int, float)):
+            self._note_rate(rate)
+        elif self._values.can_read(rate) and not rate.dim():
+            self._values.read(rate, self._note_rate)
+        if self.steps == timing.WARM_UP_STEPS:
+            self._usage.training_began(self._feeding.worker_pids)
+        if self._facts["on_gpu"] and time.monotonic() >= self._gpu_memory_at:
+            self._try("GPU memory", self._read_gpu_memory)
+
+    def _note_rate(self, rate: float) -> None:
+        if math.isfinite(rate):
+            self._learning_rate = max(float(rate), self._learning_rate or 0.0)
+
+    def _read_gpu_memory(self) -> None:
+        if not self._torch.cuda.is_current_stream_capturing():
+            self._gpu_memory_at = time.monotonic() + GPU_MEMORY_EVERY_S
+            self._facts["contexts"] = devices.contexts(self._torch)
+
+    # For the sentinel.
+
+    def flush(self) -> None:
+        """Take in what the GPU has finished. After a CUDA error, every call here raises."""
+        if self._timing and _thread.get_ident() == self._thread:
+            with contextlib.suppress(Exception):
+                self._values.collect()
+                self._timing.collect()
+                if self._facts["on_gpu"]:
+                    self._read_gpu_memory()
+
+    def describe(self) -> dict[str, Any]:
+        """From any thread. It touches neither torch nor CUDA."""
+        for part, error in self._missing.items():
+            if part not in self.failed:
+                self.fail(part, error)
+        fields = dict(self._facts.copy(), steps=self.steps)
+        self._try("description", self._describe_training, fields)
+        fields["failures"] = [{"part": p, "error": e} for p, e in self.failed.copy().items()]
+        return fields
+
+    def _describe_training(self, fields: dict[str, Any]) -> None:
+        self._usage.sample(self._feeding.worker_pids, self.steps > self._sampled_steps)
+        self._sampled_steps = self.steps
+        backwards = sorted(self._recent_backwards.copy())
+        fields.update(
+            self._usage.describe(),
+            feed=self._feeding.describe(),
+            learning_rate=self._learning_rate,
+            backwards_per_step=backwards[len(backwards) // 2] if backwards else 0,
+            loss=self._loss.describe(),
+            replicas=[replica.describe() for replica in self._replicas],
+            sources=self._sources.describe(),
+            **(self._timing.describe() if self._timing else {}),
+        )
