@@ -90,7 +90,7 @@ def test_every_node_gets_the_strictest_plan_and_may_have_its_own_count_of_gpus(m
     script = muster.script("""
         join()
         plan = os.environ["CUDA_VISIBLE_DEVICES"], os.environ["NCCL_P2P_DISABLE"]
-        print(RANK, dist.get_world_size(), *plan)
+        tell(RANK, dist.get_world_size(), *plan)
         leave()
     """)
     sound = muster.machine(1, name="sound.yaml")

@@ -32,6 +32,11 @@ def burn(seconds):
         pass
 
 
+def tell(*words):
+    """A line in one write, which another rank's cannot cut."""
+    sys.stdout.write(" ".join(map(str, words)) + "\n")
+
+
 def mark(name):
     """Leave a file for the test, with a line for each call."""
     with open(f"{name}.{RANK}", "a") as file:

@@ -8,7 +8,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from harness import wait_for
+from harness import BIN, wait_for
 from system.hosts_bed import Network
 from system.schedulers_bed import DEPLOY, GridEngine, Ssh
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.system
 
 TELLS = """
     join()
-    print("saw", RANK, os.uname().nodename, *sys.argv[1:])
+    tell("saw", RANK, os.uname().nodename, *sys.argv[1:])
     leave()
 """
 RUNS_ON = """
@@ -36,12 +36,13 @@ def ssh(muster):
 
 def test_the_example_job_runs_on_two_hosts_under_grid_engine(muster):
     muster.script(TELLS)
+    (muster.folder / ".venv").symlink_to(BIN.parent)
     with contextlib.closing(GridEngine(muster.folder, muster.env)) as site:
         said = site(f"qsub -sync y -o out {DEPLOY}/gridengine/train.sge", check=False)
     output = (muster.folder / "out").read_text()
     assert "exit code 0" in said, output
-    lines = [line.split() for line in output.splitlines() if line.startswith("saw")]
-    assert [sorted(column) for column in zip(*lines, strict=True)][1:] == [["0", "1"], ["n1", "n2"]]
+    seen = sorted(line for line in output.splitlines() if line.startswith("saw"))
+    assert seen in (["saw 0 n1", "saw 1 n2"], ["saw 0 n2", "saw 1 n1"])
 
 
 @pytest.mark.parametrize("first", ["n1", "head"])

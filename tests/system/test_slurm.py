@@ -16,8 +16,8 @@ TELLS = """
     from lightning.fabric.plugins.environments import SLURMEnvironment
     join()
     slurm = SLURMEnvironment()
-    print("saw", RANK, slurm.global_rank(), slurm.local_rank(), slurm.node_rank(),
-          slurm.world_size(), os.environ["CUDA_VISIBLE_DEVICES"])
+    tell("saw", RANK, slurm.global_rank(), slurm.local_rank(), slurm.node_rank(),
+         slurm.world_size(), os.environ["CUDA_VISIBLE_DEVICES"])
     slurm.validate_settings(num_devices=2, num_nodes=2)
     leave()
 """

@@ -74,10 +74,12 @@ def decide(
         if options.standalone or (step and step.tasks > 1):
             raise BadInput("--hosts starts the nodes itself; use it without srun and --standalone")
         return Start(_first(listed, options), None)
-    if options.standalone or (counted and high == 1 and not _on_login_node(allocation)):
+    if options.standalone or (counted and high == 1):
         if low > 1 or (options.node_rank and not options.standalone):
             wrong = "--standalone" if options.standalone else f"--node-rank {options.node_rank}"
             raise BadInput(f"{wrong} does not go with --nnodes {options.nnodes}")
+        if allocation and allocation.scheduler is Scheduler.SLURM and not allocation.here:
+            return Start(allocation.hosts[:1], Scheduler.SLURM)  # this is a login node
         return None
     if (
         allocation
@@ -197,10 +199,6 @@ def _first(hosts: Sequence[str], options: RunOptions) -> Sequence[str]:
             f"--nnodes is {options.nnodes}, but there is only {', '.join(hosts[:20])}: {have}"
         )
     return hosts[:high] if "nnodes" in options.model_fields_set else hosts
-
-
-def _on_login_node(allocation: Allocation | None) -> bool:
-    return bool(allocation and allocation.scheduler is Scheduler.SLURM and not allocation.here)
 
 
 def _too_many_tasks(allocation: Allocation, arguments: Sequence[str]) -> BadInput:

@@ -10,6 +10,8 @@ from muster_proto.finding_pb2 import Finding
 # A node that was turned away, or has left, gets this long to come again.
 SECOND_TRY_S = 10.0
 MAX_REFUSALS = 100
+# A wait that is shorter than this is not worth a word.
+QUIET_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,8 @@ class Roster:
             if now >= deadline:
                 late = [self._too_few(len(usable))] if self._begun else []
                 return GiveUp(late or self._absences(len(here), now, fatal=True))
+        if now - self._since < QUIET_S:
+            return Wait("")
         limit = text.duration(deadline - self._since)
         return Wait(f"waiting for {self._missing(len(here))} to join (up to {limit})")
 
