@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from common import MUSTER, Row, spread, start, workplace
+from common import MUSTER, Row, cpu_s, megabytes, spread, start, workplace
 from muster_coordinator import issuing, store
 from muster_coordinator.credentials import Identity
 from muster_proto import hardware_pb2 as hw
@@ -73,11 +73,11 @@ def idle(seconds: int = 60) -> list[Row]:
         ) as worker:
             _until(database.nodes)
             time.sleep(5)
-            before, memory = _cpu_s(worker), []
+            before, memory = cpu_s(worker), []
             for _ in range(seconds * 10):
                 time.sleep(0.1)
-                memory.append(_megabytes(worker))
-            share = (_cpu_s(worker) - before) / seconds
+                memory.append(megabytes(worker))
+            share = (cpu_s(worker) - before) / seconds
     usual = f"{statistics.median(memory):.0f} MB ({max(memory):.0f} at the peak)"
     return [
         ("An idle worker's CPU, with its children", "under 1% of a core", f"{share:.2%}"),
@@ -208,7 +208,7 @@ async def _load(
         raise RuntimeError(f"the hang of job {job_id} was not named")
 
     async def steady(what: str, hanging: list[SyntheticWorker]) -> list[Row]:
-        began, cpu_s = time.perf_counter(), _cpu_s(process)
+        began, before = time.perf_counter(), cpu_s(process)
         reports, submissions = sum(worker.reports for worker in workers), []
         hangs = asyncio.gather(*map(hang, hanging))
         # On a timetable, so that a pause of the coordinator's delays every submission due in it.
@@ -217,7 +217,7 @@ async def _load(
             submissions.append(asyncio.create_task(submit(number, RANKS)))
         latencies = sorted(await asyncio.gather(*submissions))
         took = time.perf_counter() - began
-        cores = (_cpu_s(process) - cpu_s) / took
+        cores = (cpu_s(process) - before) / took
         rate = (sum(worker.reports for worker in workers) - reports) / took
         median, p99 = (1000 * latencies[int(len(latencies) * share)] for share in (0.5, 0.99))
         return [
@@ -239,7 +239,7 @@ async def _load(
         rows += await steady("with ranks waiting on every worker", workers[-HANGS:])
         return [
             *rows,
-            ("The coordinator's memory", "under 500 MB", f"{_megabytes(process):.0f} MB"),
+            ("The coordinator's memory", "under 500 MB", f"{megabytes(process):.0f} MB"),
         ]
     finally:
         for task in tasks:
@@ -278,23 +278,6 @@ def _until(condition) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError("a daemon did not start")
         time.sleep(0.2)
-
-
-def _over_family(process: psutil.Process, read) -> float:
-    total = read(process)
-    for child in process.children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += read(child)
-    return total
-
-
-def _cpu_s(process: psutil.Process) -> float:
-    """The first four times include those of children that have ended."""
-    return _over_family(process, lambda member: sum(member.cpu_times()[:4]))
-
-
-def _megabytes(process: psutil.Process) -> float:
-    return _over_family(process, lambda member: member.memory_info().rss) / 1e6
 
 
 if __name__ == "__main__":

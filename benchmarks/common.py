@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import psutil
+
 Row = tuple[str, str, str]
 
 MUSTER = str(Path(sys.executable).with_name("muster"))
@@ -48,4 +50,21 @@ def write(path: Path, text: str) -> Path:
 
 def spread(values: Sequence[float], unit: str = "s", digits: int = 2) -> str:
     median, low, high = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
-    return f"{median} {unit} ({low} to {high}, n={len(values)})"
+    return f"{median} {unit}".strip() + f" ({low} to {high}, n={len(values)})"
+
+
+def _over_family(process: psutil.Process, read) -> float:
+    total = read(process)
+    for child in process.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += read(child)
+    return total
+
+
+def cpu_s(process: psutil.Process) -> float:
+    """The first four times include those of children that have ended."""
+    return _over_family(process, lambda member: sum(member.cpu_times()[:4]))
+
+
+def megabytes(process: psutil.Process) -> float:
+    return _over_family(process, lambda member: member.memory_info().rss) / 1e6

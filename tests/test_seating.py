@@ -4,7 +4,7 @@ import pytest
 
 from muster.errors import BadInput
 from muster.options import RunOptions
-from muster.team import hosts, schedulers, seating
+from muster.team import hosts, schedulers, seating, srun
 from muster.team.schedulers import Scheduler
 from muster.team.seating import Start
 
@@ -123,6 +123,15 @@ def test_each_schedulers_hosts_and_gpus_are_read(tmp_path):
         (("a", "b"), "a", {"a": {0, 2}}),
     ]
     assert schedulers.allocation_in({"JOB_ID": "a build's"}, "a") is None
+
+
+def test_each_nodes_count_of_gpus_is_read_from_scontrol():
+    details = """
+       Nodes=n[1-2] CPU_IDs=0-7 Mem=0 GRES=gpu:3090:2(IDX:0,2),gpu:a100:1(IDX:3)
+       Nodes=n3 CPU_IDs=0 Mem=0 GRES=gpu:4(IDX:0-3),tmpfs:10
+       Nodes=n4 CPU_IDs=0 Mem=0 GRES=
+    """
+    assert srun.counts_in(details) == {"n1": 3, "n2": 3, "n3": 4, "n4": 0}
 
 
 def test_slurms_lists_expand():

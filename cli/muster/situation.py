@@ -65,9 +65,8 @@ def role_of(
             os.environ, socket.getfqdn(socket.gethostname()), needed=not known
         )
     role: Seat | Start | None
-    if arrival and (
-        options.hosts or options.hostfile or not (node.allocation and node.allocation.step)
-    ):
+    in_step = node.allocation and node.allocation.step and not (options.hosts or options.hostfile)
+    if arrival and (arrival.seat or not in_step):
         role = arrival.seat
     else:
         # A step would take the terminal away from a debugger.

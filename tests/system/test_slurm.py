@@ -89,17 +89,19 @@ def test_a_hang_across_nodes_is_named_and_is_the_jobs_exit_code(muster, slurm):
     assert output.count("as open as") == 1
 
 
-def test_a_task_for_each_gpu_gets_the_right_line_and_a_bare_run_copes(muster, slurm):
+@pytest.mark.parametrize(
+    ("asked", "second"),
+    [("--ntasks-per-node=2 --gpus-per-task=1 -c2", [0, 1]), ("--ntasks=3 --gpus=3", [0])],
+)
+def test_a_task_for_each_gpu_gets_the_right_line_and_a_bare_run_copes(muster, slurm, asked, second):
     muster.script("")
     run = f"muster run --no-preflight --simulate {muster.machine(4)} --report r.json train.py"
-    job = slurm.submit(
-        "-N2 --ntasks-per-node=2 --gpus-per-task=1 -c2", f"srun {run}; echo code $?; {run}"
-    )
+    job = slurm.submit(f"-N2 {asked}", f"srun {run}; echo code $?; {run}")
     state, _, output = slurm.ending(job)
     assert state == "COMPLETED" and "code 2" in output, output
     assert output.count(f"srun --nodes=2 --ntasks=2 --ntasks-per-node=1 {run}") == 1
     nodes = json.loads((muster.folder / "r.json").read_text())["attempts"][0]["nodes"]
-    assert [(node["name"], node["gpus"]) for node in nodes] == [("n1", [0, 1]), ("n2", [0, 1])]
+    assert [(node["name"], node["gpus"]) for node in nodes] == [("n1", [0, 1]), ("n2", second)]
 
 
 @pytest.mark.parametrize(

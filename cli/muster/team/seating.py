@@ -206,10 +206,10 @@ def _too_many_tasks(allocation: Allocation, arguments: Sequence[str]) -> BadInpu
     nodes, command = len(allocation.hosts), shlex.join(["muster", "run", *arguments])
     return (SaidByAnother if allocation.step.task else BadInput)(
         f"srun started {allocation.step.tasks} tasks on {text.counted(nodes, 'node')}, but Muster "
-        "starts the ranks itself and needs one task on each node, with all of its GPUs "
-        "(--gpus-per-node, not --gpus-per-task). Use\n"
-        f"    srun --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 {command}\n"
-        f"or, in a batch script, just\n    {command}"
+        "starts the ranks itself and needs one task on each node. In a batch script, use just\n"
+        f"    {command}\n"
+        "or, with GPUs that were asked for by --gpus-per-node or --gres,\n"
+        f"    srun --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 {command}"
     )
 
 

@@ -23,7 +23,7 @@ from muster.errors import BadInput, Unreachable
 from muster.job_spec import portable_environment
 from muster.options import RunOptions
 from muster.render.terminal import say
-from muster.team import hosts, seating
+from muster.team import hosts, seating, srun
 from muster.team.schedulers import Allocation, Scheduler
 from muster.team.seating import Start
 from muster_proto import meeting, specs
@@ -34,13 +34,6 @@ from muster_worker import network
 LINGER_S = 5.0
 
 _SSH = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=10")
-# sbatch sets these for tasks of the user's making. Each would leave Muster's task a part of a node.
-_PER_TASK = (
-    "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK",
-    "SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_SOCKET", "SLURM_NTASKS_PER_CORE", "SLURM_GPU_BIND",
-    "SLURM_TRES_BIND", "SLURM_CPU_BIND", "SLURM_CPU_BIND_LIST", "SLURM_CPU_BIND_TYPE",
-    "SLURM_DISTRIBUTION", "SLURM_EXACT",
-)  # fmt: skip
 # Their commands are not known to pass standard input on.
 _TICKET_IN_A_FILE = (Scheduler.PBS, Scheduler.LSF)
 
@@ -88,7 +81,10 @@ def start_nodes(
     secret: str,
 ) -> int:
     """Returns the job's exit code."""
-    ticket = _ticket(start, options, arguments, allocation)
+    slurm, env = start.scheduler is Scheduler.SLURM, users_environment()
+    counts = srun.gpu_counts() if slurm else {}
+    one_step = slurm and not counts
+    ticket = _ticket(start, options, arguments, allocation, seated=not one_step)
     ticket["env"][meeting.SECRET] = secret or secrets.token_hex(32)
     packed, children = json.dumps(ticket).encode(), list[_Child]()
 
@@ -101,34 +97,38 @@ def start_nodes(
             signal.signal(number, pass_on)
     with contextlib.ExitStack() as stack:
         stack.callback(_let_go, children)
-        if start.scheduler is Scheduler.SLURM:
-            children.append(_srun(start.hosts, packed))
-            return _code(children[0].process.wait())
-        path = (
-            stack.enter_context(_ticket_file(packed))
-            if start.scheduler in _TICKET_IN_A_FILE
-            else None
-        )
-        for rank, host in enumerate(start.hosts):
+        if slurm:
+            for rank, names in enumerate([start.hosts] if one_step else zip(start.hosts)):
+                command = [*srun.command(names, counts), *_arrival(rank)]
+                children.append(_Child(command, packed, srun.environment(env)))
+        in_file = start.scheduler in _TICKET_IN_A_FILE
+        path = stack.enter_context(_ticket_file(packed)) if in_file else None
+        for rank, host in enumerate(() if slurm else start.hosts):
             if _is_here(host):
-                children.append(_Child(_arrival(rank), packed, users_environment()))
+                children.append(_Child(_arrival(rank), packed, env))
             else:
                 command = _remote(start.scheduler, host, _arrival(rank, path))
-                children.append(_Child(command, None if path else packed, users_environment()))
+                children.append(_Child(command, None if path else packed, env))
         return _await_first(children, start.hosts)
 
 
 def _ticket(
-    start: Start, options: RunOptions, arguments: Sequence[str], allocation: Allocation | None
+    start: Start,
+    options: RunOptions,
+    arguments: Sequence[str],
+    allocation: Allocation | None,
+    *,
+    seated: bool,
 ) -> dict[str, Any]:
+    """Nodes are `seated` by their ticket unless one srun starts them all."""
     env, seat, gpus = portable_environment(), None, None
     if allocation and not (start.scheduler and list(start.hosts) == [allocation.here]):
         env.pop("CUDA_VISIBLE_DEVICES", None)  # the scheduler set it for this node alone
     if start.scheduler is Scheduler.SLURM:
         # srun carries the rest itself.
         env = {n: env[n] for n in ("CUDA_VISIBLE_DEVICES",) if n in env}
-        env |= {n: os.environ[n] for n in _PER_TASK[:1] if n in os.environ}
-    elif start.hosts[1:]:
+        env |= {n: os.environ[n] for n in ("SLURM_CPUS_PER_TASK",) if n in os.environ}
+    if seated and start.hosts[1:]:
         addresses = _addresses_of(start.hosts[0], by_ssh=not start.scheduler)
         seat = seating.together(options, start.hosts, secrets.token_hex(8), 0, addresses)
     if allocation and start.scheduler is not Scheduler.SLURM:
@@ -191,27 +191,6 @@ def _remote(scheduler: Scheduler | None, host: str, command: list[str]) -> list[
         return [*way, host, *command]
     ways = {Scheduler.LSF: ["blaunch"], Scheduler.GRID_ENGINE: ["qrsh", "-inherit"]}
     return [*(ways[scheduler] if scheduler else [*_ssh(), *_SSH]), host, shlex.join(command)]
-
-
-def _srun(names: Sequence[str], ticket: bytes) -> _Child:
-    options = [
-        f"--nodes={len(names)}",
-        f"--ntasks={len(names)}",
-        "--ntasks-per-node=1",
-        f"--nodelist={','.join(names)}",
-        "--job-name=muster",
-        "--export=ALL",
-        "--input=all",
-        "--mpi=none",
-        # Muster decides what the loss of a node means.
-        "--kill-on-bad-exit=0",
-        "--wait=0",
-        "--no-kill",
-    ]
-    env = {name: value for name, value in users_environment().items() if name not in _PER_TASK}
-    # As variables, which a Slurm older than 20.11 ignores. It would refuse the options.
-    env |= {"SLURM_OVERLAP": "1", "SLURM_WHOLE": "1"}
-    return _Child(["srun", *options, *_arrival(0)], ticket, env)
 
 
 @contextlib.contextmanager

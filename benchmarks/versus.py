@@ -1,0 +1,170 @@
+"""Muster beside plain torchrun, in alternation, on the same script.
+
+`python benchmarks/versus.py PART [RUNS]` runs one of start, steps, restarts and commands.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from common import MUSTER, Row, cpu_s, spread, timed, workplace
+
+JOB = str(Path(__file__).with_name("jobs") / "paced.py")
+MACHINE = str(Path(__file__).parents[1] / "examples/four-1080ti.yaml")
+TORCHRUN = [str(Path(MUSTER).with_name("torchrun")), "--standalone", "--nproc-per-node=2"]
+# Simulated, so that the survey and the cached plan are on the path.
+MUSTER_RUN = [MUSTER, "run", "--gpus=2", f"--simulate={MACHINE}"]
+FAULTS = ["80:hang", "180:crash", "280:hang", "380:crash", "480:hang"]
+
+
+@dataclass
+class Run:
+    began: float
+    ended: float
+    events: list[dict]
+
+    def times(self, event: str) -> list[float]:
+        return [entry["at"] for entry in self.events if entry["event"] == event]
+
+    @property
+    def weights(self) -> set[str]:
+        return {entry["weights"] for entry in self.events if "weights" in entry}
+
+
+def measure() -> list[Row]:
+    return [*start(), *steps(), *restarts(), *commands()]
+
+
+def start(runs: int = 15) -> list[Row]:
+    with workplace() as folder:
+        pairs = _alternate(folder, runs, lambda launcher: run(folder, launcher, 3))
+    first = [[max(r.times("collective")) - r.began for r in side] for side in pairs]
+    last = [[r.ended - max(r.times("last step")) for r in side] for side in pairs]
+    return [
+        ("Command to first collective", "at most 1.0 times", beside(*first)),
+        ("Last step to exit", "at most 0.3 s more", beside(*last)),
+    ]
+
+
+def steps(runs: int = 5, count: int = 1000) -> list[Row]:
+    def steady(launcher: Sequence[str]) -> tuple[float, float, float]:
+        taken = []
+
+        def sample(process: psutil.Process) -> None:
+            _wait_for_steps(folder, process)
+            time.sleep(2)
+            before = time.monotonic(), cpu_s(process)
+            time.sleep(count * 0.015)
+            taken.append((cpu_s(process) - before[1]) / (time.monotonic() - before[0]))
+            taken.append(_own_megabytes(process))
+
+        result = run(folder, launcher, count, meanwhile=sample)
+        rate = (count - 1) / (max(result.times("last step")) - max(result.times("first step")))
+        return rate, 1000 * taken[0] / rate, taken[1]
+
+    with workplace() as folder:
+        ours, theirs = (list(zip(*side, strict=True)) for side in _alternate(folder, runs, steady))
+    return [
+        ("Steps each second", "at least 0.995 times", beside(ours[0], theirs[0], "")),
+        ("CPU time of every process, for each step", "", beside(ours[1], theirs[1], "ms")),
+        ("Muster's own processes", "at most 150 MB", spread(ours[2], "MB", 0)),
+    ]
+
+
+def restarts(runs: int = 1) -> list[Row]:
+    with workplace() as folder:
+        undisturbed = run(folder, TORCHRUN, 600).weights
+        ours, theirs = _alternate(
+            folder,
+            runs,
+            lambda launcher: run(folder, [*launcher, "--max-restarts=5"], 600, *FAULTS),
+        )
+    recoveries = [
+        min(at for at in result.times("first step") if at > fault) - fault
+        for result in ours
+        for fault, planted in zip(result.times("fault"), FAULTS, strict=True)
+        if planted.endswith("hang")
+    ]
+    same = all(result.weights == undisturbed for result in ours)
+    took = ([result.ended - result.began for result in side] for side in (ours, theirs))
+    return [
+        ("A proven hang to the restarted job's first step", "at most 10 s", spread(recoveries)),
+        ("A job with three hangs and two crashes", "at most 0.333 times", beside(*took)),
+        ("Its final weights", "as undisturbed", "the same" if same else "DIFFERENT"),
+    ]
+
+
+def commands(runs: int = 15) -> list[Row]:
+    with workplace() as folder:
+        run(folder, MUSTER_RUN, 1)
+        return [
+            (f"`muster {word}`", target, spread([timed(folder, word) for _ in range(runs)]))
+            for word, target in (("--help", "0.2 s"), ("ps", "0.5 s"))
+        ]
+
+
+def run(
+    folder: Path, launcher: Sequence[str], *arguments: object, meanwhile: Callable | None = None
+) -> Run:
+    for name in ("events", "checkpoint"):
+        (folder / name).unlink(missing_ok=True)
+    began = time.time()
+    with open(folder / "output", "wb") as output:
+        process = psutil.Popen(
+            [*launcher, JOB, *map(str, arguments)],
+            cwd=folder,
+            env=os.environ | {"MUSTER_HOME": str(folder / "home")},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    if meanwhile:
+        meanwhile(process)
+    code, ended = process.wait(), time.time()
+    if code:
+        raise RuntimeError(f"{launcher} exited with {code}:\n{(folder / 'output').read_text()}")
+    return Run(began, ended, list(map(json.loads, (folder / "events").read_text().splitlines())))
+
+
+def beside(ours: Sequence[float], theirs: Sequence[float], unit: str = "s") -> str:
+    mine, other = statistics.median(ours), statistics.median(theirs)
+    ratio = f"{mine / other:.3f} times, {mine - other:+.2f} {unit}".strip()
+    return f"{spread(ours, unit)}; torchrun {spread(theirs, unit)}; {ratio}"
+
+
+def _alternate(folder: Path, runs: int, once: Callable) -> tuple[list, list]:
+    """Each goes first in turn, after a run that warms every cache."""
+    sides = ((MUSTER_RUN, []), (TORCHRUN, []))
+    for launcher, _ in sides:
+        run(folder, launcher, 1)
+    for number in range(runs):
+        for launcher, results in sides[:: 1 if number % 2 else -1]:
+            results.append(once(launcher))
+    return sides[0][1], sides[1][1]
+
+
+def _wait_for_steps(folder: Path, process: psutil.Popen) -> None:
+    events = folder / "events"
+    while process.poll() is None and not (events.exists() and "first step" in events.read_text()):
+        time.sleep(0.1)
+
+
+def _own_megabytes(process: psutil.Process) -> float:
+    """Resident, of everything that has not loaded torch, as torchrun and the ranks have."""
+    family = [process, *process.children(recursive=True)]
+    own = [p for p in family if "libtorch" not in Path(f"/proc/{p.pid}/maps").read_text()]
+    return sum(member.memory_info().rss for member in own) / 1e6
+
+
+if __name__ == "__main__":
+    part = {f.__name__: f for f in (start, steps, restarts, commands)}[sys.argv[1]]
+    for row in part(*map(int, sys.argv[2:])):
+        print(*row, sep=" | ")
