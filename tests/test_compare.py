@@ -33,8 +33,17 @@ def training(made):
         (report(2), report(2, batch=64)),
         (report(2), report(2, accumulation=4)),
         (report(1, learning_rate=1e-5), report(8, nodes=2, learning_rate=0.995e-5)),
+        (report(1), report(2, steps=100, learning_rate=0.08)),
     ],
-    ids=["ranks", "either order", "by half", "batch", "accumulation", "a schedule's peak"],
+    ids=[
+        "ranks",
+        "either order",
+        "by half",
+        "batch",
+        "accumulation",
+        "schedule",
+        "warm-up cut short",
+    ],
 )
 def test_a_larger_global_batch_at_the_same_rate_is_found(a, b):
     assert codes(a, b) == ["batch-scaled"]
@@ -50,13 +59,15 @@ def test_a_larger_global_batch_at_the_same_rate_is_found(a, b):
         (report(1, batch=None, accumulation=4), report(2, batch=None, accumulation=2)),
         (report(1), report(2, batch=None)),
         (report(1), report(2, learning_rate=0.2)),
+        (report(1), report(2, steps=100, learning_rate=0.05)),
         (report(2, learning_rate=1e-5), report(3, learning_rate=1e-5 * 1.5**0.5)),
         (report(1, learning_rate=None), report(2, learning_rate=None)),
         (report(1), report(2, optimizer="Adam")),
     ],
     ids=[
         *("same", "divided batch", "rounded batch", "divided accumulation", "no loader"),
-        *("one unknown batch", "linear rate", "root rate", "unknown rate", "other optimizer"),
+        *("one unknown batch", "linear rate", "divided rate", "root rate", "unknown rate"),
+        "other optimizer",
     ],
 )
 def test_a_batch_that_is_kept_or_made_up_for_or_unknown_is_not(a, b):
@@ -181,3 +192,28 @@ def test_the_command_takes_files_and_refuses_a_bad_one(muster):
     muster.write("b.json", (muster.folder / "b.json").read_text()[:900])
     cut = muster("compare", "--json", "a.json", "b.json")
     assert (cut.code, cut.out) == (2, "") and "b.json is cut short" in cut.err
+
+
+def test_real_runs_learn_alike_only_while_the_global_batch_is_kept(muster):
+    source = """
+        join()
+        torch.manual_seed(0)
+        model, world = ddp(), dist.get_world_size()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        passes = int(os.environ["PASSES"])
+        for place, batch in enumerate(torch.randn(256, 8, 4)[RANK::world], 1):
+            (model(batch).square().mean() / passes).backward()
+            if place % passes == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        leave()
+    """
+    for ranks, passes in ((1, "2"), (2, "1"), (2, "2")):
+        assert muster.job(source, ranks=ranks, env={"PASSES": passes}).code == 0
+
+    kept = muster("compare", "--json", "r1", "r2")
+    assert kept.alarms == [] and kept.json["speed_up"] > 0 and len(kept.json["loss"]) == 5
+    assert all(s["a"] == pytest.approx(s["b"], rel=0.01) for s in kept.json["loss"])
+    doubled = muster("compare", "--json", "r1", "last")
+    assert "32 against A's 16" in doubled.finding("batch-scaled")["summary"]
+    assert all(s["a"] < s["b"] for s in doubled.json["loss"])

@@ -1,7 +1,6 @@
 """What differs between two runs, A and B. None is a value that could not be measured."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -176,16 +175,16 @@ def _batch_scaled(a: Run, b: Run, loss: Sequence[Stretch]) -> Iterator[Finding]:
     small, large = sorted((a, b), key=lambda run: run.training.global_batch)
     old, new = small.training, large.training
     growth = _ratio(new.global_batch, old.global_batch)
-    same_rate = math.isclose(old.learning_rate, new.learning_rate, rel_tol=SAME_RATE)
+    rate = _unraised_rate(old, new)
     same_optimizer = len({old.optimizer, new.optimizer} - {""}) <= 1
-    if growth is None or growth < GROWN or not (old.learning_rate and same_rate and same_optimizer):
+    if growth is None or growth < GROWN or not (rate and same_optimizer):
         return
     steps = f"it takes {1 / growth:.0%} of the steps for the same samples"
     if old.steps_per_epoch > new.steps_per_epoch > 0:
         steps = f"an epoch has {new.steps_per_epoch} steps instead of {old.steps_per_epoch}"
     summary = (
         f"{large.label}'s global batch is {new.global_batch} against {small.label}'s "
-        f"{old.global_batch} at the same learning rate ({new.learning_rate:g}), so {steps}"
+        f"{old.global_batch} at {rate}, so {steps}"
     )
     remedy = (
         f"To train as {small.label} does, divide each rank's batch or its accumulation by "
@@ -201,6 +200,17 @@ def _batch_scaled(a: Run, b: Run, loss: Sequence[Stretch]) -> Iterator[Finding]:
     else:
         evidence.append(f"not found in {large.label}: {', '.join(_RIVAL_CAUSES)}")
     yield finding("batch-scaled", WARNING, summary, remedy=remedy, evidence=evidence)
+
+
+def _unraised_rate(old: Training, new: Training) -> str:
+    """The learning rate in words, or nothing if it is unknown or was changed on purpose."""
+    change, steps = _ratio(new.learning_rate, old.learning_rate), _ratio(new.steps, old.steps)
+    if change is not None and abs(change - 1) <= SAME_RATE:
+        return f"the same learning rate ({new.learning_rate:g})"
+    # With fewer steps, a run can end before the same warm-up has reached its peak.
+    if change is not None and steps is not None and steps * (1 + SAME_RATE) < change < 1:
+        return f"a learning rate that reached only {new.learning_rate:g} of {old.learning_rate:g}"
+    return ""
 
 
 def _batch_recipe(run: Run) -> str:
