@@ -51,6 +51,22 @@ def with_straggler(ranks, nodes):
     return made
 
 
+def test_a_simulated_run_writes_a_page_with_its_own_measurements(muster, browser):
+    path, script = muster.folder / "run.html", REPOSITORY / "examples/train.py"
+    options = "--gpus", 2, "--simulate", muster.machine(3), "--report", path
+    assert muster("run", *options, script, "--cpu").code == 0
+    browser.open(path)
+    browser.screenshot(path.with_suffix(".png"))
+    assert browser.requests == [path.as_uri()] and browser.complaints == []
+    assert "simulated" in browser.each("header")[0]
+    figures = dict(zip(browser.each("dt"), browser.each("dd"), strict=True))
+    assert (figures["Global batch"], figures["Steps"]) == ("64", "192")
+    assert len(browser.each("#steps .track .compute")) == len(browser.each("td.chosen")) == 2
+    (loss,) = browser.each("svg[aria-label=Loss] .curve", "e.getAttribute('d')")
+    heights = [int(y) for y in re.findall(r" (\d+)", loss)]
+    assert heights[0] < heights[-1]  # which grow downwards
+
+
 def test_a_hang_leads_with_its_cause_and_shows_pairs_and_stacks(show):
     page = show(read_report(REPOSITORY / "tests/fixtures/report-schema-1.json"))
     (head,) = page.each("body > :first-child")
