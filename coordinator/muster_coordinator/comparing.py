@@ -157,7 +157,7 @@ def _gap(a: Run, b: Run) -> Gap | None:
 
 def _caveats(a: Run, b: Run) -> Iterator[str]:
     for run in (a, b):
-        if not run.attempt.HasField("launched_at"):
+        if not run.report.attempts:
             yield f"{run.label} has launched no rank."
         elif not run.training.steps:
             yield f"{run.label} has no measured step: it took none, or ran without the audit."
@@ -266,15 +266,17 @@ def _facts(run: Run) -> dict[str, Value]:
     nodes, training = run.attempt.nodes, run.training
     gpus = [gpu for node in nodes for gpu in node.machine.gpus if gpu.index in node.gpus]
     links = [k for node in nodes for k in node.machine.links if set(ends(k)) <= set(node.gpus)]
+    farthest = cell_of(min(links, key=nominal_gbps)) if links else None
+    most = max((len(node.gpus) for node in nodes), default=0)
     passed = [r for r in run.attempt.rehearsals if r.outcome == hw.REHEARSAL_OUTCOME_PASSED]
     return {
-        "command": run.report.job.command,
+        "command": run.report.job.command or None,
         "nodes": _distinct(sorted(node.name for node in nodes)),
         "ranks": run.ranks or None,
         "GPUs": _distinct(text.spans(node.gpus) or "none" for node in nodes),
-        "GPU model": _distinct(gpu.model for gpu in gpus) if gpus else "none",
-        "driver": _distinct(node.machine.driver for node in nodes) if gpus else "none",
-        "farthest link": cell_of(min(links, key=nominal_gbps)) if links else "none",
+        "GPU model": _distinct(gpu.model for gpu in gpus) if most else "none",
+        "driver": _distinct(node.machine.driver for node in nodes) if most else "none",
+        "farthest link": farthest if most > 1 else "none",
         "variables": _distinct(text.settings(node.env) or "none" for node in nodes),
         "transports": _distinct(passed[-1].transports) if passed else None,
         "CPU cores": sum(node.machine.cpus for node in nodes) or None,
