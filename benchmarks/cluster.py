@@ -1,6 +1,7 @@
 """Fault schedules, a coordinator under load, and an idle worker. Everything stays on loopback.
 
-`python benchmarks/cluster.py faults 500`, `... load 32 1000 10` and `... idle 20` run one part.
+`python benchmarks/cluster.py faults 500`, `... load 32 1000 10`, `... scale` and `... idle 20` run
+one part.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import sys
 import time
 import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -43,7 +45,7 @@ ENVIRONMENT = [f"VARIABLE_{n}={f'/opt/software/package-{n}/lib:' * 2}".encode() 
 
 
 def measure() -> list[Row]:
-    return [*faults(), *load(), *idle()]
+    return [*faults(), *load(), *scale(), *idle()]
 
 
 def faults(schedules: int = 10_000) -> list[Row]:
@@ -54,6 +56,44 @@ def faults(schedules: int = 10_000) -> list[Row]:
 
 
 def load(workers: int = 256, queued: int = 10_000, seconds: int = 30) -> list[Row]:
+    rows, size = [], f"{workers} workers of {RANKS} ranks and {queued:,} jobs queued"
+    phases = _under_load(workers, queued, seconds)
+    for what, phase in zip((size, "ranks waiting on every worker"), phases, strict=True):
+        median, p99 = (1000 * phase.latencies[int(len(phase.latencies) * s)] for s in (0.5, 0.99))
+        cpu = f"{phase.cores:.2f} ({phase.reports:.0f} reports/s)"
+        rows += [
+            (f"The coordinator's CPU, with {what}", "under 1 core", cpu),
+            ("A submission then, at p99", "under 100 ms", f"{p99:.0f} ms (median {median:.0f})"),
+            ("Naming a hang then", "under 5 s", spread(phase.hangs)),
+        ]
+    return [*rows, ("The coordinator's memory", "under 500 MB", f"{phases[-1].megabytes:.0f} MB")]
+
+
+def scale(workers: int = 32, jobs: int = 1000, seconds: int = 20) -> list[Row]:
+    """The nodes, the queue, the history and the rate of submissions all grow tenfold."""
+    small, large = (
+        _under_load(workers * n, jobs * n, seconds, ended=jobs * n, every_s=0.5 / n)[0].cores
+        for n in (1, 10)
+    )
+    what = f"The coordinator's CPU at 10 times {workers} nodes, {jobs:,} queued and {jobs:,} ended"
+    return [(what, "at most 12 times", f"{large / small:.1f} times ({small:.3f} to {large:.3f})")]
+
+
+@dataclass
+class Phase:
+    cores: float
+    # Each second.
+    reports: float
+    # Sorted.
+    latencies: list[float]
+    hangs: list[float]
+    megabytes: float
+
+
+def _under_load(
+    workers: int, queued: int, seconds: int, ended: int = 0, every_s: float = SUBMIT_EVERY_S
+) -> list[Phase]:
+    """With ranks making progress, and then with ranks waiting on every worker."""
     with workplace() as folder, _coordinator(folder) as (process, database):
 
         def route(kind: str, name: str) -> tokens.Route:
@@ -61,7 +101,7 @@ def load(workers: int = 256, queued: int = 10_000, seconds: int = 30) -> list[Ro
 
         nodes = [route("node", f"node{n}") for n in range(workers)]
         users = [route("user", f"user{n}") for n in range(USERS)]
-        return asyncio.run(_load(process, nodes, users, queued, seconds))
+        return asyncio.run(_load(process, nodes, users, queued, seconds, ended, every_s))
 
 
 def idle(seconds: int = 60) -> list[Row]:
@@ -169,7 +209,9 @@ async def _load(
     routes: list[tokens.Route],
     queued: int,
     seconds: int,
-) -> list[Row]:
+    ended: int,
+    every_s: float,
+) -> list[Phase]:
     workers = [SyntheticWorker(route) for route in nodes]
     tasks = [asyncio.create_task(worker.serve()) for worker in workers]
     users = [JobsStub(_channel(route)) for route in routes]
@@ -195,9 +237,11 @@ async def _load(
             await submit(number, RANKS)
         while not all(worker.job_id for worker in workers):
             await asyncio.sleep(0.2)
-        for first in range(0, queued, 20):
-            numbers = range(first, min(first + 20, queued))
+        for first in range(0, queued + ended, 20):
+            numbers = range(first, min(first + 20, queued + ended))
             await asyncio.gather(*(submit(n, (1, 2, 4, 8, 8)[n % 5]) for n in numbers))
+            for job_id in list(owners)[len(workers) :] if first < ended else ():
+                await owners.pop(job_id).Cancel(api.CancelRequest(job_id=job_id))
 
     async def hang(worker: SyntheticWorker) -> float:
         job_id, began, worker.hung = worker.job_id, time.perf_counter(), True
@@ -207,40 +251,26 @@ async def _load(
                 return time.perf_counter() - began
         raise RuntimeError(f"the hang of job {job_id} was not named")
 
-    async def steady(what: str, hanging: list[SyntheticWorker]) -> list[Row]:
+    async def steady(hanging: list[SyntheticWorker]) -> Phase:
         began, before = time.perf_counter(), cpu_s(process)
         reports, submissions = sum(worker.reports for worker in workers), []
         hangs = asyncio.gather(*map(hang, hanging))
         # On a timetable, so that a pause of the coordinator's delays every submission due in it.
-        for number in range(int(seconds / SUBMIT_EVERY_S)):
-            await asyncio.sleep(began + number * SUBMIT_EVERY_S - time.perf_counter())
+        for number in range(int(seconds / every_s)):
+            await asyncio.sleep(began + number * every_s - time.perf_counter())
             submissions.append(asyncio.create_task(submit(number, RANKS)))
         latencies = sorted(await asyncio.gather(*submissions))
         took = time.perf_counter() - began
         cores = (cpu_s(process) - before) / took
         rate = (sum(worker.reports for worker in workers) - reports) / took
-        median, p99 = (1000 * latencies[int(len(latencies) * share)] for share in (0.5, 0.99))
-        return [
-            (
-                f"The coordinator's CPU, {what}",
-                "under 1 core",
-                f"{cores:.2f} ({rate:.0f} reports/s)",
-            ),
-            ("A submission then, at p99", "under 100 ms", f"{p99:.0f} ms (median {median:.0f})"),
-            ("Naming a hang then", "under 5 s", spread(await hangs)),
-        ]
+        return Phase(cores, rate, latencies, await hangs, megabytes(process))
 
     try:
         await asyncio.wait_for(fill(), PATIENCE_S)
-        size = f"{len(workers)} workers of {RANKS} ranks and {queued:,} jobs queued"
-        rows = await steady(f"with {size}", workers[:HANGS])
+        progressing = await steady(workers[:HANGS])
         for worker in workers:
             worker.waiting = True
-        rows += await steady("with ranks waiting on every worker", workers[-HANGS:])
-        return [
-            *rows,
-            ("The coordinator's memory", "under 500 MB", f"{megabytes(process):.0f} MB"),
-        ]
+        return [progressing, await steady(workers[-HANGS:])]
     finally:
         for task in tasks:
             task.cancel()
@@ -281,6 +311,6 @@ def _until(condition) -> None:
 
 
 if __name__ == "__main__":
-    part = {"faults": faults, "load": load, "idle": idle}[sys.argv[1]]
+    part = {"faults": faults, "load": load, "scale": scale, "idle": idle}[sys.argv[1]]
     for row in part(*map(int, sys.argv[2:])):
         print(*row, sep=" | ")
