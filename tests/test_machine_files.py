@@ -1,6 +1,6 @@
 import pytest
 
-from muster_proto.yaml_file import FileError
+from muster_proto.files import FileError
 from muster_worker.hardware.machine_file import read_machine_file
 
 GOOD = """\

@@ -60,9 +60,9 @@ class Run:
                 return path
         return None
 
-    def report(self) -> Report:
+    def report(self, *, only_job: bool = False) -> Report:
         going = self.live_socket() or self.other_host()  # before reading, in case it ends meanwhile
-        report = read_report(self.folder / "report.json")
+        report = read_report(self.folder / "report.json", only_job=only_job)
         if not going and not specs.has_ended(report.job):
             # Only SIGKILL, or a crash of the host, ends a run without its last report.
             report.job.state, report.job.signal = job_pb2.JOB_STATE_CANCELLED, signal.SIGKILL

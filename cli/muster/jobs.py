@@ -45,13 +45,16 @@ class LocalJob:
         return self._run.report()
 
     def wait(self) -> Report:
-        while not specs.has_ended((report := self.report()).job):
+        while not self._has_ended():
             time.sleep(POLL_S)
-        return report
+        return self.report()
+
+    def _has_ended(self) -> bool:
+        return specs.has_ended(self._run.report(only_job=True).job)
 
     def logs(self, follow: bool, rank: int | None) -> Iterator[Chunk]:
         while True:
-            last = not follow or specs.has_ended(self.report().job)
+            last = not follow or self._has_ended()
             for chunk, position in logfile.read(str(self._run.folder), self._position):
                 self._position = position
                 if rank in (None, chunk.rank):

@@ -20,9 +20,9 @@ from muster_coordinator.service import Clock, Coordinator
 from muster_coordinator.store import Store
 from muster_proto import channels, service_pb2_grpc, specs
 from muster_proto.channels import grpc
+from muster_proto.files import FileError
 from muster_proto.job_pb2 import JobSpec, Report
 from muster_proto.service_pb2 import CancelRequest, FollowRequest, SignalRequest, SubmitRequest
-from muster_proto.yaml_file import FileError
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.nvidia import Nvidia
 from muster_worker.settings import Settings

@@ -11,6 +11,7 @@ from muster.errors import BadInput
 from muster.render.terminal import say
 from muster.report_check import check_report
 from muster_proto.contract_json import SCHEMA, from_json, to_json
+from muster_proto.files import FileError, read_whole, replace_whole
 from muster_proto.job_pb2 import Report
 
 MAX_BYTES = 256 << 20
@@ -34,13 +35,7 @@ def write_report(report: Report, path: Path) -> None:
         content = page(report)
     else:
         content = json.dumps(to_json(report), indent=2) + "\n"
-    path = path.resolve()
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        temporary.write_text(content, encoding="utf-8")
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    replace_whole(path.resolve(), content)
 
 
 def save_report(report: Report, path: Path) -> None:
@@ -51,8 +46,8 @@ def save_report(report: Report, path: Path) -> None:
         say(f"cannot write {path}: {error.strerror}")
 
 
-def read_report(path: Path) -> Report:
-    """Raises BadInput for anything that could not be shown truthfully."""
+def read_report(path: Path, *, only_job: bool = False) -> Report:
+    """Raises BadInput for anything that could not be shown truthfully. `only_job` is quicker."""
     data = _parse(path, _text_of(path))
     if not isinstance(data, dict) or "schema" not in data:
         raise BadInput(f"{path} is not the report of a Muster job")
@@ -65,6 +60,8 @@ def read_report(path: Path) -> Report:
     if "job" not in data:
         other = "; it looks like the output of doctor, diagnose or compare" * ("findings" in data)
         raise BadInput(f"{path} is not the report of a Muster job{other}")
+    if only_job:
+        data = {"schema": data["schema"], "job": data["job"], "attempts": [], "findings": []}
     try:
         check_report(data)
         return from_json(data, Report())
@@ -74,12 +71,9 @@ def read_report(path: Path) -> Report:
 
 def _text_of(path: Path) -> str:
     try:
-        with open(path, "rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    if len(raw) > MAX_BYTES:
-        raise BadInput(f"{path} is over {MAX_BYTES >> 20} MiB, which no report is")
+        raw = read_whole(path, MAX_BYTES)
+    except FileError as error:
+        raise BadInput(str(error)) from error
     if raw.startswith((b"\x1f\x8b", b"PK\x03\x04")):
         raise BadInput(f"{path} is compressed; unpack it first")
     # PowerShell's `>` writes UTF-16, and Notepad may add a byte order mark.

@@ -11,8 +11,9 @@ from muster.flags import given_in, options_from
 from muster.job_spec import build_spec, portable_environment
 from muster.options import JobFile, QueueOptions, parse_range
 from muster_proto import text
+from muster_proto.files import FileError
 from muster_proto.job_pb2 import JobSpec
-from muster_proto.yaml_file import FileError, YamlFile
+from muster_proto.yaml_file import YamlFile
 
 # Which nodes a queued job gets is not known, and none of them needs a secret.
 _NOT_FOR_A_QUEUE = re.compile(

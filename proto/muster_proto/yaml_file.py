@@ -14,6 +14,7 @@ import pydantic
 import yaml
 
 from muster_proto import text
+from muster_proto.files import FileError, read_whole
 
 MAX_BYTES = 1 << 20
 # Aliases can make a small file expand without limit.
@@ -26,21 +27,11 @@ _MERGE = "tag:yaml.org,2002:merge"
 _NULL = "tag:yaml.org,2002:null"
 
 
-class FileError(Exception):
-    """The file is at fault, and the message says where."""
-
-
 class YamlFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._values = 0
-        try:
-            with open(path, "rb") as file:
-                raw = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise FileError(f"cannot read {path}: {error.strerror}") from error
-        if len(raw) > MAX_BYTES:
-            raise FileError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+        raw = read_whole(path, MAX_BYTES)
         try:
             self._root: Any = yaml.compose(text.decode(raw), yaml.SafeLoader)
             if not isinstance(self._root, yaml.MappingNode):

@@ -1,7 +1,6 @@
 """Carrying out one attempt's orders on this node."""
 
 import asyncio
-import contextlib
 import dataclasses
 import os
 import shutil
@@ -11,15 +10,23 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
-
 from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2, text
 from muster_proto.node_pb2 import Assignment, AttemptStatus, LaunchRecord, Placement
 from muster_proto.specs import environment_of
-from muster_worker import accounts, claims, launching, network, reconcile, shipping, survey, vetting
+from muster_worker import (
+    accounts,
+    claims,
+    launch_records,
+    launching,
+    network,
+    reconcile,
+    shipping,
+    survey,
+    vetting,
+)
 from muster_worker.cache import digest, software_key
-from muster_worker.deadlines import timed_events
+from muster_worker.owners import as_owner
 from muster_worker.probing import Prober
 from muster_worker.programs.access import settings_files
 from muster_worker.rehearsing import rehearse
@@ -27,20 +34,10 @@ from muster_worker.settings import Settings
 from muster_worker.supervised import Context, Supervised
 from muster_worker.watching import Watcher
 
-# In a service's folder for the attempt, from just before the launch.
-RECORD = "launch"
 # For the other ranks, once one has failed.
 FAILURE_GRACE_S = 2.0
 # The driver can take long to tear down a large context.
 KILL_PATIENCE_S = 30.0
-
-
-def launch_record(folder: Path) -> LaunchRecord | None:
-    try:
-        record = LaunchRecord.FromString((folder / RECORD).read_bytes())
-    except (OSError, DecodeError):
-        return None
-    return record if record.shim else None
 
 
 class AttemptRunner:
@@ -201,18 +198,12 @@ class AttemptRunner:
         if not settings.is_service:
             self._context, self._files = context, settings_files(context.env)
             return
-        owner = self._assignment.owner
-        account = await asyncio.to_thread(
-            accounts.account_for, owner, allow_root=settings.allow_root
-        )
         self._folder = Path(tempfile.mkdtemp(dir=settings.scratch))
         self._folder.chmod(0o711)
-        umask = spec.umask if spec.HasField("umask") else None
-        context = dataclasses.replace(context, scratch=self._folder, account=account, umask=umask)
-        problem, self._files = await _check_access(self._assignment, context)
-        if problem:
-            raise accounts.NotAllowed(f"there, {owner} {problem}")
-        self._context = context
+        context = dataclasses.replace(context, scratch=self._folder)
+        self._context, self._files = await as_owner(
+            self._assignment, context, allow_root=settings.allow_root
+        )
 
     async def _probe(self) -> None:
         service = self._settings.is_service
@@ -274,25 +265,14 @@ class AttemptRunner:
         if self._settings.is_service:
             with network.beacon() as beacon:
                 self.status.beacon_port = beacon.getsockname()[1]
-                self._record_launch(shim)
+                launch_records.write(
+                    self._as_job.scratch, assignment, self.status, shim.folder.name
+                )
                 shim.order(launch | {"beacon": True}, [*held, beacon.fileno()])
         else:
             shim.order(launch, held)
         self._launched = True
         await self._watch(shim)
-
-    def _record_launch(self, shim: Supervised) -> None:
-        """On disk before anything starts, so that no later worker can start it again."""
-        record = LaunchRecord(
-            assignment=self._assignment, status=self.status, shim=shim.folder.name
-        )
-        record.assignment.ClearField("spec")  # it holds the environment
-        with open(
-            self._as_job.scratch / RECORD, "xb", opener=lambda p, f: os.open(p, f, 0o600)
-        ) as file:
-            file.write(record.SerializeToString())
-            file.flush()
-            os.fsync(file.fileno())
 
     async def _resume(self, record: LaunchRecord) -> None:
         assert self._folder, "an adopted attempt has its folder"
@@ -350,30 +330,3 @@ class AttemptRunner:
     def _stop_listening(self) -> None:
         if self._listener:
             self._listener.close()
-
-
-async def _check_access(
-    assignment: Assignment, context: Context
-) -> tuple[str, list[tuple[str, float]]]:
-    """What the owner cannot do here, if anything, and the files that rehearsals depend on."""
-    first, launcher = os.fsdecode(assignment.spec.command[0]), assignment.spec.launcher
-    program = Supervised.start("access", context)
-    try:
-        program.order(
-            {
-                "env": {},
-                "script": launcher == job_pb2.LAUNCHER_SCRIPT and first,
-                "program": launcher in (job_pb2.LAUNCHER_PROGRAM, job_pb2.LAUNCHER_EXEC) and first,
-                "writes": launching.output_file(assignment),
-            }
-        )
-        async with contextlib.aclosing(timed_events(program)) as events:
-            async for event in events:
-                if event["event"] == "result":
-                    return str(event["problem"]), event["files"]
-    finally:
-        await program.close()
-    said = (program.end or {}).get("error") or program.output().strip().rpartition("\n")[2]
-    return (
-        said if said.startswith("cannot") else f"cannot use {context.python}: {said or 'no answer'}"
-    )[:500], []

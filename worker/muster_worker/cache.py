@@ -8,7 +8,6 @@ import contextlib
 import copy
 import hashlib
 import json
-import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 from google.protobuf import json_format
 
 from muster_proto import hardware_pb2 as hw
+from muster_proto.files import replace_whole
 from muster_proto.links import ends
 
 FRESH_S = 24 * 3600
@@ -65,18 +65,14 @@ class Cache:
     @contextlib.contextmanager
     def edit(self) -> Iterator[hw.PreflightCache]:
         yield self.read()
-        temporary = self._path.with_suffix(f".{os.getpid()}")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             if not self._path.exists():
                 self._remove_stale_files()
-            temporary.write_text(json_format.MessageToJson(self._memory))
-            temporary.replace(self._path)
+            replace_whole(self._path, json_format.MessageToJson(self._memory))
             self._unsaved = False
         except OSError:
             self._unsaved = True
-            with contextlib.suppress(OSError):
-                temporary.unlink()
 
     def recall(self, machine: hw.Machine) -> None:
         """Add what is remembered to a fresh inventory."""

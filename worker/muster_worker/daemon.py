@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import json
 import logging
-import os
 import secrets
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import tenacity
 
 from muster_proto import service_pb2_grpc
 from muster_proto.channels import grpc
+from muster_proto.files import replace_whole
 from muster_proto.service_pb2 import JoinRequest
 from muster_proto.tokens import BadToken, NoAnswer, Token, find_route
 from muster_worker.worker import Worker
@@ -67,14 +67,8 @@ def join(state: Path, name: str, token: Token, earlier: Membership | None) -> Me
 
 
 def _save(state: Path, member: Membership) -> None:
-    temporary = state / f".{MEMBERSHIP}"
-    with open(temporary, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-        json.dump(
-            {"name": member.name, "token": member.token.encode(), "joined": member.joined}, file
-        )
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(state / MEMBERSHIP)
+    fields = {"name": member.name, "token": member.token.encode(), "joined": member.joined}
+    replace_whole(state / MEMBERSHIP, json.dumps(fields), secret=True)
 
 
 async def stay_connected(worker: Worker, token: Token) -> None:

@@ -11,8 +11,8 @@ from muster_proto.channels import grpc
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Assignment
 from muster_proto.service_pb2 import Ending, PushLogsRequest, PushLogsResponse, SyncRequest
-from muster_worker import reconcile, vetting
-from muster_worker.attempt import AttemptRunner, launch_record
+from muster_worker import launch_records, reconcile, vetting
+from muster_worker.attempt import AttemptRunner
 from muster_worker.claims import GpuClaims
 from muster_worker.settings import Settings
 from muster_worker.upkeep import Upkeep
@@ -35,7 +35,7 @@ class Worker:
     def adopt(self) -> int:
         """Take over what earlier workers launched. Returns how many attempts that is."""
         for folder in self._settings.scratch.iterdir():
-            if record := launch_record(folder):
+            if record := launch_records.read(folder):
                 self._begin(record.assignment).adopt(folder, record)
             else:
                 shutil.rmtree(folder, ignore_errors=True)

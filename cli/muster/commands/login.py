@@ -8,6 +8,7 @@ from muster import places
 from muster.client import Client
 from muster.errors import BadInput, Denied, Unreachable
 from muster.render.terminal import say
+from muster_proto.files import replace_whole
 from muster_proto.sockets import peer_of
 from muster_proto.tokens import BadToken, Token, login_socket
 from muster_worker.accounts import FIRST_ORDINARY_UID
@@ -27,12 +28,9 @@ def login(token: str | None, port: int | None) -> None:
         raise BadInput(str(error)) from error
     Client(clean).jobs(limit=1)  # a token that does not work must not replace one that does
     path = places.token_file()
-    temporary = path.with_name(f".token.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(temporary, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(clean + "\n")
-        temporary.replace(path)
+        replace_whole(path, clean + "\n", secret=True)
     except OSError as error:
         raise BadInput(f"cannot save the token in {path}: {error.strerror}") from error
     say(f"logged in; the token is in {path}")

@@ -57,7 +57,7 @@ def _runs(everything: bool) -> list[JobInfo]:
     for place, run in enumerate(history.runs()):
         if everything or place < RECENT or run.live_socket() or run.other_host():
             try:
-                found.append(run.report().job)
+                found.append(run.report(only_job=True).job)
             except BadInput as damaged:
                 say(damaged.message)
     return found

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from muster.errors import BadInput
 from muster_proto import text
+from muster_proto.files import FileError, read_whole
 
 MAX_HOSTS = 10_000
 MAX_BYTES = 4 << 20
@@ -47,12 +48,9 @@ def _expand_item(item: str) -> Iterator[str]:
 def lines_of(path: str) -> Iterator[tuple[int, list[str]]]:
     """The number and the words of each line that is neither empty nor a comment."""
     try:
-        with open(path, "rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read the list of hosts {path}: {error.strerror}") from error
-    if len(raw) > MAX_BYTES:
-        raise BadInput(f"{path} is too large to be a list of hosts")
+        raw = read_whole(path, MAX_BYTES)
+    except FileError as error:
+        raise BadInput(str(error)) from error
     for number, line in enumerate(text.decode(raw).splitlines(), 1):
         if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0].replace("\ufeff", "")).split():
             yield number, words

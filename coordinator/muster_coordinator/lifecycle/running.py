@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from muster_coordinator.codes import CODES, FATAL_XIDS, Kind
 from muster_coordinator.findings import ERROR, WARNING, finding, is_hardware
-from muster_coordinator.lifecycle import preparing
 from muster_coordinator.lifecycle.records import (
     end,
     enqueue,
@@ -14,6 +13,7 @@ from muster_coordinator.lifecycle.records import (
     record,
     record_audit,
 )
+from muster_coordinator.lifecycle.setbacks import start_again
 from muster_coordinator.preflight import health
 from muster_coordinator.watch import crashes, hangs, verdicts
 from muster_proto import job_pb2, specs, text
@@ -36,7 +36,7 @@ _HEALABLE = {"collective-stalled", "nvls-failed", "cumem-host", "p2p-unsupported
 def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: float) -> None:
     attempt, part = job.attempts[-1], job.parts[index]
     if status.claim_lost and len(job.parts) == 1 and not attempt.outcome:
-        preparing.start_again(job, now)
+        start_again(job, now)
         return
     if not (status.command or status.done):
         return
@@ -177,7 +177,7 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
     halted = job.spec.launcher != job_pb2.LAUNCHER_EXEC and any(a.claim_lost for a in answers)
     if attempt.outcome == job_pb2.JOB_STATE_FAILED and halted:
         # One node could not launch, so torchrun on the others never got past the rendezvous.
-        preparing.start_again(job, now)
+        start_again(job, now)
         return
     finished = all(_succeeded(a.exit) and not a.exit.stopped for a in answers)
     if attempt.outcome == job_pb2.JOB_STATE_TIMED_OUT and finished:

@@ -1,0 +1,28 @@
+"""What a service keeps in an attempt's folder from just before the launch, for the next worker."""
+
+import os
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from muster_proto.node_pb2 import Assignment, AttemptStatus, LaunchRecord
+
+FILE = "launch"
+
+
+def write(folder: Path, assignment: Assignment, status: AttemptStatus, shim: str) -> None:
+    """On disk before anything starts, so that no later worker can start it again."""
+    record = LaunchRecord(assignment=assignment, status=status, shim=shim)
+    record.assignment.ClearField("spec")  # it holds the environment
+    with open(folder / FILE, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(record.SerializeToString())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read(folder: Path) -> LaunchRecord | None:
+    try:
+        record = LaunchRecord.FromString((folder / FILE).read_bytes())
+    except (OSError, DecodeError):
+        return None
+    return record if record.shim else None
