@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import zlib
 from collections.abc import Mapping
 from typing import Any, Tuple
 
@@ -12,6 +11,7 @@ Shape = Tuple[Tuple[Any, Any], ...]
 MAX_TENSORS = 6
 # Of each sample in each tensor.
 MAX_VALUES = 24
+BITS = 0xFFFFFFFF
 
 
 def tensors_in(batch: Any, kind: type, depth: int = 3) -> list[Any]:
@@ -81,9 +81,11 @@ class Shapes:
         return {"usual": in_words(usual), "largest": in_words(self._largest[1])}
 
 
-def some_values(tensor: Any) -> Any:
+def some_values(tensor: Any, most_rows: int) -> Any:
     """A view with a row for each sample, whose values are spread over the sample."""
-    rows, tensor = tensor.shape[0], tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if (rows := tensor.shape[0]) > most_rows:
+        rows, tensor = most_rows, tensor[:most_rows]
     width = tensor.numel() // rows
     if tensor.dim() <= 2 and width <= MAX_VALUES:
         return tensor
@@ -98,7 +100,7 @@ def some_values(tensor: Any) -> Any:
 
 def fingerprint(values: Any) -> int:
     """Of nested tuples of numbers, whose hash is the same in every process."""
-    return zlib.crc32(hash(values).to_bytes(8, "little", signed=True))
+    return hash(values) & BITS
 
 
 def hashable(rows: list[Any]) -> list[Any]:

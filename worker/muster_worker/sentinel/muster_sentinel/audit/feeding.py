@@ -41,12 +41,12 @@ class Feeding:
         if isinstance(loader, Hashable):
             self._made_at[loader] = places.user_place()
 
-    def pass_began(self, iterator: Any, loader: Any) -> None:
-        earlier = self.pass_of(iterator)
-        if earlier is None or earlier.count or earlier.indices:
-            known = isinstance(loader, Hashable) and self._made_at.get(loader)
-            made_at = known or places.user_place()
-            vars(iterator)[_PASS] = Pass(loader, made_at, len(self._kept), self._torch)
+    def pass_began(self, iterator: Any, loader: Any) -> bool:
+        """Returns whether its first batches are wanted."""
+        known = isinstance(loader, Hashable) and self._made_at.get(loader)
+        made_at = known or places.user_place()
+        one = vars(iterator)[_PASS] = Pass(loader, made_at, len(self._kept), self._torch)
+        return one.to_print > 0 and bool(self._torch.is_grad_enabled())
 
     @staticmethod
     def pass_of(iterator: Any) -> Pass | None:
@@ -67,7 +67,6 @@ class Feeding:
             size = len(indices)
         else:
             size = shape[0][1][0] if shape and shape[0][1] else 0
-        self._latest = False, shape
         one.count += 1
         one.new_batches += 1
         one.new_samples += size
@@ -79,27 +78,29 @@ class Feeding:
         if not self._torch.is_grad_enabled():
             return None
         one.with_grad = True
-        if one.count > one.to_print or one.new_batches > _BEFORE_A_STEP:
+        # After a rest, indices and batches no longer pair up.
+        unbroken = one.count == iterator._num_yielded
+        if one.count > one.to_print or one.new_batches > _BEFORE_A_STEP or not unbroken:
             return None
         return indices, [t for t in tensors if not t.is_cuda and self._values.can_read(t)], size
 
-    def ran_out(self, one: Pass) -> None:
-        one.exhausted = True
-        if one is self._main:
-            self._epoch_batches = one.count
+    def ran_out(self, iterator: Any) -> None:
+        if one := self.pass_of(iterator):
+            one.exhausted = True
+            if one is self._main:
+                self._epoch_batches = iterator._num_yielded
 
-    def model_called(self, args: Any, kwargs: Any, first_model: bool) -> list[Any] | None:
-        """Returns the tensors, if their content is wanted."""
-        tensors = batches.tensors_in((*args, kwargs) if kwargs else args, self._torch.Tensor)
-        if not first_model or not tensors:
-            return None
-        shape = batches.shape_of(tensors)
-        self._latest = True, shape
+    def model_called(self, shape: batches.Shape) -> bool:
+        """Returns whether the input's content is wanted."""
         if not shape or not self._torch.is_grad_enabled():
-            return None
+            return False
         self._given.add(shape)
         self._input_rows = shape[0][1][0] if shape[0][1] else 0
-        return tensors if self._inputs_asked < MAX_BATCHES else None
+        return self._inputs_asked < MAX_BATCHES
+
+    def note_last(self, loaded: Any, given: batches.Shape | None) -> None:
+        shape = given or batches.shape_of(batches.tensors_in(loaded, self._torch.Tensor))
+        self._latest = bool(given), shape
 
     def look_at_input(self, tensors: list[Any]) -> None:
         usable = [t for t in tensors if self._values.can_read(t) and t.dim() and t.numel()]
@@ -110,7 +111,7 @@ class Feeding:
             parts: list[Any] = []
             for tensor in usable:
                 deliver = functools.partial(self._add_input, parts, len(usable))
-                self._values.read(batches.some_values(tensor)[:16], deliver)
+                self._values.read(batches.some_values(tensor, 16), deliver)
 
     def _add_input(self, parts: list[Any], count: int, rows: list[Any]) -> None:
         parts.append(tuple(batches.hashable(rows)))
@@ -121,7 +122,7 @@ class Feeding:
         # Only the last call counts, as a model may see two views of one batch.
         self._step_rows, self._input_rows = self._step_rows + self._input_rows, 0
 
-    def step_ended(self, step: int, backwards: int) -> bool:
+    def step_ended(self, step: int, backwards: int, whole: bool) -> bool:
         """Returns whether the step was only training, with no evaluation in it."""
         active, self._active = self._active, []
         pure, count, samples, workers = True, 0, 0, 0
@@ -141,7 +142,8 @@ class Feeding:
             one.new_shapes, one.with_grad = [], False
         if count:
             self._workers = workers
-        self._counts.append((count, samples, self._step_rows))
+        if whole:
+            self._counts.append((count, samples, self._step_rows))
         self._step_rows = 0
         return pure
 

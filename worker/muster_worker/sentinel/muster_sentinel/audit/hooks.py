@@ -13,10 +13,14 @@ from typing import Any, Callable
 
 from .collectives import OPERATIONS
 from .rank import RAISED, Audit
+from .sampling import Tally
 
 # None in a process that is no rank.
 audit: Audit | None = None
 
+_tally = Tally()
+# The optimizer of a step that ran in compiled code, and has not been counted yet.
+_compiled: Any = None
 _missing: dict[str, Exception] = {}
 
 
@@ -30,13 +34,15 @@ def _set_eval_frame(callback: Any) -> Any:
 
 def begin() -> Audit:
     global audit
-    audit = Audit(_missing, _in_backward)
+    _tally.reset()
+    audit = Audit(_tally, _missing, _in_backward)
     return audit
 
 
 def forget() -> None:
     global audit
     audit = None
+    _tally.reset()
 
 
 def install(torch: Any) -> None:
@@ -70,40 +76,70 @@ def _observe(part: str, method: Callable[..., Any], *args: Any) -> Any:
         _set_eval_frame(compiler)
 
 
+def _watched(
+    original: Callable[..., Any],
+    part: str,
+    before: Callable[..., Any] | None,
+    after: Callable[..., Any] | None,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    """`before` gets the arguments, and `after` what `before` returned, unless that is None.
+
+    With no `before`, `after` gets the positional arguments. It is also given the result, or RAISED.
+    """
+    token = _observe(part, before, args, kwargs) if before else args
+    if token is None or after is None:
+        return original(*args, **kwargs)
+    result = RAISED
+    try:
+        result = original(*args, **kwargs)
+        return result
+    finally:
+        _observe(part, after, token, result)
+
+
+def _replace(owner: Any, name: str, wrapper: Any) -> None:
+    _skip_frame(wrapper.__code__)
+    setattr(owner, name, functools.wraps(getattr(owner, name))(wrapper))
+
+
 def _around(
     owner: Any,
     name: str,
     part: str,
     before: Callable[..., Any] | None = None,
     after: Callable[..., Any] | None = None,
-) -> Any:
-    """`before` gets the arguments, and `after` what `before` returned, unless that is None.
-
-    With no `before`, `after` gets the positional arguments. It is also given the result, or RAISED.
-    """
+    rests: bool = True,
+) -> None:
     original = getattr(owner, name)
 
-    @functools.wraps(original)
     def audited(*args: Any, **kwargs: Any) -> Any:
-        if _tracing():
+        if _tracing() or (rests and _tally.resting):
             return original(*args, **kwargs)
-        token = _observe(part, before, args, kwargs) if before else args
-        if token is None or after is None:
-            return original(*args, **kwargs)
-        result = RAISED
-        try:
-            result = original(*args, **kwargs)
-            return result
-        finally:
-            _observe(part, after, token, result)
+        return _watched(original, part, before, after, args, kwargs)
 
-    setattr(owner, name, audited)
-    return audited
+    _replace(owner, name, audited)
 
 
 def _stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not _tracing():
+    global _compiled
+    if _tracing():
+        _compiled = optimizer  # Dynamo repeats this after each run of its graph, with no break
+        return
+    tally = _tally
+    if tally.steps < tally.last_restful and tally.backwards and id(optimizer) == tally.optimizer:
+        tally.steps += 1
+        tally.backwards = 0
+    else:
         _observe("steps", Audit.stepped, optimizer)
+
+
+def catch_up() -> None:
+    global _compiled
+    optimizer, _compiled = _compiled, None
+    if optimizer is not None:
+        _stepped(optimizer, (), {})
 
 
 def _in_backward(*_: Any) -> None:
@@ -115,21 +151,28 @@ def _computed() -> None:
     _observe("backward", Audit.gradients_computed)
 
 
+def _eval_frame() -> Any:
+    """Dynamo's native part, which is there without the seconds that importing the rest takes."""
+    return getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
+
+
+def _skip_frame(code: Any) -> None:
+    frames = _eval_frame()
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+    elif frames:
+        frames.skip_code(code)
+
+
 def _hide_from_dynamo(torch: Any) -> None:
     global _tracing, _set_eval_frame
-    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    frames = _eval_frame()
     if frames is None:
         return
-    wrapper = next(c for c in _around.__code__.co_consts if getattr(c, "co_name", "") == "audited")
-    functions: Any = _observe, _stepped, _in_backward, _computed, _tracing
-    for code in (wrapper, *(function.__code__ for function in functions)):
-        if hasattr(frames, "set_code_exec_strategy"):
-            action = frames._FrameAction
-            frames.set_code_exec_strategy(
-                code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
-            )
-        else:
-            frames.skip_code(code)
+    functions: Any = _observe, _watched, _stepped, catch_up, _in_backward, _computed, _tracing
+    for function in functions:
+        _skip_frame(function.__code__)
     _set_eval_frame = frames.set_eval_frame
     _tracing = (
         getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
@@ -143,7 +186,20 @@ def _hook_optimizers(torch: Any) -> None:
 
 
 def _hook_backward(torch: Any) -> None:
-    _around(torch.autograd, "backward", "backward", Audit.backward_begins, Audit.backward_ended)
+    original = torch.autograd.backward
+    begins, ended = Audit.backward_begins, Audit.backward_ended
+
+    def audited(*args: Any, **kwargs: Any) -> Any:
+        if _tracing():
+            return original(*args, **kwargs)
+        if _compiled is not None:
+            catch_up()
+        if _tally.resting:
+            _tally.backwards += 1
+            return original(*args, **kwargs)
+        return _watched(original, "backward", begins, ended, args, kwargs)
+
+    _replace(torch.autograd, "backward", audited)
     scaler = getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
     _around(scaler, "scale", "loss", after=Audit.scaled)
 
@@ -151,21 +207,52 @@ def _hook_backward(torch: Any) -> None:
 def _hook_loaders(torch: Any) -> None:
     module = sys.modules["torch.utils.data.dataloader"]
     loader, iterator = module.DataLoader, module._BaseDataLoaderIter
-    _around(loader, "__init__", "loaders", after=Audit.loader_made)
+    original, begins, ended = iterator.__next__, Audit.fetch_begins, Audit.fetch_ended
+
+    def audited(self: Any) -> Any:
+        if _tracing():
+            return original(self)
+        if _compiled is not None:
+            catch_up()
+        _tally.loaded = _tally.given = None
+        if not _tally.resting:
+            return _watched(original, "loaders", begins, ended, (self,), {})
+        try:
+            _tally.loaded = batch = original(self)
+        except StopIteration:
+            _observe("loaders", Audit.ran_out, self)
+            raise
+        return batch
+
+    _replace(iterator, "__next__", audited)
+    _around(loader, "__init__", "loaders", after=Audit.loader_made, rests=False)
     _around(loader, "__iter__", "loaders", Audit.iteration_begins, Audit.iteration_began)
-    _around(iterator, "__init__", "loaders", after=Audit.pass_began)
-    _around(iterator, "_reset", "loaders", after=Audit.pass_began)
+    _around(iterator, "__init__", "loaders", after=Audit.pass_began, rests=False)
+    _around(iterator, "_reset", "loaders", after=Audit.pass_began, rests=False)
     _around(iterator, "_next_index", "loaders", after=Audit.indices_drawn)
-    _around(iterator, "__next__", "loaders", Audit.fetch_begins, Audit.fetch_ended)
 
 
 def _hook_models(torch: Any) -> None:
-    ddp = torch.nn.parallel.DistributedDataParallel
-    _around(torch.nn.DataParallel, "__init__", "models", after=Audit.data_parallel_made)
-    _around(ddp, "__init__", "models", after=Audit.ddp_made)
+    ddp, tensor = torch.nn.parallel.DistributedDataParallel, torch.Tensor
     # torch.compile treats a module by the file of its forward, so that is left as it is.
     forward = "_pre_forward" if hasattr(ddp, "_pre_forward") else "forward"
-    _around(ddp, forward, "models", Audit.forward_begins)
+    original = getattr(ddp, forward)
+
+    def audited(*args: Any, **kwargs: Any) -> Any:
+        if _tracing():
+            return original(*args, **kwargs)
+        if _compiled is not None:
+            catch_up()
+        plain = _tally.resting and not kwargs and len(args) == 2 and type(args[1]) is tensor
+        if plain and not getattr(args[1], "is_nested", False):
+            _tally.given = ((args[1].dtype, args[1].shape),)
+        else:
+            _observe("models", Audit.forward_begins, args, kwargs)
+        return original(*args, **kwargs)
+
+    _replace(ddp, forward, audited)
+    _around(ddp, "__init__", "models", after=Audit.ddp_made, rests=False)
+    _around(torch.nn.DataParallel, "__init__", "models", None, Audit.data_parallel_made, False)
 
 
 def _hook_collectives(torch: Any) -> None:
@@ -173,13 +260,14 @@ def _hook_collectives(torch: Any) -> None:
         return
     c10d = torch.distributed.distributed_c10d
 
-    def wrap(owner: Any, name: str) -> Any:
+    def wrap(owner: Any, name: str) -> None:
         begins = functools.partial(Audit.collective_begins, operation=name)
-        return _around(owner, name, "collectives", begins, Audit.collective_ended)
+        _around(owner, name, "collectives", begins, Audit.collective_ended)
 
     for name in OPERATIONS:
         if hasattr(c10d, name):
-            setattr(torch.distributed, name, wrap(c10d, name))
+            wrap(c10d, name)
+            setattr(torch.distributed, name, getattr(c10d, name))
     wrap(torch.nn.parallel.DistributedDataParallel, "_distributed_broadcast_coalesced")
     work = getattr(torch._C._distributed_c10d, "Work", None)
     if work:

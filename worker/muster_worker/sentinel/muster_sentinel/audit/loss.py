@@ -27,6 +27,7 @@ class _Step:
 class Loss:
     def __init__(self, values: Values) -> None:
         self._values = values
+        # The curve keeps one point for so many steps.
         self._every = 1
         self._points: list[tuple[int, float | None]] = []
         self._step: _Step | None = _Step(1)
@@ -69,13 +70,15 @@ class Loss:
         step.divisors.append(divisor)
         self._values.read(loss, functools.partial(self._add, step, factor))
 
-    def step_ended(self, number: int, several_optimizers: bool) -> None:
+    def step_ended(self, number: int, several_optimizers: bool, sample_next: bool) -> None:
         if step := self._step:
             step.ended = True
             if several_optimizers and len(step.divisors) > 1:
                 self._unknown = "it mixes the losses of several optimizers"
             self._finish(step)
-        self._step = _Step(number + 1) if (number + 1) % self._every == 0 else None
+        last = self._points[-1][0] if self._points else -self._every
+        wanted = sample_next and (number + 1) // self._every > last // self._every
+        self._step = _Step(number + 1) if wanted else None
 
     def _add(self, step: _Step, factor: float, value: Any) -> None:
         while isinstance(value, list):
@@ -100,9 +103,9 @@ class Loss:
         elif count > 1 and divisor != 1:
             return
         points = [*self._points, (step.number, value if math.isfinite(value) else None)]
-        if len(points) > MAX_POINTS:
+        while len(points) > MAX_POINTS:
             self._every *= 2
-            points = [point for point in points if point[0] % self._every == 0]
+            points = sorted({point[0] // self._every: point for point in points[::-1]}.values())
         self._points = points
 
     def describe(self) -> dict[str, Any] | None:

@@ -9,19 +9,20 @@ import weakref
 from typing import Any
 
 from ..recorder import members
-from . import places
+from . import places, sampling
 from .devices import Values
 
 MAX_MODELS = 4
 MAX_TENSORS = 256
 VALUES_OF_EACH = 16
-EARLY_CHECKS, LATE_CHECKS = 100, 40
+EARLY_CHECKS, LATE_CHECKS = 64, 40
 
 
 def is_checked(step: int) -> bool:
-    """Often at first, where most faults begin."""
-    every = 1 if step <= 16 else 4 if step <= 128 else 16 if step <= 1024 else 256
-    return step > 0 and step % every == 0
+    """Often at first, where most faults begin. The check is made in the following step."""
+    if step < sampling.DENSE_STEPS:
+        return 0 < step <= 16 or (step > 16 and step % 4 == 0)
+    return sampling.is_sampled(step + 1, share=1 / 4)
 
 
 def sequence(group: Any) -> int:

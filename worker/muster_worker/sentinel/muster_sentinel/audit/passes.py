@@ -72,23 +72,23 @@ class Pass:
         if not self.new_batches:
             return self.steps > 0
         few = not self.exhausted and self.new_batches <= 2 * backwards + 2
-        fed = self.with_grad and (going_on or few or self.trains)
+        fed = self.with_grad and (few or self.steps > 0)
         self.trains |= fed and going_on
         self.first_step, self.last_step = self.first_step or step, step
         self.steps += 1
         return fed
 
     def look_into(self, indices: Any, tensors: list[Any], size: int) -> None:
-        plain = isinstance(indices, list) and all(type(index) is int for index in indices)
+        plain = isinstance(indices, list) and set(map(type, indices)) == {int}
         numbers = indices if plain else [indices] if type(indices) is int else []
         if self.count <= ORDER_BATCHES:
             self._order += numbers[:MAX_ROWS]
         columns = [
-            batches.hashable(batches.some_values(tensor)[:MAX_ROWS].tolist())
+            batches.hashable(batches.some_values(tensor, MAX_ROWS).tolist())
             for tensor in tensors
             if tensor.numel() and tensor.shape[:1] == (size,)
         ]
-        contents = [batches.fingerprint(row) for row in zip(*columns)]
+        contents = [hash(row) & batches.BITS for row in zip(*columns)]
         if contents and len(self._batches) < MAX_BATCHES:
             self._batches.append(batches.fingerprint(tuple(contents)))
         if not self._close:
@@ -100,7 +100,7 @@ class Pass:
         if len(self._labelled) < 64 * MAX_LABELLED:
             self._labelled.update(zip(numbers_before, zip(contents_before, labels_before)))
         labels = next((c for c in columns[1:] if not isinstance(c[0], tuple)), [])
-        self._held = numbers, contents, [batches.fingerprint((label,)) for label in labels]
+        self._held = numbers, contents, labels
 
     def describe(self) -> dict[str, Any]:
         progress = self._samples + len(self._batches) + len(self._order)
@@ -113,8 +113,8 @@ class Pass:
                 "distinct": len(contents),
                 "samples": max(self._samples, len(contents)),
                 "labelled": [
-                    {"index": index, "content": labelled[index][0], "label": labelled[index][1]}
-                    for index in heapq.nsmallest(MAX_LABELLED, labelled)
+                    {"index": index, "content": content, "label": batches.fingerprint((label,))}
+                    for index, (content, label) in heapq.nsmallest(MAX_LABELLED, labelled.items())
                     if 0 <= index < 1 << 62
                 ],
                 "order": [batches.fingerprint((i,)) for i in order[:32]] if shuffled else [],

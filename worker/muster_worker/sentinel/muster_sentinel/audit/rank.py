@@ -14,10 +14,11 @@ from typing import Any, Callable
 
 from ..main_thread import clean
 from ..recorder import c10d, members
-from . import devices, models, places, timing
+from . import batches, devices, models, places, sampling, timing
 from .collectives import Source, Sources
 from .feeding import Feeding
 from .loss import Loss
+from .passes import ORDER_BATCHES
 from .usage import Usage
 
 # In place of the result of a call that raised.
@@ -28,9 +29,13 @@ GPU_MEMORY_EVERY_S = 2.0
 
 
 class Audit:
-    def __init__(self, missing: dict[str, Exception], in_backward: Callable[..., None]) -> None:
+    def __init__(
+        self, tally: sampling.Tally, missing: dict[str, Exception], in_backward: Callable[..., None]
+    ) -> None:
         self.failed: dict[str, str] = {}
-        self.steps = 0
+        self._tally = tally
+        # The last step for which a new pass keeps the audit awake, and one that it woke within.
+        self._awake_until = self._partial_step = 0
         self._missing, self._in_backward = missing, in_backward
         self._facts: dict[str, Any] = {}
         self._usage, self._sources = Usage(), Sources()
@@ -43,8 +48,7 @@ class Audit:
         self._replicas: list[models.Replica] = []
         self._ddps_made = 0
         self._optimizer: Callable[[], Any] = lambda: None
-        self._rival_steps = self._rival_backwards = 0
-        self._backwards = 0
+        self._rival_steps = self._rival_backwards = self._rival_at = 0
         self._recent_backwards: collections.deque[int] = collections.deque(maxlen=64)
         self._has_backward = self._backward_running = self._collective_running = False
         self._fetching = False
@@ -80,8 +84,15 @@ class Audit:
             self._feeding.loader_made(args[0])
 
     def pass_began(self, args: Any, result: Any) -> None:
-        if result is not RAISED and len(args) > 1:
-            self._feeding.pass_began(args[0], args[1])
+        if result is RAISED or len(args) < 2 or not self._feeding.pass_began(args[0], args[1]):
+            return
+        tally = self._tally
+        self._awake_until = tally.steps + ORDER_BATCHES + 1
+        if tally.resting:
+            tally.resting, tally.last_restful, self._partial_step = False, 0, tally.steps + 1
+
+    def ran_out(self, iterator: Any) -> None:
+        self._feeding.ran_out(iterator)
 
     def indices_drawn(self, args: Any, indices: Any) -> None:
         if indices is not RAISED and (one := Feeding.pass_of(args[0])):
@@ -101,7 +112,7 @@ class Audit:
             return None
         self._feeding.note_wait(one)
         if _thread.get_ident() != self._thread:
-            if self.steps:
+            if self._tally.steps:
                 self._facts["loads_in_thread"] = True
             return one, args[0], None, None
         self._fetching, timed = True, self._timed
@@ -111,11 +122,13 @@ class Audit:
         one, iterator, timed, began = token
         self._fetching = False
         if timed:
-            restarting = bool(one.workers) and (batch is RAISED or not one.count)
+            restarting = bool(one.workers) and (batch is RAISED or iterator._num_yielded == 1)
             timed.fetches.append((restarting, began, timed.mark()))
         if batch is RAISED:
-            self._feeding.ran_out(one)
-        elif wanted := self._feeding.fetched(one, iterator, batch):
+            self._feeding.ran_out(iterator)
+            return
+        self._tally.loaded = batch
+        if wanted := self._feeding.fetched(one, iterator, batch):
             self._try("fingerprints", one.look_into, *wanted)
 
     # Models.
@@ -132,14 +145,19 @@ class Audit:
             self._ddps_made += 1
 
     def forward_begins(self, args: Any, kwargs: Any) -> None:
+        inputs = (*args[1:], kwargs) if kwargs else args[1:]
+        tensors = batches.tensors_in(inputs, self._torch.Tensor)
+        shape = self._tally.given = batches.shape_of(tensors)
+        if self._tally.resting:
+            return
         first = True
         for replica in self._replicas:
             if replica.model() is args[0]:
                 replica.trained_through |= self._torch.is_grad_enabled()
                 break
             first = first and not replica.trained_through
-        if wanted := self._feeding.model_called(args[1:], kwargs, first):
-            self._try("fingerprints", self._feeding.look_at_input, wanted)
+        if first and self._feeding.model_called(shape):
+            self._try("fingerprints", self._feeding.look_at_input, tensors)
 
     # Backward passes.
 
@@ -155,10 +173,10 @@ class Audit:
             loss = loss[0]
         weights = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
         # Here and not at the step's end, where a sharded optimizer has yet to share its updates.
-        if not self._backwards and models.is_checked(self.steps):
+        if not self._tally.backwards and models.is_checked(self._tally.steps):
             for replica in self._replicas:
-                self._try("checksums", replica.check, self.steps, self._torch, self._values)
-        self._backwards += 1
+                self._try("checksums", replica.check, self._tally.steps, self._torch, self._values)
+        self._tally.backwards += 1
         self._feeding.backward_began()
         self._try("loss", self._loss.backward_begins, loss, weights is not None)
         watching = self._timed and self._replicas and self._watch_reducer(loss)
@@ -215,7 +233,7 @@ class Audit:
     def _note_reducers(self, source: Source, operation: str, args: Any, kwargs: Any) -> None:
         """Without DDP, the ranks that sum their gradients are those whose data should differ."""
         tensor = args[0] if args else kwargs.get("tensor")
-        by_hand = operation == "all_reduce" and self._backwards and not self._backward_running
+        by_hand = operation == "all_reduce" and self._tally.backwards and not self._backward_running
         if by_hand and (optimizer := self._optimizer()) is not None:
             gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
             sizes = [gradient.numel() for gradient in gradients if gradient is not None]
@@ -242,28 +260,37 @@ class Audit:
 
     def stepped(self, optimizer: Any) -> None:
         # A subclass's step calls its parent's, and a model's parts may have an optimizer each.
-        if self._has_backward and not self._backwards:
+        if self._has_backward and not self._tally.backwards:
             return
         if optimizer is not self._optimizer() and not self._takes_over(optimizer):
             return
-        self.steps += 1
-        backwards, self._backwards = self._backwards, 0
-        self._recent_backwards.append(backwards)
-        if not self._feeding.step_ended(self.steps, backwards) and self._timed:
-            self._timed.spoiled = True
-        self._try("loss", self._loss.step_ended, self.steps, self._rival_steps > 0)
-        self._rival_steps = self._rival_backwards = 0
-        self._values.collect()
-        if self._timed or self.steps <= timing.WARM_UP_STEPS:
+        tally = self._tally
+        tally.steps += 1
+        step, backwards, tally.backwards = tally.steps, tally.backwards, 0
+        if not tally.resting:
+            whole = step != self._partial_step
+            if whole:
+                self._recent_backwards.append(backwards)
+            if not self._feeding.step_ended(step, backwards, whole) and self._timed:
+                self._timed.spoiled = True
             self._look_closely(optimizer)
+        rivalled = self._rival_steps > 0 and self._rival_at == step - 1
+        wake_at = step + 1 if step < self._awake_until else sampling.next_sampled(step + 1)
+        tally.resting, tally.last_restful = wake_at > step + 1, wake_at - 2
+        sampled = sampling.is_sampled(step + 1)
+        self._try("loss", self._loss.step_ended, step, rivalled, sampled)
+        self._values.collect()
         if self._timing:
-            self._timed = self._timing.advance(self._timed, self.steps + 1)
+            timed = sampled and step >= timing.WARM_UP_STEPS
+            self._timed = self._timing.advance(self._timed, step + 1 if timed else None)
 
     def _takes_over(self, optimizer: Any) -> bool:
         """Steps are those of one optimizer, for as long as it is in use."""
         if self._optimizer() is not None:
-            self._rival_steps += self._backwards > self._rival_backwards
-            self._rival_backwards = self._backwards
+            if self._rival_at != self._tally.steps:
+                self._rival_at, self._rival_steps, self._rival_backwards = self._tally.steps, 0, 0
+            self._rival_steps += self._tally.backwards > self._rival_backwards
+            self._rival_backwards = self._tally.backwards
             if self._rival_steps < RETIRED_AFTER:
                 return False
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -274,7 +301,7 @@ class Audit:
         clock = devices.GpuClock(self._torch.cuda, gpus[0]) if gpus else devices.HostClock()
         self._timing, self._timed = timing.Timing(clock, self._sources), None
         self._optimizer, self._thread = weakref.ref(optimizer), _thread.get_ident()
-        self._rival_steps = 0
+        self._tally.optimizer, self._rival_steps = id(optimizer), 0
         self._facts.update(
             optimizer=type(optimizer).__name__,
             on_gpu=bool(gpus),
@@ -290,7 +317,7 @@ class Audit:
             self._note_rate(rate)
         elif self._values.can_read(rate) and not rate.dim():
             self._values.read(rate, self._note_rate)
-        if self.steps == timing.WARM_UP_STEPS:
+        if self._tally.steps == timing.WARM_UP_STEPS:
             self._usage.training_began(self._feeding.worker_pids)
         if self._facts["on_gpu"] and time.monotonic() >= self._gpu_memory_at:
             self._try("GPU memory", self._read_gpu_memory)
@@ -307,7 +334,9 @@ class Audit:
     # For the sentinel.
 
     def flush(self) -> None:
-        """Take in what the GPU has finished. After a CUDA error, every call here raises."""
+        """Take in the last batch, and what the GPU has finished."""
+        self._try("loaders", self._feeding.note_last, self._tally.loaded, self._tally.given)
+        # After a CUDA error, every call to it raises.
         if self._timing and _thread.get_ident() == self._thread:
             with contextlib.suppress(Exception):
                 self._values.collect()
@@ -320,14 +349,14 @@ class Audit:
         for part, error in self._missing.items():
             if part not in self.failed:
                 self.fail(part, error)
-        fields = dict(self._facts.copy(), steps=self.steps)
+        fields = dict(self._facts.copy(), steps=self._tally.steps)
         self._try("description", self._describe_training, fields)
         fields["failures"] = [{"part": p, "error": e} for p, e in self.failed.copy().items()]
         return fields
 
     def _describe_training(self, fields: dict[str, Any]) -> None:
-        self._usage.sample(self._feeding.worker_pids, self.steps > self._sampled_steps)
-        self._sampled_steps = self.steps
+        self._usage.sample(self._feeding.worker_pids, self._tally.steps > self._sampled_steps)
+        self._sampled_steps = self._tally.steps
         backwards = sorted(self._recent_backwards.copy())
         fields.update(
             self._usage.describe(),

@@ -7,26 +7,17 @@ import contextlib
 import os
 from typing import Any
 
+from . import sampling
 from .collectives import Source, Sources
 from .devices import HostClock
 
 WARM_UP_STEPS = 5
-# Every step is timed up to here, and then one in SPARSE.
-DENSE_STEPS = 256
-SPARSE = 16
 BLOCK_STEPS = 5
 MAX_BLOCKS = 24
 MAX_SPANS = 8192
 MAX_UNREAD = 64
 # A step this many times the usual, and this long, held an evaluation, a checkpoint or a compiler.
 PAUSE_FACTOR, PAUSE_S = 10, 0.25
-
-_GOLDEN = 0.6180339887498949
-
-
-def is_timed(step: int) -> bool:
-    """The same steps on every rank, in a pattern that no periodic work can fall in with."""
-    return step > WARM_UP_STEPS and (step <= DENSE_STEPS or step * _GOLDEN % 1 < 1 / SPARSE)
 
 
 class TimedStep:
@@ -67,16 +58,15 @@ class Timing:
             os.close(self._scheduler)
         self._scheduler = -1
 
-    def advance(self, ended: TimedStep | None, following: int) -> TimedStep | None:
-        """End one step, and begin the next if it is to be timed."""
-        timed = is_timed(following)
-        starved_s = self._starved_s() if ended or timed else 0.0
+    def advance(self, ended: TimedStep | None, following: int | None) -> TimedStep | None:
+        """End one step, and begin the next if its number is given."""
+        starved_s = self._starved_s() if ended or following else 0.0
         if ended:
             ended.ended, ended.starved_s = ended.mark(), starved_s - ended.starved_s
             self._unread.append(ended)
         if self._unread:
             self.collect()
-        return TimedStep(following, self.clock, starved_s) if timed else None
+        return TimedStep(following, self.clock, starved_s) if following else None
 
     def collect(self) -> None:
         unread = self._unread
@@ -116,7 +106,7 @@ class Timing:
         own = max(total - peers, data, 1e-9)
         fed = min(max(1 - step.starved_s / own, 0.0), 1.0)
         self._block.append((total, data, restart, peers, data * fed, (own - data) * fed))
-        weight = 1 if step.number <= DENSE_STEPS else SPARSE
+        weight = 1 / sampling.chance(step.number)
         steps, totals, datas, waits = self._sums
         self._sums = (
             steps + weight,

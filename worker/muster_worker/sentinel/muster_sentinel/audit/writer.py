@@ -35,6 +35,8 @@ class Writer:
             self._write()
 
     def flush(self) -> None:
+        if threading.get_ident() == threading.main_thread().ident:
+            hooks.catch_up()
         self._audit.flush()
         self._write()
 
