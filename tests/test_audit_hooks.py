@@ -27,11 +27,15 @@ CORRECT = (
     "two_optimizers_and_checkpointing",
     "gradients_averaged_by_hand",
     "rank_0_saves_now_and_then",
+    "scripted",
+    "many_steps",
 )
 # The code, and words of the finding.
 FAULTY = {
     "wrapper_bypassed": ("replicas-diverged", "after step 1: the DDP wrapper is never called"),
     "one_rank_changes_a_weight_late": ("replicas-diverged", "first seen after step 40"),
+    "one_rank_changes_a_weight_among_sparse_samples": ("replicas-diverged", "seen after step 3"),
+    "no_set_epoch_in_long_epochs": ("epoch-order-repeats", "steps 1 and 201"),
     "no_sampler": ("data-duplicated", "the same batches"),
     "every_rank_shuffles_everything": ("data-duplicated", "went to both"),
     "every_rank_augments_everything": ("data-duplicated", "the same labels"),
@@ -46,7 +50,7 @@ FAULTY = {
     "slow_data": ("input-bound", "Ranks 0, 1 wait for data"),
     "slow_data_on_one_rank": ("straggler", "its data comes late"),
     "slow_compute_on_one_rank": ("straggler", "its compute is slower"),
-    "collectives_in_layers": ("extra-collectives", "10 in each step"),
+    "collectives_in_layers": ("extra-collectives", "20 in each step"),
 }
 
 
@@ -99,6 +103,7 @@ def test_a_faulty_training_gets_its_finding_and_no_other(folder, name):
         ("accumulation_with_no_loader", 12, 24, 3, 0),
         ("sharded_optimizer_and_a_hook", 20, 8, 1, 0),
         ("two_optimizers_and_checkpointing", 30, 0, 1, 0),
+        ("many_steps", 1200, 4, 1, 400),
         ("gradients_averaged_by_hand", 60, 8, 1, 60),
     ],
 )
@@ -129,6 +134,6 @@ def test_a_wait_in_ddps_broadcast_of_buffers_counts_as_waiting_for_peers(folder)
 def test_collectives_are_counted_by_source(folder):
     sources = judged(folder, "collectives_in_layers")[0].collectives
     assert {(s.name, s.calls_per_step, s.inherent) for s in sources} == {
-        ("all_reduce", 10, False),
+        ("all_reduce", 20, False),
         ("DDP", 1, True),
     }

@@ -154,3 +154,95 @@ def test_an_idle_rank_is_named_while_its_peer_spins_in_nccl(muster, two_gpus):
     stuck = result.finding("rank-stuck")
     assert stuck["ranks"] == [1]
     assert muster.blamed_lines(stuck)[1] == "threading.Event().wait()"
+
+
+# Long enough on any GPU that the host runs ahead of it.
+TRAINING = """
+from torch.utils.data import DataLoader, DistributedSampler
+nn = torch.nn
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 80 * dist.get_world_size()
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return torch.full((8, 64), index / 100)
+
+def fit(*layers, load_s=0.0, spin=0):
+    Rows.seconds = load_s
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(64, 64), *layers).cuda())
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1e-4), torch.amp.GradScaler()
+    for rows in DataLoader(Rows(), None, sampler=DistributedSampler(Rows()), pin_memory=True):
+        torch.cuda._sleep(spin)
+        optimizer.zero_grad()
+        scaler.scale(model(rows.cuda(non_blocking=True)).square().mean()).backward()
+        for parameter in model.parameters():
+            parameter.grad /= scaler._scale  # scaler.step would synchronise
+        optimizer.step()
+"""
+
+
+def training_job(muster, source, gpus):
+    result = nccl_job(muster, TRAINING + textwrap.dedent(source), gpus)
+    assert "audit-incomplete" not in [found["code"] for found in result.findings], result.err
+    return result
+
+
+def test_the_audit_never_synchronises_and_a_hidden_wait_for_data_is_not_input_bound(muster):
+    source = """
+        torch.cuda.set_sync_debug_mode("warn")
+        import warnings
+        warnings.filterwarnings("error", "called a synchronizing", module="muster_sentinel")
+        fit(load_s=0.02, spin=200_000_000)
+        torch.cuda.synchronize()
+    """
+    result = training_job(muster, source, 1)
+    assert (result.code, result.alarms) == (0, []), result.err
+    training = result.report["attempts"][0]["training"]
+    assert training["step"]["data_s"] < training["step"]["total_s"] / 10
+    assert training["loss"]["scaling_known"] and training["loss"]["points"][0]["loss"] < 10
+    assert training["ranks"][0]["gpu_allocated_bytes"] and training["gpus"][0]["peak_bytes"]
+
+
+def test_a_gpu_that_waits_for_data_is_input_bound(muster):
+    assert training_job(muster, "fit(load_s=0.05)", 1).alarms == ["input-bound"]
+
+
+def test_a_whole_step_can_be_captured_in_a_graph(muster):
+    source = """
+        model = nn.Linear(8, 8).cuda()
+        optimizer, rows = torch.optim.SGD(model.parameters(), lr=0.1), torch.ones(4, 8).cuda()
+
+        def step():
+            model(rows).mean().backward()
+            optimizer.step()
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(11):
+                step()
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        graph.replay()
+    """
+    result = training_job(muster, source, 1)
+    assert (result.code, result.alarms) == (0, []), result.err
+
+
+def test_sync_batch_norm_is_named(muster, two_gpus):
+    result = training_job(muster, "fit(*(nn.SyncBatchNorm(64) for _ in range(50)))", 2)
+    assert "SyncBatchNorm" in result.finding("extra-collectives")["summary"]
+
+
+def test_a_slow_gpu_a_stray_context_and_uneven_memory_are_found(muster, two_gpus):
+    source = """
+        kept = torch.empty(2 << 30 if RANK == 0 else 1, dtype=torch.uint8, device="cuda:0")
+        fit(spin=50_000_000 * (1 + 2 * RANK))
+        torch.cuda.synchronize()
+    """
+    result = training_job(muster, source, 2)
+    blamed = {found["code"]: found["ranks"] for found in result.findings}
+    wanted = {"straggler": [1], "stray-context": [1], "memory-imbalance": [0]}
+    assert wanted.items() <= blamed.items()

@@ -253,6 +253,33 @@ def test_a_fatal_xid_quarantines_the_gpu_and_the_restart_avoids_it(muster, drive
     assert verdicts(examine(muster)) == {("gpu-quarantined", "error", 1)}
 
 
+def test_a_trainings_report_has_each_gpus_memory_and_utilisation(muster, driver):
+    gpus = driver(2)
+    source = """
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        while not Path("end").exists():
+            weight.sum().backward()
+            optimizer.step()
+            time.sleep(0.01)
+        """
+    job = muster.start_run("--no-preflight", muster.script(source))
+    gpus.wait_until_watched(1)
+    gpus.set(0, used=9 * nvml.GIB, use=35)
+
+    def seen():
+        report = muster("status", "last", "--json").json
+        gpus = report["attempts"][0].get("training", {}).get("gpus") if report["attempts"] else []
+        return gpus and "utilisation_percent" in gpus[0]
+
+    wait_for(seen, "the readings")
+    muster.write("end", "")
+    busy, unread = job.result().report["attempts"][0]["training"]["gpus"]
+    assert (busy["peak_bytes"], busy["utilisation_percent"]) == (9 * nvml.GIB, 35)
+    assert busy["memory"] and busy["total_bytes"] == 24 * nvml.GIB
+    assert "utilisation_percent" not in unread
+
+
 def test_trouble_during_a_job_is_seen_while_another_gpu_blocks(muster, driver):
     gpus = driver(6)
     gpus.set(2, throttle=0x40)

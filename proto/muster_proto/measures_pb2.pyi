@@ -27,6 +27,7 @@ class Block(google.protobuf.message.Message):
     DATA_S_FIELD_NUMBER: builtins.int
     RESTART_S_FIELD_NUMBER: builtins.int
     PEERS_S_FIELD_NUMBER: builtins.int
+    STARVED_S_FIELD_NUMBER: builtins.int
     OWN_DATA_S_FIELD_NUMBER: builtins.int
     OWN_COMPUTE_S_FIELD_NUMBER: builtins.int
     first_step: builtins.int
@@ -35,8 +36,10 @@ class Block(google.protobuf.message.Message):
     restart_s: builtins.float
     """The part of `data_s` in which loader workers were starting or stopping."""
     peers_s: builtins.float
+    starved_s: builtins.float
+    """The rank was ready to run, and had no core."""
     own_data_s: builtins.float
-    """Less the time for which the rank was ready to run and had no core. Compute is the median."""
+    """Less `starved_s`. Compute is the median."""
     own_compute_s: builtins.float
     def __init__(
         self,
@@ -46,10 +49,11 @@ class Block(google.protobuf.message.Message):
         data_s: builtins.float = ...,
         restart_s: builtins.float = ...,
         peers_s: builtins.float = ...,
+        starved_s: builtins.float = ...,
         own_data_s: builtins.float = ...,
         own_compute_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data_s", b"data_s", "first_step", b"first_step", "own_compute_s", b"own_compute_s", "own_data_s", b"own_data_s", "peers_s", b"peers_s", "restart_s", b"restart_s", "total_s", b"total_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data_s", b"data_s", "first_step", b"first_step", "own_compute_s", b"own_compute_s", "own_data_s", b"own_data_s", "peers_s", b"peers_s", "restart_s", b"restart_s", "starved_s", b"starved_s", "total_s", b"total_s"]) -> None: ...
 
 global___Block = Block
 

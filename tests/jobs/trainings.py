@@ -259,6 +259,24 @@ def rank_0_saves_now_and_then():
         time.sleep(0.05 * (RANK == 0 and number % 10 == 0))
 
 
+def backward_in_torchscript(loss: torch.Tensor):
+    torch.autograd.backward([loss])
+
+
+@training
+def scripted():
+    model, optimizer = start()
+    backward = torch.jit.script(backward_in_torchscript)
+    for _ in range(10):
+        backward(loss_of(model))
+        optimizer.step()
+
+
+@training
+def many_steps():
+    sharded(points(1600), epochs=3, batch=2)
+
+
 # Wrong.
 
 
@@ -276,6 +294,21 @@ def one_rank_changes_a_weight_late():
         step(model, optimizer)
         if number == 38 and RANK == 1:
             model.module[0].bias.data += 0.01
+
+
+@training
+def one_rank_changes_a_weight_among_sparse_samples():
+    model, optimizer = start()
+    for number in range(1, 701):
+        step(model, optimizer)
+        if number == 300 and RANK == 1:
+            model.module[0].bias.data += 0.01
+
+
+@training
+def no_set_epoch_in_long_epochs():
+    data = points(800)
+    fit(DataLoader(data, 2, sampler=DistributedSampler(data)))
 
 
 @training
@@ -366,7 +399,7 @@ def slow_compute_on_one_rank():
 
 @training
 def collectives_in_layers():
-    model, optimizer = start(*(Synchronised(async_op=True) for _ in range(10)))
+    model, optimizer = start(*(Synchronised(async_op=True) for _ in range(20)))
     for _ in range(60):
         step(model, optimizer)
 

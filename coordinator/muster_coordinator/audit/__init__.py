@@ -45,8 +45,13 @@ class Audit:
             return None, []
         self._fresh, self._reviewed_at = False, now
         job = join(attempt, self._nodes)
-        training = training_of(job)
-        findings = findings_of(job, training)
+        try:
+            training = training_of(job)
+            findings = findings_of(job, training)
+        except (ArithmeticError, ValueError) as error:
+            # A rank can write anything, and its job must still come to an end.
+            summary = f"the ranks' measures make no sense ({error}); the job is not affected"
+            return None, [finding("audit-incomplete", NOTE, summary)]
         gap_s = (now - attempt.launched_at) / 4
         gap_s = min(max(gap_s, SHORTEST_SUMMARY_GAP_S), LONGEST_SUMMARY_GAP_S)
         if not training.steps or not (ended or now - self._summarised_at >= gap_s):

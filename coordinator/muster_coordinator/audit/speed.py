@@ -29,7 +29,9 @@ RESTART_SHARE = 0.6
 LATE_ON_CPU, LATE_ON_GPU = 1.35, 1.15
 COLLECTIVES_SHARE = 0.05
 # One small collective in a step, such as for logging, is large only beside a toy model's step.
-LEAST_COLLECTIVES_S, MANY_CALLS = 0.003, 8
+LEAST_COLLECTIVES_S = 0.002
+# Where cores are short, a call on the CPU takes a turn of the scheduler, however small it is.
+TURN_S, MANY_CALLS = 0.005, 16
 OVERSUBSCRIBED = 2
 
 
@@ -266,7 +268,9 @@ def _extra_collectives(job: Measured, training: Training) -> Iterator[Finding]:
         if not source.inherent and source.time_s > 0 and (wrapped or source.name == "SyncBatchNorm")
     ]
     cost_s, calls = sum(s.time_s for s in extra), sum(s.calls_per_step for s in extra)
-    if cost_s < COLLECTIVES_SHARE * step_s or (cost_s < LEAST_COLLECTIVES_S and calls < MANY_CALLS):
+    starved_s = max(_mean(block.starved_s for block in rank.blocks) for rank in ranks.values())
+    least_s = max(LEAST_COLLECTIVES_S, min(TURN_S * calls, 4 * starved_s))
+    if cost_s < COLLECTIVES_SHARE * step_s or (cost_s < least_s and calls < MANY_CALLS):
         return
     top, remedy = extra[0], ""
     if top.name == "SyncBatchNorm":

@@ -81,7 +81,7 @@ def _global_batch(ranks: Sequence[RankMeasures], world_size: int) -> int | None:
     counts = [_samples_per_step(rank) for rank in ranks if not group or rank.rank in group]
     loading = [has_loader(rank.feed) for rank in ranks]
     if loading[0] and not any(loading[1:]):
-        counts = counts[:1]  # rank 0 loads for all, as Accelerate has it do
+        counts = [ranks[0].feed.loaded_per_step]  # rank 0 loads for all, as Accelerate has it do
     return _whole(sum(counts)) if all(counts) else None
 
 

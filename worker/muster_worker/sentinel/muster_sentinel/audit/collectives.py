@@ -31,10 +31,15 @@ _LIBRARIES = (
     ("/deepspeed/", "DeepSpeed", True),
     ("/megatron/", "Megatron", True),
 )
+# These broadcast in every step, to deal out batches or to agree on stopping.
+_FRAMEWORKS = (("lightning", "Lightning"), ("/accelerate/", "Accelerate"))
 
 
 @functools.lru_cache(maxsize=256)
-def _library(file: str) -> tuple[str, bool] | None:
+def _library(file: str, operation: str) -> tuple[str, bool] | None:
+    for part, name in _FRAMEWORKS if operation.startswith("broadcast") else ():
+        if part in file and not places.is_users(file):
+            return name, True
     return next(((name, inherent) for part, name, inherent in _LIBRARIES if part in file), None)
 
 
@@ -53,7 +58,7 @@ class Sources:
         self._steps = 0
 
     def of_caller(self, operation: str, inherent: bool) -> Source:
-        library = _library(places.calling_file())
+        library = _library(places.calling_file(), operation)
         key: Any = library[0] if library else (operation, places.user_place())
         source = self._sources.get(key)
         if source is None and len(self._sources) >= MAX_SOURCES:

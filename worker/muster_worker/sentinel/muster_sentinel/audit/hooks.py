@@ -200,6 +200,8 @@ def _hook_backward(torch: Any) -> None:
         return _watched(original, "backward", begins, ended, args, kwargs)
 
     _replace(torch.autograd, "backward", audited)
+    # TorchScript knows the function by its identity, and would try to compile the wrapper.
+    torch.jit._builtins._register_builtin(audited, "aten::backward")
     scaler = getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
     _around(scaler, "scale", "loss", after=Audit.scaled)
 

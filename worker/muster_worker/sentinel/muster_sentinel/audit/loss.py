@@ -34,11 +34,12 @@ class Loss:
         self._scaled: tuple[Any, Any] | None = None
         self._undone: set[str] = set()
         self._unknown = ""
+        self._last_count = 0
 
     def scaled(self, loss: Any, result: Any) -> None:
         """GradScaler.scale has turned `loss` into `result`."""
         if self._step and result is not loss and self._values.can_read(loss):
-            self._scaled = weakref.ref(result), (loss.detach(), _origin(loss))
+            self._scaled = weakref.ref(result), (loss.detach(), _origin(loss.grad_fn))
 
     def backward_begins(self, loss: Any, weighted: bool) -> None:
         step, scaled, self._scaled = self._step, self._scaled, None
@@ -51,7 +52,7 @@ class Loss:
             loss, (operation, constant) = scaled[1]
             self._undone.add("GradScaler's scale")
         else:
-            operation, constant = _origin(loss)
+            operation, constant = _origin(loss.grad_fn)
             if scaled:
                 self._unknown = "it was changed after GradScaler scaled it"
         factor, divisor = 1.0, 1.0 if operation.startswith(_MEANS) else None
@@ -90,7 +91,7 @@ class Loss:
         count = len(step.divisors)
         if not step.ended or not count or len(step.values) < count:
             return
-        value = sum(step.values) / count
+        value, usual, self._last_count = sum(step.values) / count, self._last_count, count
         divisor = step.divisors[0] if len(set(step.divisors)) == 1 else None
         # A step that GradScaler skipped joins the next, and an epoch's last one can be short.
         divided = divisor is not None and divisor > 1 and abs(divisor - count) < 1e-6
@@ -98,10 +99,10 @@ class Loss:
         if divisor and (divided or name in self._undone):
             value *= divisor
             self._undone.add(name)
-        elif count > 1 and divisor != 1 and not self._undone:
-            self._unknown = f"a step has {count} backward passes, whose weights are unknown"
         elif count > 1 and divisor != 1:
-            return
+            if count != usual:
+                return
+            self._unknown = f"a step has {count} backward passes, whose weights are unknown"
         points = [*self._points, (step.number, value if math.isfinite(value) else None)]
         while len(points) > MAX_POINTS:
             self._every *= 2
@@ -119,9 +120,8 @@ class Loss:
         }
 
 
-def _origin(loss: Any) -> tuple[str, float | None]:
-    """The operation that made the loss, and its other operand if that is a constant on the host."""
-    node = loss.grad_fn
+def _origin(node: Any) -> tuple[str, float | None]:
+    """The operation that made a loss, and its other operand if that is a constant on the host."""
     operation = type(node).__name__.partition("Backward")[0]
     if operation not in ("Mul", "Div"):
         return operation, None
@@ -131,6 +131,6 @@ def _origin(loss: Any) -> tuple[str, float | None]:
     other: Any = getattr(node, "_saved_other", None)
     if hasattr(other, "device"):
         other = other.item() if other.device.type == "cpu" and other.numel() == 1 else None
-    if other == 1 and operation == "Div":
-        return "Mean", None  # frameworks divide by the accumulation even when it is one
+    if other == 1:
+        return _origin(inputs[0])  # frameworks divide by the accumulation even when it is one
     return operation, float(other) if isinstance(other, (int, float)) else None

@@ -295,10 +295,13 @@ class Audit:
                 return False
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         gpus = sorted({p.device.index for p in parameters if p.device.type == "cuda"})
+        cuda = self._torch.cuda
+        if not gpus and cuda.is_initialized() and cuda.memory_allocated():
+            gpus = [cuda.current_device()]  # only the optimizer is offloaded to the CPU
         if self._timing:
             self._timing.close()
             self._feeding.optimizer_changed()
-        clock = devices.GpuClock(self._torch.cuda, gpus[0]) if gpus else devices.HostClock()
+        clock = devices.GpuClock(cuda, gpus[0]) if gpus else devices.HostClock()
         self._timing, self._timed = timing.Timing(clock, self._sources), None
         self._optimizer, self._thread = weakref.ref(optimizer), _thread.get_ident()
         self._tally.optimizer, self._rival_steps = id(optimizer), 0

@@ -105,7 +105,8 @@ class Timing:
 
         own = max(total - peers, data, 1e-9)
         fed = min(max(1 - step.starved_s / own, 0.0), 1.0)
-        self._block.append((total, data, restart, peers, data * fed, (own - data) * fed))
+        spans = total, data, restart, peers, step.starved_s
+        self._block.append((*spans, data * fed, (own - data) * fed))
         weight = 1 / sampling.chance(step.number)
         steps, totals, datas, waits = self._sums
         self._sums = (
@@ -118,7 +119,7 @@ class Timing:
     def _close_block(self) -> None:
         if steps := len(self._block):
             *columns, computes = zip(*self._block)
-            names = "total_s", "data_s", "restart_s", "peers_s", "own_data_s"
+            names = "total_s", "data_s", "restart_s", "peers_s", "starved_s", "own_data_s"
             block = {name: sum(column) / steps for name, column in zip(names, columns)}
             block.update(first_step=self._block_began, own_compute_s=sorted(computes)[steps // 2])
             self._blocks.append(block)
