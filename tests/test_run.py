@@ -84,6 +84,19 @@ def test_ranks_get_torchruns_environment_and_the_users_own_sitecustomize(muster)
     assert seen["CUDA_VISIBLE_DEVICES"] == "" and "GRPC_ENABLE_FORK_SUPPORT" not in seen
 
 
+@pytest.mark.parametrize(("launch", "collects"), [([], True), (["--exec", "python"], False)])
+def test_a_script_finds_its_collector_and_its_signals_as_it_left_them(muster, launch, collects):
+    source = f"""
+        import gc, signal
+        gc.enable() if {collects} else gc.disable()
+        frozen = gc.get_freeze_count()
+        import torch
+        print(gc.isenabled(), gc.get_freeze_count() <= frozen, signal.pthread_sigmask(0, []))
+    """
+    result = muster.run("--gpus", 0, *launch, muster.script(source, prelude=""))
+    assert result.out == f"{collects} True set()\n", result.err
+
+
 def test_restarts_follow_a_hang_and_a_crash_until_they_run_out(muster):
     source = """
         mark("tries")

@@ -1,5 +1,6 @@
 """The `muster` command. Subcommands load on demand, so that none pays for another's imports."""
 
+import gc
 import importlib
 import io
 import signal
@@ -38,7 +39,12 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"muster.commands.{cmd_name}")
+        gc.disable()  # imports make no garbage, and nothing that they make is ever freed
+        try:
+            module = importlib.import_module(f"muster.commands.{cmd_name}")
+        finally:
+            gc.freeze()
+            gc.enable()
         command: click.Command = getattr(module, cmd_name)
         return command
 

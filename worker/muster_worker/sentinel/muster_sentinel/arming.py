@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import faulthandler
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -204,6 +205,15 @@ def _finish(error: BaseException | None) -> None:
         _sentinel.finish(error)
 
 
+def _collect_again() -> None:
+    # Makes the new objects old without visiting them, unless the script has frozen its own.
+    # Python 3.12 freezes a few hundred by itself.
+    if gc.get_freeze_count() < 1000:
+        gc.freeze()
+        gc.unfreeze()
+    gc.enable()
+
+
 class _AfterImport:
     """An import hook that lets the usual finders do the work, and then edits the module."""
 
@@ -219,7 +229,14 @@ class _AfterImport:
             execute = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                execute(module)
+                pause = module.__name__ == "torch" and gc.isenabled()
+                if pause:
+                    gc.disable()  # an eighth of the import would go into finding no garbage
+                try:
+                    execute(module)
+                finally:
+                    if pause:
+                        _collect_again()
                 if module.__name__ == name:  # some loaders serve many modules
                     _safely(lambda: self._hooks[name](module))
 
