@@ -96,7 +96,7 @@ def added_us(spent: list[tuple[float, float]]) -> float:
 
 def cost() -> list[Row]:
     short = [turns(400, 25, 0) for _ in range(3)]
-    padded = [turns(400, 5, 60) for _ in range(3)]
+    padded = [turns(400, 5, 45) for _ in range(3)]
     step_ms = [1e3 * statistics.fmean(plain for _, plain in run) for run in padded]
     shares = [added_us(run) / 200 for run in padded]
     return [
@@ -105,7 +105,7 @@ def cost() -> list[Row]:
             "50 µs",
             spread([*map(added_us, short)], "µs", 0),
         ),
-        ("The same, in the first 250", "", spread([added_us(r[:10]) for r in short], "µs", 0)),
+        ("The same, in the first 125", "", spread([added_us(r[:5]) for r in short], "µs", 0)),
         ("Added over 2,000 long steps, as a share of 20 ms", "0.5%", spread(shares, "%")),
         ("The length of those steps", "", spread(step_ms, "ms", 0)),
     ]

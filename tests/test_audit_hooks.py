@@ -28,6 +28,7 @@ CORRECT = (
     "gradients_averaged_by_hand",
     "rank_0_saves_now_and_then",
     "scripted",
+    "warmed_up_on_the_first_batches",
     "many_steps",
 )
 # The code, and words of the finding.

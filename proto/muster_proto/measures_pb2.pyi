@@ -123,7 +123,7 @@ class LoaderPass(google.protobuf.message.Message):
     SHARD_FIELD_NUMBER: builtins.int
     DATASET_FIELD_NUMBER: builtins.int
     FIRST_STEP_FIELD_NUMBER: builtins.int
-    LAST_STEP_FIELD_NUMBER: builtins.int
+    EXHAUSTED_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     BATCHES_FIELD_NUMBER: builtins.int
     CONTENTS_FIELD_NUMBER: builtins.int
@@ -140,7 +140,8 @@ class LoaderPass(google.protobuf.message.Message):
     dataset: builtins.int
     """Tells one dataset object from another within a rank."""
     first_step: builtins.int
-    last_step: builtins.int
+    exhausted: builtins.bool
+    """Whether it was read to its end."""
     samples: builtins.int
     """How many samples were looked at, and how many of them differed."""
     distinct: builtins.int
@@ -179,7 +180,7 @@ class LoaderPass(google.protobuf.message.Message):
         shard: global___Shard | None = ...,
         dataset: builtins.int = ...,
         first_step: builtins.int = ...,
-        last_step: builtins.int = ...,
+        exhausted: builtins.bool = ...,
         order: collections.abc.Iterable[builtins.int] | None = ...,
         batches: collections.abc.Iterable[builtins.int] | None = ...,
         contents: collections.abc.Iterable[builtins.int] | None = ...,
@@ -188,7 +189,7 @@ class LoaderPass(google.protobuf.message.Message):
         labelled: collections.abc.Iterable[global___Labelled] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["made_at", b"made_at", "read_at", b"read_at", "shard", b"shard"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "contents", b"contents", "dataset", b"dataset", "distinct", b"distinct", "first_step", b"first_step", "iterable", b"iterable", "labelled", b"labelled", "last_step", b"last_step", "made_at", b"made_at", "order", b"order", "persistent", b"persistent", "read_at", b"read_at", "sampler", b"sampler", "samples", b"samples", "shard", b"shard", "shuffles", b"shuffles", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "contents", b"contents", "dataset", b"dataset", "distinct", b"distinct", "exhausted", b"exhausted", "first_step", b"first_step", "iterable", b"iterable", "labelled", b"labelled", "made_at", b"made_at", "order", b"order", "persistent", b"persistent", "read_at", b"read_at", "sampler", b"sampler", "samples", b"samples", "shard", b"shard", "shuffles", b"shuffles", "workers", b"workers"]) -> None: ...
 
 global___LoaderPass = LoaderPass
 

@@ -4,8 +4,8 @@ Each gets a new audit, and its measures go to NAME.RANK.json.
 """
 
 import contextlib
+import itertools
 import json
-import random
 import sys
 import time
 from pathlib import Path
@@ -273,6 +273,18 @@ def scripted():
 
 
 @training
+def warmed_up_on_the_first_batches():
+    data = points()
+    sampler = DistributedSampler(data)
+    loader = DataLoader(data, 4, sampler=sampler)
+    model, optimizer = start()
+    for epoch, most in ((0, 3), (0, None), (1, None)):
+        sampler.set_epoch(epoch)
+        for batch in itertools.islice(loader, most):
+            step(model, optimizer, batch)
+
+
+@training
 def many_steps():
     sharded(points(1600), epochs=3, batch=2)
 
@@ -406,7 +418,7 @@ def collectives_in_layers():
 
 hooks = sys.modules["muster_sentinel.audit.hooks"]
 for function in TRAININGS:
-    torch.manual_seed(1000 + RANK), random.seed(RANK)
+    torch.manual_seed(1000 + RANK)
     audit = hooks.begin()
     function()
     measures = dict(audit.describe(), rank=RANK)

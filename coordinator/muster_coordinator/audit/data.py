@@ -186,7 +186,9 @@ def _comes_in_runs(one: LoaderPass) -> bool:
 
 
 def order_repeats(job: Measured) -> Iterator[Finding]:
-    repeats = {n: found for n, rank in job.training.items() if (found := _repeated_passes(rank))}
+    repeats = {
+        n: found for n, rank in job.training.items() if (found := _repeated_passes(rank, job.ended))
+    }
     if not repeats:
         return
     first, again = next(iter(repeats.values()))
@@ -216,21 +218,23 @@ def order_repeats(job: Measured) -> Iterator[Finding]:
     )
 
 
-def _repeated_passes(rank: RankMeasures) -> tuple[LoaderPass, LoaderPass] | None:
+def _repeated_passes(rank: RankMeasures, ended: bool) -> tuple[LoaderPass, LoaderPass] | None:
     shuffled = [one for one in rank.feed.passes[:8] if one.shuffles]
-    for first, later in itertools.combinations(shuffled, 2):
+    for first in shuffled:
         # Two loaders that are read side by side may share a seed.
-        if later.first_step <= first.first_step:
-            continue
-        content = _begin_alike(first.batches, later.batches, 2)
-        if first.iterable:
-            repeated = content and len(set(first.batches)) > 1
-        else:
-            same_data = content or first.dataset == later.dataset
-            repeated = same_data and _begin_alike(first.order, later.order, MIN_ORDER)
-        if repeated:
-            return first, later
+        later = [one for one in shuffled if one.first_step > first.first_step]
+        alike = [one for one in later if _same_order(first, one)]
+        # A few steps of warming up, or of looking for a learning rate, are no epoch.
+        if alike and (first.exhausted or len(alike) > 1 or (ended and alike == later)):
+            return first, alike[0]
     return None
+
+
+def _same_order(a: LoaderPass, b: LoaderPass) -> bool:
+    content = _begin_alike(a.batches, b.batches, 2)
+    if a.iterable:
+        return content and len(set(a.batches)) > 1
+    return (content or a.dataset == b.dataset) and _begin_alike(a.order, b.order, MIN_ORDER)
 
 
 def _begin_alike(a: Sequence[int], b: Sequence[int], least: int) -> bool:

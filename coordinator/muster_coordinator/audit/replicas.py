@@ -113,7 +113,7 @@ def _local_rank_as_rank(job: Measured) -> Iterator[Finding]:
     yield finding(
         "rank-misconfigured",
         WARNING,
-        f"init_process_group{at(calls[0].at)} is given the local rank as the rank, so several "
+        f"the local rank is given to init_process_group{at(calls[0].at)} as the rank, so several "
         f"nodes claim {text.numbered('rank', (call.rank for call in calls))}",
         ranks=sorted(set(numbers)),
         sites={

@@ -66,7 +66,9 @@ def _whole(value: float) -> int | None:
 
 def _samples_per_step(rank: RankMeasures) -> float:
     feed = rank.feed
-    if has_loader(feed) and not takes_a_share(rank):
+    # A script may read its loader once, and train on what it kept.
+    reading = feed.batches_per_step >= 0.5 or not feed.given_per_step
+    if has_loader(feed) and reading and not takes_a_share(rank):
         return feed.loaded_per_step
     return feed.given_per_step
 

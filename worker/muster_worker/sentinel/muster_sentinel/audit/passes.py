@@ -120,7 +120,7 @@ class Pass:
                 "order": [batches.fingerprint((i,)) for i in order[:32]] if shuffled else [],
             }
             self._described = progress, fields
-        steps = {"first_step": self.first_step, "last_step": self.last_step}
+        steps = {"first_step": self.first_step, "exhausted": self.exhausted}
         return {**self.facts, **self._described[1], **steps}
 
 
