@@ -10,6 +10,8 @@ from muster_coordinator.audit import Audit
 from muster_coordinator.findings import ERROR, finding
 from muster_proto.job_pb2 import Attempt
 from muster_proto.measures_pb2 import NodeMeasures, RankMeasures
+from muster_proto.watch_pb2 import Heartbeat
+from muster_worker.observe.heartbeats import Reporter, speakers
 
 GIB = 1 << 30
 PLACE = {"file": "/home/user/train.py", "line": 7}
@@ -279,3 +281,13 @@ def test_no_number_that_a_rank_writes_makes_a_review_raise(numbers, count):
         [rank(n, [block(data, compute, peers)] * 11, **fields) for n in (0, 1)]
     )
     assert training.steps == 60 if training else [f.code for f in findings] == ["audit-incomplete"]
+
+
+def test_a_local_rank_that_cannot_join_is_watched_under_the_rank_that_it_was_launched_as():
+    def numbers(launched, **fields):
+        beats = [Heartbeat(rank=n, world_size=4, joining=True, **fields) for n in (0, 1)]
+        reporters = [Reporter(100 + beat.rank, 0, 0, beat) for beat in beats]
+        return sorted(speakers(reporters, dict(zip(launched, (100, 101), strict=True))))
+
+    assert numbers([2, 3]) == [2, 3]
+    assert numbers([0, 1]) == numbers([2, 3], joined=True) == [0, 1]

@@ -89,7 +89,12 @@ def speakers(reporters: Collection[Reporter], launched: Mapping[int, int]) -> di
         age = -reporter.first_seen if reporter.gone_at is None else reporter.gone_at
         return alive, reporter.beat.joining, own, age
 
-    return {r.beat.rank: r for r in sorted(filter(counts, reporters), key=merit)}
+    def number(beat: Heartbeat) -> int:
+        # A local rank given as the rank never joins, and would be taken for one of node 0's.
+        local = not beat.joined and beat.rank < len(launched) <= min(launched, default=0)
+        return beat.rank + min(launched) if local else beat.rank
+
+    return {number(r.beat): r for r in sorted(filter(counts, reporters), key=merit)}
 
 
 def has_rival_worlds(reporters: Collection[Reporter]) -> bool:

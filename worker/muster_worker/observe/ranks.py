@@ -213,8 +213,8 @@ class RankObserver:
         """The rank's processes. One that has not shown itself could be any unclaimed one."""
         root = launched.pid if launched else rank.pid or self._shim_pid
         family = {root, rank.pid, *self._below(root, now)} - {0, self._shim_pid}
-        for other in speaking.values():
-            if other.beat.rank != rank.rank and other.pid in family and other.gone_at is None:
+        for number, other in speaking.items():
+            if number != rank.rank and other.pid in family and other.gone_at is None:
                 theirs = {other.pid, *self._below(other.pid, now)}
                 family -= {other.pid} if rank.pid in theirs else theirs
         return sorted(family)
