@@ -55,6 +55,7 @@ def test_two_steps_try_other_ports_even_if_both_ask_for_one():
 )
 def test_a_shell_in_an_allocation_starts_a_step(env):
     assert role(env) == Start(("n1", "n2"), Scheduler.SLURM)
+    assert role(env, nnodes="2", rdzv_backend="c10d", rdzv_endpoint="n1:29500") == role(env)
 
 
 def test_a_job_that_asks_for_one_node_stays_here_but_never_on_a_login_node():

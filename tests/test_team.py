@@ -232,6 +232,14 @@ def test_in_an_allocation_only_its_gpus_are_touched(muster):
     assert none.code == 3 and "the allocation has none" in none.finding("too-few-gpus")["summary"]
 
 
+def test_nodes_that_started_together_hear_of_node_0s_bad_input(muster, port):
+    step = {"SLURM_JOB_ID": str(port), "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "localhost,n2"}
+    command = ("run", "--report", "absent/r.json", muster.script(""))
+    nodes = [muster.start(*command, env=step | {"SLURM_NODEID": rank}) for rank in "10"]
+    for result in (started.result() for started in nodes):
+        assert result.code == 2 and "there is no folder absent" in result.err
+
+
 REMOTE_START = """\
     #!/bin/sh
     # Starts a command as PBS and LSF document it: in the home, with no input, and with only the

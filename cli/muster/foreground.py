@@ -52,7 +52,9 @@ class Foreground:
             self._stack.callback(signal.signal, number, signal.SIG_IGN)
             self._stack.callback(self._loop.remove_signal_handler, number)
         if self._tether:
-            self._stack.enter_context(self._tether.held(self._is_ending))
+            self._stack.enter_context(
+                self._tether.held(self._is_ending, lambda on: self.suspend(on))
+            )
         return self
 
     def __exit__(self, *_: object) -> None:

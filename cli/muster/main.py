@@ -39,6 +39,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        for number in (signal.SIGUSR1, signal.SIGUSR2) if cmd_name == "run" else ():
+            signal.signal(number, lambda *_: None)  # a scheduler's warning, with no script to warn
         gc.disable()  # imports make no garbage, and nothing that they make is ever freed
         try:
             module = importlib.import_module(f"muster.commands.{cmd_name}")

@@ -28,7 +28,7 @@ from muster_proto import job_pb2 as muster__proto_dot_job__pb2
 from muster_proto import node_pb2 as muster__proto_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amuster_proto/service.proto\x12\tmuster.v1\x1a\x1amuster_proto/finding.proto\x1a\x1bmuster_proto/hardware.proto\x1a\x16muster_proto/job.proto\x1a\x17muster_proto/node.proto\"F\n\rSubmitRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.muster.v1.JobSpec\x12\x13\n\x0brequest_key\x18\x02 \x01(\t\" \n\x0eSubmitResponse\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"I\n\x0bListRequest\x12\r\n\x05\x65nded\x18\x01 \x01(\x08\x12\x0c\n\x04mine\x18\x02 \x01(\x08\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x0e\n\x06\x62\x65\x66ore\x18\x04 \x01(\t\"0\n\x0cListResponse\x12 \n\x04jobs\x18\x01 \x03(\x0b\x32\x12.muster.v1.JobInfo\"6\n\x08LogChunk\x12\x0e\n\x06stream\x18\x01 \x01(\x05\x12\x0c\n\x04rank\x18\x02 \x01(\x05\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"Y\n\x0bLogsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x11\n\x04rank\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\x07\n\x05_rank\"C\n\x0cLogsResponse\x12#\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x13.muster.v1.LogChunk\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x03\"!\n\x10ListNodesRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\"\xa3\x01\n\x08NodeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12#\n\x07machine\x18\x04 \x01(\x0b\x32\x12.muster.v1.Machine\x12\x11\n\tfree_gpus\x18\x05 \x03(\x05\x12\x0c\n\x04jobs\x18\x06 \x03(\t\x12$\n\x08\x66indings\x18\x07 \x03(\x0b\x32\x12.muster.v1.Finding\"7\n\x11ListNodesResponse\x12\"\n\x05nodes\x18\x01 \x03(\x0b\x32\x13.muster.v1.NodeInfo\"F\n\x0c\x44rainRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x03gpu\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x03 \x01(\tB\x06\n\x04_gpu\"\x0f\n\rDrainResponse\"7\n\rResumeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x03gpu\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x06\n\x04_gpu\"\x10\n\x0eResumeResponse\"+\n\x0bJoinRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x0e\n\x0cJoinResponse\"\xe1\x01\n\x0bMeetRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x16\n\tnode_rank\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07job_key\x18\x03 \x01(\t\x12\r\n\x05nonce\x18\x04 \x01(\x0c\x12\r\n\x05proof\x18\x05 \x01(\x0c\x12\x30\n\x05terms\x18\x06 \x03(\x0b\x32!.muster.v1.MeetRequest.TermsEntry\x12\x0f\n\x07problem\x18\x07 \x01(\t\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_node_rank\"s\n\x0cMeetResponse\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12\x0e\n\x06job_id\x18\x05 \x01(\t\x12\x15\n\rlifeline_port\x18\x06 \x01(\x05\",\n\x06\x45nding\x12\x11\n\texit_code\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\".\n\x0bLogPosition\x12\x0f\n\x07segment\x18\x01 \x01(\x05\x12\x0e\n\x06offset\x18\x02 \x01(\x03\"\xa6\x01\n\x0fPushLogsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12%\n\x05start\x18\x03 \x01(\x0b\x32\x16.muster.v1.LogPosition\x12#\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x16.muster.v1.LogPosition\x12#\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x13.muster.v1.LogChunk\"<\n\x10PushLogsResponse\x12(\n\x08position\x18\x01 \x01(\x0b\x32\x16.muster.v1.LogPosition\"\x1f\n\rFollowRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"3\n\x0e\x46ollowResponse\x12!\n\x06report\x18\x01 \x01(\x0b\x32\x11.muster.v1.Report\"?\n\rCancelRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x13\n\x06signal\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_signal\"\x10\n\x0e\x43\x61ncelResponse\"/\n\rSignalRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06signal\x18\x02 \x01(\x05\"\x10\n\x0eSignalResponse\"\x1f\n\rStacksRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"2\n\x0eStacksResponse\x12 \n\x06stacks\x18\x01 \x03(\x0b\x32\x10.muster.v1.Stack\"}\n\x0bSyncRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12#\n\x07machine\x18\x02 \x01(\x0b\x32\x12.muster.v1.Machine\x12*\n\x08\x61ttempts\x18\x03 \x03(\x0b\x32\x18.muster.v1.AttemptStatus\x12\x0f\n\x07signals\x18\x04 \x03(\x05\"\xb8\x02\n\x0cSyncResponse\x12*\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x15.muster.v1.Assignment\x12>\n\x0c\x64rained_gpus\x18\x02 \x03(\x0b\x32(.muster.v1.SyncResponse.DrainedGpusEntry\x12\x35\n\x07resumes\x18\x03 \x03(\x0b\x32$.muster.v1.SyncResponse.ResumesEntry\x12!\n\x06\x65nding\x18\x04 \x01(\x0b\x32\x11.muster.v1.Ending\x1a\x32\n\x10\x44rainedGpusEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cResumesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x32\xfa\x04\n\x04Jobs\x12=\n\x06Submit\x12\x18.muster.v1.SubmitRequest\x1a\x19.muster.v1.SubmitResponse\x12\x37\n\x04List\x12\x16.muster.v1.ListRequest\x1a\x17.muster.v1.ListResponse\x12?\n\x06\x46ollow\x12\x18.muster.v1.FollowRequest\x1a\x19.muster.v1.FollowResponse0\x01\x12\x39\n\x04Logs\x12\x16.muster.v1.LogsRequest\x1a\x17.muster.v1.LogsResponse0\x01\x12=\n\x06\x43\x61ncel\x12\x18.muster.v1.CancelRequest\x1a\x19.muster.v1.CancelResponse\x12=\n\x06Signal\x12\x18.muster.v1.SignalRequest\x1a\x19.muster.v1.SignalResponse\x12=\n\x06Stacks\x12\x18.muster.v1.StacksRequest\x1a\x19.muster.v1.StacksResponse\x12\x46\n\tListNodes\x12\x1b.muster.v1.ListNodesRequest\x1a\x1c.muster.v1.ListNodesResponse\x12:\n\x05\x44rain\x12\x17.muster.v1.DrainRequest\x1a\x18.muster.v1.DrainResponse\x12=\n\x06Resume\x12\x18.muster.v1.ResumeRequest\x1a\x19.muster.v1.ResumeResponse2\xfb\x01\n\x05Nodes\x12\x37\n\x04Join\x12\x16.muster.v1.JoinRequest\x1a\x17.muster.v1.JoinResponse\x12\x37\n\x04Meet\x12\x16.muster.v1.MeetRequest\x1a\x17.muster.v1.MeetResponse\x12;\n\x04Sync\x12\x16.muster.v1.SyncRequest\x1a\x17.muster.v1.SyncResponse(\x01\x30\x01\x12\x43\n\x08PushLogs\x12\x1a.muster.v1.PushLogsRequest\x1a\x1b.muster.v1.PushLogsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amuster_proto/service.proto\x12\tmuster.v1\x1a\x1amuster_proto/finding.proto\x1a\x1bmuster_proto/hardware.proto\x1a\x16muster_proto/job.proto\x1a\x17muster_proto/node.proto\"F\n\rSubmitRequest\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.muster.v1.JobSpec\x12\x13\n\x0brequest_key\x18\x02 \x01(\t\" \n\x0eSubmitResponse\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"I\n\x0bListRequest\x12\r\n\x05\x65nded\x18\x01 \x01(\x08\x12\x0c\n\x04mine\x18\x02 \x01(\x08\x12\r\n\x05limit\x18\x03 \x01(\x05\x12\x0e\n\x06\x62\x65\x66ore\x18\x04 \x01(\t\"0\n\x0cListResponse\x12 \n\x04jobs\x18\x01 \x03(\x0b\x32\x12.muster.v1.JobInfo\"6\n\x08LogChunk\x12\x0e\n\x06stream\x18\x01 \x01(\x05\x12\x0c\n\x04rank\x18\x02 \x01(\x05\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"Y\n\x0bLogsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x11\n\x04rank\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\x07\n\x05_rank\"C\n\x0cLogsResponse\x12#\n\x06\x63hunks\x18\x01 \x03(\x0b\x32\x13.muster.v1.LogChunk\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\x03\"!\n\x10ListNodesRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\"\xa3\x01\n\x08NodeInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12#\n\x07machine\x18\x04 \x01(\x0b\x32\x12.muster.v1.Machine\x12\x11\n\tfree_gpus\x18\x05 \x03(\x05\x12\x0c\n\x04jobs\x18\x06 \x03(\t\x12$\n\x08\x66indings\x18\x07 \x03(\x0b\x32\x12.muster.v1.Finding\"7\n\x11ListNodesResponse\x12\"\n\x05nodes\x18\x01 \x03(\x0b\x32\x13.muster.v1.NodeInfo\"F\n\x0c\x44rainRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x03gpu\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x03 \x01(\tB\x06\n\x04_gpu\"\x0f\n\rDrainResponse\"7\n\rResumeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x03gpu\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\x06\n\x04_gpu\"\x10\n\x0eResumeResponse\"+\n\x0bJoinRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06secret\x18\x02 \x01(\t\"\x0e\n\x0cJoinResponse\"\xe1\x01\n\x0bMeetRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x16\n\tnode_rank\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07job_key\x18\x03 \x01(\t\x12\r\n\x05nonce\x18\x04 \x01(\x0c\x12\r\n\x05proof\x18\x05 \x01(\x0c\x12\x30\n\x05terms\x18\x06 \x03(\x0b\x32!.muster.v1.MeetRequest.TermsEntry\x12\x0f\n\x07problem\x18\x07 \x01(\t\x1a,\n\nTermsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_node_rank\"\x84\x01\n\x0cMeetResponse\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x0f\n\x07refusal\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12\x0e\n\x06job_id\x18\x05 \x01(\t\x12\x15\n\rlifeline_port\x18\x06 \x01(\x05\x12\x0f\n\x07problem\x18\x07 \x01(\t\",\n\x06\x45nding\x12\x11\n\texit_code\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\".\n\x0bLogPosition\x12\x0f\n\x07segment\x18\x01 \x01(\x05\x12\x0e\n\x06offset\x18\x02 \x01(\x03\"\xa6\x01\n\x0fPushLogsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12%\n\x05start\x18\x03 \x01(\x0b\x32\x16.muster.v1.LogPosition\x12#\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x16.muster.v1.LogPosition\x12#\n\x06\x63hunks\x18\x05 \x03(\x0b\x32\x13.muster.v1.LogChunk\"<\n\x10PushLogsResponse\x12(\n\x08position\x18\x01 \x01(\x0b\x32\x16.muster.v1.LogPosition\"\x1f\n\rFollowRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"3\n\x0e\x46ollowResponse\x12!\n\x06report\x18\x01 \x01(\x0b\x32\x11.muster.v1.Report\"?\n\rCancelRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x13\n\x06signal\x18\x02 \x01(\x05H\x00\x88\x01\x01\x42\t\n\x07_signal\"\x10\n\x0e\x43\x61ncelResponse\"/\n\rSignalRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06signal\x18\x02 \x01(\x05\"\x10\n\x0eSignalResponse\"\x1f\n\rStacksRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"2\n\x0eStacksResponse\x12 \n\x06stacks\x18\x01 \x03(\x0b\x32\x10.muster.v1.Stack\"}\n\x0bSyncRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12#\n\x07machine\x18\x02 \x01(\x0b\x32\x12.muster.v1.Machine\x12*\n\x08\x61ttempts\x18\x03 \x03(\x0b\x32\x18.muster.v1.AttemptStatus\x12\x0f\n\x07signals\x18\x04 \x03(\x05\"\xb8\x02\n\x0cSyncResponse\x12*\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x15.muster.v1.Assignment\x12>\n\x0c\x64rained_gpus\x18\x02 \x03(\x0b\x32(.muster.v1.SyncResponse.DrainedGpusEntry\x12\x35\n\x07resumes\x18\x03 \x03(\x0b\x32$.muster.v1.SyncResponse.ResumesEntry\x12!\n\x06\x65nding\x18\x04 \x01(\x0b\x32\x11.muster.v1.Ending\x1a\x32\n\x10\x44rainedGpusEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cResumesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x32\xfa\x04\n\x04Jobs\x12=\n\x06Submit\x12\x18.muster.v1.SubmitRequest\x1a\x19.muster.v1.SubmitResponse\x12\x37\n\x04List\x12\x16.muster.v1.ListRequest\x1a\x17.muster.v1.ListResponse\x12?\n\x06\x46ollow\x12\x18.muster.v1.FollowRequest\x1a\x19.muster.v1.FollowResponse0\x01\x12\x39\n\x04Logs\x12\x16.muster.v1.LogsRequest\x1a\x17.muster.v1.LogsResponse0\x01\x12=\n\x06\x43\x61ncel\x12\x18.muster.v1.CancelRequest\x1a\x19.muster.v1.CancelResponse\x12=\n\x06Signal\x12\x18.muster.v1.SignalRequest\x1a\x19.muster.v1.SignalResponse\x12=\n\x06Stacks\x12\x18.muster.v1.StacksRequest\x1a\x19.muster.v1.StacksResponse\x12\x46\n\tListNodes\x12\x1b.muster.v1.ListNodesRequest\x1a\x1c.muster.v1.ListNodesResponse\x12:\n\x05\x44rain\x12\x17.muster.v1.DrainRequest\x1a\x18.muster.v1.DrainResponse\x12=\n\x06Resume\x12\x18.muster.v1.ResumeRequest\x1a\x19.muster.v1.ResumeResponse2\xfb\x01\n\x05Nodes\x12\x37\n\x04Join\x12\x16.muster.v1.JoinRequest\x1a\x17.muster.v1.JoinResponse\x12\x37\n\x04Meet\x12\x16.muster.v1.MeetRequest\x1a\x17.muster.v1.MeetResponse\x12;\n\x04Sync\x12\x16.muster.v1.SyncRequest\x1a\x17.muster.v1.SyncResponse(\x01\x30\x01\x12\x43\n\x08PushLogs\x12\x1a.muster.v1.PushLogsRequest\x1a\x1b.muster.v1.PushLogsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -77,42 +77,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEETREQUEST']._serialized_end=1303
   _globals['_MEETREQUEST_TERMSENTRY']._serialized_start=1245
   _globals['_MEETREQUEST_TERMSENTRY']._serialized_end=1289
-  _globals['_MEETRESPONSE']._serialized_start=1305
-  _globals['_MEETRESPONSE']._serialized_end=1420
-  _globals['_ENDING']._serialized_start=1422
-  _globals['_ENDING']._serialized_end=1466
-  _globals['_LOGPOSITION']._serialized_start=1468
-  _globals['_LOGPOSITION']._serialized_end=1514
-  _globals['_PUSHLOGSREQUEST']._serialized_start=1517
-  _globals['_PUSHLOGSREQUEST']._serialized_end=1683
-  _globals['_PUSHLOGSRESPONSE']._serialized_start=1685
-  _globals['_PUSHLOGSRESPONSE']._serialized_end=1745
-  _globals['_FOLLOWREQUEST']._serialized_start=1747
-  _globals['_FOLLOWREQUEST']._serialized_end=1778
-  _globals['_FOLLOWRESPONSE']._serialized_start=1780
-  _globals['_FOLLOWRESPONSE']._serialized_end=1831
-  _globals['_CANCELREQUEST']._serialized_start=1833
-  _globals['_CANCELREQUEST']._serialized_end=1896
-  _globals['_CANCELRESPONSE']._serialized_start=1898
-  _globals['_CANCELRESPONSE']._serialized_end=1914
-  _globals['_SIGNALREQUEST']._serialized_start=1916
-  _globals['_SIGNALREQUEST']._serialized_end=1963
-  _globals['_SIGNALRESPONSE']._serialized_start=1965
-  _globals['_SIGNALRESPONSE']._serialized_end=1981
-  _globals['_STACKSREQUEST']._serialized_start=1983
-  _globals['_STACKSREQUEST']._serialized_end=2014
-  _globals['_STACKSRESPONSE']._serialized_start=2016
-  _globals['_STACKSRESPONSE']._serialized_end=2066
-  _globals['_SYNCREQUEST']._serialized_start=2068
-  _globals['_SYNCREQUEST']._serialized_end=2193
-  _globals['_SYNCRESPONSE']._serialized_start=2196
-  _globals['_SYNCRESPONSE']._serialized_end=2508
-  _globals['_SYNCRESPONSE_DRAINEDGPUSENTRY']._serialized_start=2410
-  _globals['_SYNCRESPONSE_DRAINEDGPUSENTRY']._serialized_end=2460
-  _globals['_SYNCRESPONSE_RESUMESENTRY']._serialized_start=2462
-  _globals['_SYNCRESPONSE_RESUMESENTRY']._serialized_end=2508
-  _globals['_JOBS']._serialized_start=2511
-  _globals['_JOBS']._serialized_end=3145
-  _globals['_NODES']._serialized_start=3148
-  _globals['_NODES']._serialized_end=3399
+  _globals['_MEETRESPONSE']._serialized_start=1306
+  _globals['_MEETRESPONSE']._serialized_end=1438
+  _globals['_ENDING']._serialized_start=1440
+  _globals['_ENDING']._serialized_end=1484
+  _globals['_LOGPOSITION']._serialized_start=1486
+  _globals['_LOGPOSITION']._serialized_end=1532
+  _globals['_PUSHLOGSREQUEST']._serialized_start=1535
+  _globals['_PUSHLOGSREQUEST']._serialized_end=1701
+  _globals['_PUSHLOGSRESPONSE']._serialized_start=1703
+  _globals['_PUSHLOGSRESPONSE']._serialized_end=1763
+  _globals['_FOLLOWREQUEST']._serialized_start=1765
+  _globals['_FOLLOWREQUEST']._serialized_end=1796
+  _globals['_FOLLOWRESPONSE']._serialized_start=1798
+  _globals['_FOLLOWRESPONSE']._serialized_end=1849
+  _globals['_CANCELREQUEST']._serialized_start=1851
+  _globals['_CANCELREQUEST']._serialized_end=1914
+  _globals['_CANCELRESPONSE']._serialized_start=1916
+  _globals['_CANCELRESPONSE']._serialized_end=1932
+  _globals['_SIGNALREQUEST']._serialized_start=1934
+  _globals['_SIGNALREQUEST']._serialized_end=1981
+  _globals['_SIGNALRESPONSE']._serialized_start=1983
+  _globals['_SIGNALRESPONSE']._serialized_end=1999
+  _globals['_STACKSREQUEST']._serialized_start=2001
+  _globals['_STACKSREQUEST']._serialized_end=2032
+  _globals['_STACKSRESPONSE']._serialized_start=2034
+  _globals['_STACKSRESPONSE']._serialized_end=2084
+  _globals['_SYNCREQUEST']._serialized_start=2086
+  _globals['_SYNCREQUEST']._serialized_end=2211
+  _globals['_SYNCRESPONSE']._serialized_start=2214
+  _globals['_SYNCRESPONSE']._serialized_end=2526
+  _globals['_SYNCRESPONSE_DRAINEDGPUSENTRY']._serialized_start=2428
+  _globals['_SYNCRESPONSE_DRAINEDGPUSENTRY']._serialized_end=2478
+  _globals['_SYNCRESPONSE_RESUMESENTRY']._serialized_start=2480
+  _globals['_SYNCRESPONSE_RESUMESENTRY']._serialized_end=2526
+  _globals['_JOBS']._serialized_start=2529
+  _globals['_JOBS']._serialized_end=3163
+  _globals['_NODES']._serialized_start=3166
+  _globals['_NODES']._serialized_end=3417
 # @@protoc_insertion_point(module_scope)

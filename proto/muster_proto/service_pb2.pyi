@@ -404,6 +404,7 @@ class MeetResponse(google.protobuf.message.Message):
     SECRET_FIELD_NUMBER: builtins.int
     JOB_ID_FIELD_NUMBER: builtins.int
     LIFELINE_PORT_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
     proof: builtins.bytes
     """Node 0's own proof."""
     refusal: builtins.str
@@ -414,6 +415,8 @@ class MeetResponse(google.protobuf.message.Message):
     job_id: builtins.str
     lifeline_port: builtins.int
     """For a connection that carries nothing, and breaks only when a host has gone."""
+    problem: builtins.str
+    """Why node 0 itself cannot run the job."""
     def __init__(
         self,
         *,
@@ -423,8 +426,9 @@ class MeetResponse(google.protobuf.message.Message):
         secret: builtins.str = ...,
         job_id: builtins.str = ...,
         lifeline_port: builtins.int = ...,
+        problem: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "lifeline_port", b"lifeline_port", "node", b"node", "proof", b"proof", "refusal", b"refusal", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "lifeline_port", b"lifeline_port", "node", b"node", "problem", b"problem", "proof", b"proof", "refusal", b"refusal", "secret", b"secret"]) -> None: ...
 
 global___MeetResponse = MeetResponse
 

@@ -5,6 +5,7 @@ import json
 import signal
 
 import kubernetes_validate
+import psutil
 import pytest
 import yaml
 
@@ -61,6 +62,28 @@ def test_ending_the_command_ends_the_job_on_every_host(muster, ssh, number, save
     assert started.result().code == (128 + number if saves else -number)
     wait_for(lambda: not muster.processes(), "every process to end")
     assert [file.read_text() for file in muster.folder.glob("saved.*")] == ["x\n"] * saves
+
+
+def test_ctrl_z_suspends_every_host(muster, ssh):
+    script = muster.script("""
+        join()
+        mark("running")
+        until("go")
+        leave()
+    """)
+    started = ssh.run("--hosts", "n1,n2", "--no-preflight", script)
+    muster.wait_for_file("running.0", "running.1")
+
+    def ranks():
+        found = (psutil.Process(pid) for pid in muster.processes())
+        return [rank.status() for rank in found if "RANK" in rank.environ()]
+
+    started.process.send_signal(signal.SIGTSTP)
+    wait_for(lambda: ranks() == [psutil.STATUS_STOPPED] * 2, "both ranks to stop")
+    muster.write("go", "")
+    wait_for(lambda: psutil.Process(started.process.pid).status() == psutil.STATUS_STOPPED)
+    started.process.send_signal(signal.SIGCONT)
+    assert (started.result().code, started.result().alarms) == (0, [])
 
 
 def test_a_host_that_ssh_cannot_reach_is_named(muster, ssh):

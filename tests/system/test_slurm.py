@@ -104,6 +104,18 @@ def test_a_task_for_each_gpu_gets_the_right_line_and_a_bare_run_copes(muster, sl
     assert [(node["name"], node["gpus"]) for node in nodes] == [("n1", [0, 1]), ("n2", second)]
 
 
+def test_a_users_own_gpus_and_any_node_as_the_endpoint_are_honoured(muster, slurm):
+    line = "--nnodes 2 --rdzv_backend c10d --rdzv_endpoint 10.77.0.3:29500 --no-preflight --dry-run"
+    run = f"CUDA_VISIBLE_DEVICES=1 muster run --simulate {muster.machine(4)} {line} train.py"
+    muster.script("")
+    state, _, output = slurm.ending(slurm.submit("-N2 --gres=gpu:2", run))
+    commands = [line.split() for line in output.splitlines() if "torch.distributed.run" in line]
+    assert (state, [words[0] for words in commands]) == (
+        "COMPLETED",
+        ["CUDA_VISIBLE_DEVICES=1"] * 2,
+    ), output
+
+
 @pytest.mark.parametrize(
     ("nodes", "launch", "warning"),
     [(2, "srun", ""), (2, "exec", "--full"), (1, "exec", "--batch"), (1, "", "")],

@@ -1,7 +1,6 @@
 import asyncio
 import functools
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -51,8 +50,6 @@ def run(
     **flags: Any,
 ) -> None:
     """Check the GPUs, launch SCRIPT on them with torchrun, and watch it."""
-    for number in specs.WARNING_SIGNALS:
-        signal.signal(number, lambda *_: None)  # there is no script yet to warn
     options = options_from(RunOptions, flags)
     if not command:
         raise BadInput("name a script to run, as in `muster run --gpus 2 train.py`")
@@ -76,7 +73,7 @@ def run(
         hardware = hardware_for(simulate, node.twin)
         spec = build_spec(options, command)
     except BadInput as error:
-        if teammate and teammate.seat.rank != 0:
+        if teammate:
             teammate.tell_of(error.message)
         raise BadInput(f"{node.name}: {error.message}" if arrival else error.message) from error
     spec.purpose = job_pb2.PURPOSE_DRY_RUN if dry_run else job_pb2.PURPOSE_RUN

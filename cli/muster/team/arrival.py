@@ -24,7 +24,7 @@ from muster_worker.hardware.visibility import Allotment
 def arrive(rank: int, ticket_file: str | None) -> None:
     tether = None if ticket_file else Tether()
     try:
-        ticket = json.loads(tether.first_line() if tether else Path(ticket_file or "").read_bytes())
+        ticket = json.loads(tether.next_line() if tether else Path(ticket_file or "").read_bytes())
     except (OSError, ValueError) as error:
         raise BadInput(f"{os.uname().nodename} got no command to run: {error}") from error
     os.environ.update(ticket["env"])

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
-from muster.errors import Denied, Rejected, Unreachable
+from muster.errors import BadInput, Denied, Rejected, Unreachable
 from muster.team.seating import Seat
 from muster_proto import meeting, service_pb2_grpc, text, tokens
 from muster_proto.channels import PRIVATE_OPTIONS, grpc
@@ -93,6 +93,8 @@ async def _meet(target: str, pem: bytes, request: MeetRequest, secret: bytes) ->
         raise Denied(
             f"what answers for node 0 at {target} does not have this node's {meeting.SECRET}"
         )
+    if response.problem:
+        raise BadInput(f"node 0 cannot run the job: {response.problem}")
     if response.refusal:
         raise Rejected(f"node 0 refuses this node: {response.refusal}")
     return Admission(target, pem, response)
@@ -114,7 +116,7 @@ def _in_words(error: OSError | ValueError) -> str:
 def _addresses(seat: Seat) -> list[str]:
     """Slurm's name for a node need not be one that the resolver knows."""
     found = list(seat.addresses)
-    if seat.hosts and "SLURM_JOB_ID" in os.environ and not any(map(network.resolve, found)):
+    if seat.hosts and "SLURM_JOB_ID" in os.environ and not network.resolve(seat.hosts[0]):
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             command = ["scontrol", "show", "node", seat.hosts[0]]
             words = subprocess.run(

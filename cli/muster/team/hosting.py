@@ -15,12 +15,12 @@ from muster.team.seating import Seat
 from muster_coordinator import certificate
 from muster_coordinator.logs import Logs
 from muster_coordinator.service import Clock
-from muster_coordinator.team.api import TeamApi, TeamCoordinator
+from muster_coordinator.team.api import Apology, TeamApi, TeamCoordinator
 from muster_coordinator.team.cluster import TeamCluster
-from muster_coordinator.team.roster import Roster, Rules
+from muster_coordinator.team.roster import SECOND_TRY_S, Roster, Rules
 from muster_proto import service_pb2_grpc, tokens
 from muster_proto.channels import PRIVATE_OPTIONS, grpc
-from muster_proto.service_pb2 import Ending, LogPosition, MeetRequest, PushLogsRequest
+from muster_proto.service_pb2 import Ending, LogPosition, MeetRequest, MeetResponse, PushLogsRequest
 from muster_proto.sockets import listen_everywhere
 from muster_worker import claims, network
 from muster_worker.shim import logfile
@@ -118,14 +118,33 @@ async def host(
     api = TeamApi(coordinator, seat.key, secret, tokens.fingerprint_of(pem), own.lifeline_port)
     server = grpc.aio.server(options=PRIVATE_OPTIONS)
     service_pb2_grpc.add_NodesServicer_to_server(api, server)
-    try:
-        server.add_secure_port(f"[::]:{port}", grpc.ssl_server_credentials([(key, pem)]))
-    except RuntimeError as error:
-        raise BadInput(f"node 0 cannot listen on port {port}") from error
-    await server.start()
+    await _listen(server, port, key, pem)
     try:
         async with own_coordinator(coordinator, scratch) as private:
             yield Host(private, Admission(f"127.0.0.1:{port}", pem, own), coordinator)
     finally:
         lifelines.close()
         await server.stop(grace=0.5)
+
+
+async def apologise(seat: Seat, port: int, secret: bytes, problem: str) -> None:
+    """Tell the other nodes why there is no job, or they would wait their full time for it."""
+    key, pem = certificate.make()
+    apology = Apology(problem, seat.key, secret, tokens.fingerprint_of(pem), seat.max_nodes - 1)
+    meet: grpc.RpcMethodHandler[MeetRequest, MeetResponse] = grpc.unary_unary_rpc_method_handler(
+        apology.Meet, MeetRequest.FromString, MeetResponse.SerializeToString
+    )
+    handler = grpc.method_handlers_generic_handler("muster.v1.Nodes", {"Meet": meet})
+    server = grpc.aio.server(handlers=[handler], options=PRIVATE_OPTIONS)
+    await _listen(server, port, key, pem)
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(apology.heard.wait(), SECOND_TRY_S)
+    await server.stop(grace=0.5)
+
+
+async def _listen(server: grpc.aio.Server, port: int, key: bytes, pem: bytes) -> None:
+    try:
+        server.add_secure_port(f"[::]:{port}", grpc.ssl_server_credentials([(key, pem)]))
+    except RuntimeError as error:
+        raise BadInput(f"node 0 cannot listen on port {port}") from error
+    await server.start()

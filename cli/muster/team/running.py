@@ -68,11 +68,15 @@ class Teammate:
                 return asyncio.run(self._lead(port[0], request, spec, settings, record()))
 
     def tell_of(self, problem: str) -> None:
-        """So that the job ends now, and not when node 0 has waited its full time."""
-        request = self._request()
+        """So that the job ends now, and not when the other nodes have waited their full time."""
+        seat, request = self.seat, self._request()
         request.problem = text.printable(problem)
         with contextlib.suppress(MusterError):
-            asyncio.run(call_node_0(self.seat, request, self._secret, TELLING_S))
+            if seat.rank != 0:
+                asyncio.run(call_node_0(seat, request, self._secret, TELLING_S))
+            # Nodes that were started by hand may well wait while the command here is corrected.
+            elif seat.hosts and (port := hosting.take_port(seat, None)):
+                asyncio.run(hosting.apologise(seat, port[0], self._secret, request.problem))
 
     @property
     def _secret(self) -> bytes:

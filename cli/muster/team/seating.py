@@ -64,46 +64,34 @@ def decide(
     can_start_step: bool,
 ) -> Seat | Start | None:
     """`listed` are the hosts of --hosts or --hostfile. None means that the job is this node's."""
-    low, high = parse_range(options.nnodes)
-    counted = "nnodes" in options.model_fields_set
-    address, _ = endpoint(options)
-    step = allocation.step if allocation else None
+    high, step = parse_range(options.nnodes)[1], allocation.step if allocation else None
     if allocation and step and step.tasks > len(allocation.hosts) and high != step.tasks:
         raise _too_many_tasks(allocation, arguments)
     if listed:
         if options.standalone or (step and step.tasks > 1):
             raise BadInput("--hosts starts the nodes itself; use it without srun and --standalone")
         return Start(_first(listed, options), None)
-    if options.standalone or (counted and high == 1):
-        if low > 1 or (options.node_rank and not options.standalone):
-            wrong = "--standalone" if options.standalone else f"--node-rank {options.node_rank}"
-            raise BadInput(f"{wrong} does not go with --nnodes {options.nnodes}")
-        if allocation and allocation.scheduler is Scheduler.SLURM and not allocation.here:
-            return Start(allocation.hosts[:1], Scheduler.SLURM)  # this is a login node
-        return None
+    if options.standalone or (_given(options, "nnodes") and high == 1):
+        return _on_one_node(options, allocation)
     if (
         allocation
         and step
-        and step.tasks == len(allocation.hosts)
-        and (not counted or low <= step.tasks <= high)
+        and 1 < step.tasks == len(allocation.hosts)
+        and _allows(options, step.tasks)
     ):
-        if step.tasks == 1 and not (address and high > 1):
-            return None
-        if step.tasks > 1:
-            return together(options, allocation.hosts, allocation.key, step.node_rank, [])
-    numbered = "node_rank" in options.model_fields_set
-    if high > 1 and (address or pod or (numbered and low > 1)):
+        return together(options, allocation.hosts, allocation.key, step.node_rank, [])
+    if _is_by_hand(options, allocation, pod):
         return _by_hand(options, pod)
     if options.node_rank:
         raise BadInput(f"--node-rank {options.node_rank} needs --nnodes and --master-addr")
     if allocation and not step:
         return _start_in(allocation, options, can_start_step=can_start_step)
-    if allocation and step:
+    if step and not (step.tasks == 1 and _allows(options, 1)):
         raise BadInput(
             f"--nnodes is {options.nnodes}, but srun started {text.counted(step.tasks, 'task')}; "
             "leave --nnodes out"
         )
-    if low > 1:
+    if not _allows(options, 1):
         raise BadInput(
             f"--nnodes {options.nnodes} needs a way to the other nodes: run it on each with "
             "--node-rank and --master-addr, list them with --hosts, or use `muster submit`"
@@ -111,12 +99,43 @@ def decide(
     return None
 
 
+def _given(options: RunOptions, name: str) -> bool:
+    return name in options.model_fields_set
+
+
+def _allows(options: RunOptions, nodes: int) -> bool:
+    low, high = parse_range(options.nnodes)
+    return not _given(options, "nnodes") or low <= nodes <= high
+
+
+def _on_one_node(options: RunOptions, allocation: Allocation | None) -> Start | None:
+    if not _allows(options, 1) or (options.node_rank and not options.standalone):
+        wrong = "--standalone" if options.standalone else f"--node-rank {options.node_rank}"
+        raise BadInput(f"{wrong} does not go with --nnodes {options.nnodes}")
+    if allocation and allocation.scheduler is Scheduler.SLURM and not allocation.here:
+        return Start(allocation.hosts[:1], Scheduler.SLURM)  # this is a login node
+    return None
+
+
+def _is_by_hand(
+    options: RunOptions, allocation: Allocation | None, pod: tuple[int, str] | None
+) -> bool:
+    """Whether something other than Muster starts a `muster run` on each node."""
+    numbered = _given(options, "node_rank")
+    if parse_range(options.nnodes)[1] == 1:
+        return False
+    batch = allocation and allocation.scheduler is Scheduler.SLURM and not allocation.step
+    if allocation and batch and allocation.hosts[1:] and not (numbered or allocation.repeated):
+        return False  # torchrun's usual line for Slurm, with srun taken away
+    return bool(endpoint(options)[0] or pod or (numbered and not _allows(options, 1)))
+
+
 def together(
     options: RunOptions, hosts: Sequence[str], key: str, rank: int, addresses: Sequence[str]
 ) -> Seat:
     """A node among those that one command has started, whose ports follow from its `key`."""
     address, port = endpoint(options)
-    low = parse_range(options.nnodes)[0] if "nnodes" in options.model_fields_set else len(hosts)
+    low = parse_range(options.nnodes)[0] if _given(options, "nnodes") else len(hosts)
     digest = hashlib.sha256(key.encode()).digest()
     ports = [
         PORTS[int.from_bytes(digest[2 * n : 2 * n + 2], "big") % len(PORTS)]
@@ -159,7 +178,7 @@ def _by_hand(options: RunOptions, pod: tuple[int, str] | None) -> Seat | None:
         raise BadInput("with port 0 the other nodes could not find node 0; choose a port")
     c10d = options.rdzv_backend == "c10d"
     # As in torchrun, the c10d form ignores --node-rank.
-    rank = options.node_rank if "node_rank" in options.model_fields_set and not c10d else None
+    rank = options.node_rank if _given(options, "node_rank") and not c10d else None
     if pod and rank is None and not (c10d and address):
         rank = pod[0]
     if rank is not None and rank >= high:
@@ -198,7 +217,7 @@ def _first(hosts: Sequence[str], options: RunOptions) -> Sequence[str]:
         raise BadInput(
             f"--nnodes is {options.nnodes}, but there is only {', '.join(hosts[:20])}: {have}"
         )
-    return hosts[:high] if "nnodes" in options.model_fields_set else hosts
+    return hosts[:high] if _given(options, "nnodes") else hosts
 
 
 def _too_many_tasks(allocation: Allocation, arguments: Sequence[str]) -> BadInput:

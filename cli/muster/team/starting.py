@@ -92,9 +92,20 @@ def start_nodes(
         for child in children:
             child.tell({"signal": number})
 
+    def suspend(number: int, frame: object) -> None:
+        for child in children:
+            child.tell({"suspended": True})
+        time.sleep(0.1)  # for the threads that write it
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for child in children:
+            child.tell({"suspended": False})
+
     for number in (*specs.ENDING_SIGNALS, *specs.WARNING_SIGNALS):
         if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):  # nohup
             signal.signal(number, pass_on)
+    # A scheduler that suspends a batch job does so on every node itself.
+    if not allocation or os.isatty(0):
+        signal.signal(signal.SIGTSTP, suspend)
     with contextlib.ExitStack() as stack:
         stack.callback(_let_go, children)
         if slurm:
@@ -122,8 +133,8 @@ def _ticket(
 ) -> dict[str, Any]:
     """Nodes are `seated` by their ticket unless one srun starts them all."""
     env, seat, gpus = portable_environment(), None, None
-    if allocation and not (start.scheduler and list(start.hosts) == [allocation.here]):
-        env.pop("CUDA_VISIBLE_DEVICES", None)  # the scheduler set it for this node alone
+    if allocation and _is_the_schedulers(env.get("CUDA_VISIBLE_DEVICES"), allocation, start):
+        del env["CUDA_VISIBLE_DEVICES"]
     if start.scheduler is Scheduler.SLURM:
         # srun carries the rest itself.
         env = {n: env[n] for n in ("CUDA_VISIBLE_DEVICES",) if n in env}
@@ -143,6 +154,16 @@ def _ticket(
         "seat": seat and dataclasses.asdict(seat),
         "gpus": gpus,
     }
+
+
+def _is_the_schedulers(visible: str | None, allocation: Allocation, start: Start) -> bool:
+    """Whether the list may have been set for this node alone, and so must not go to the others."""
+    if visible is None or list(start.hosts) == [allocation.here]:
+        return False
+    # Only Slurm tells each node its GPUs, to which a user's own list is then held.
+    allotted = allocation.gpus.get(allocation.here, ())
+    count = len(visible.split(",")) if visible else 0
+    return start.scheduler is not Scheduler.SLURM or not allotted or count == len(allotted)
 
 
 def _is_here(host: str) -> bool:
@@ -181,7 +202,10 @@ def _arrival(rank: int, ticket_file: Path | None = None) -> list[str]:
 
 
 def _ssh() -> list[str]:
-    return shlex.split(os.environ.get("MUSTER_SSH") or "ssh")
+    try:
+        return shlex.split(os.environ.get("MUSTER_SSH", "")) or ["ssh"]
+    except ValueError as error:
+        raise BadInput(f"MUSTER_SSH is no command: {error}") from error
 
 
 def _remote(scheduler: Scheduler | None, host: str, command: list[str]) -> list[str]:
@@ -206,10 +230,15 @@ def _ticket_file(ticket: bytes) -> Iterator[Path]:
             f"cannot write in {folder}: {error.strerror}; "
             "set MUSTER_HOME to a folder that all nodes share"
         ) from error
+    path = Path(name)
+    # It holds the environment, and a scheduler's SIGKILL would leave it behind.
+    expiry = threading.Timer(seating.JOIN_S, path.unlink, kwargs={"missing_ok": True})
+    expiry.start()
     try:
-        yield Path(name)
+        yield path
     finally:
-        Path(name).unlink(missing_ok=True)
+        expiry.cancel()
+        path.unlink(missing_ok=True)
 
 
 def _await_first(children: list[_Child], names: Sequence[str]) -> int:

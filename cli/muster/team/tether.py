@@ -27,15 +27,17 @@ class Tether:
         while self._gone:
             hear(*self._gone.pop(0))
 
-    def first_line(self) -> bytes:
+    def next_line(self) -> bytes:
         while b"\n" not in self._buffer and (data := os.read(self._fd, 1 << 16)):
             self._buffer += data
         line, _, self._buffer = self._buffer.partition(b"\n")
         return line
 
     @contextlib.contextmanager
-    def held(self, is_ending: Callable[[], bool]) -> Iterator[None]:
-        loop = asyncio.get_running_loop()
+    def held(
+        self, is_ending: Callable[[], bool], suspend: Callable[[bool], None]
+    ) -> Iterator[None]:
+        loop, self._suspend = asyncio.get_running_loop(), suspend
 
         def fall() -> None:
             if not is_ending():
@@ -56,12 +58,18 @@ class Tether:
             loop.remove_reader(self._fd)
 
     def _take(self, data: bytes) -> None:
-        *lines, self._buffer = (self._buffer + data).split(b"\n")
-        for line in lines:
-            message: dict[str, Any] = json.loads(line)
+        self._buffer += data
+        while b"\n" in self._buffer:
+            message: dict[str, Any] = json.loads(self.next_line())
             if "signal" in message:
                 signal.raise_signal(message["signal"])
-            else:
+            elif "gone" in message:
                 self._gone.append((message["gone"], message["why"]))
+            elif message["suspended"]:
+                # Nothing here could wake a stopped process, so it stands still in a read instead.
+                self._suspend(True)
+                line = self.next_line()
+                self._buffer = line + b"\n" + self._buffer if line else b""
+                self._suspend(False)
         if self._on_gone:
             self.report_gone_to(self._on_gone)

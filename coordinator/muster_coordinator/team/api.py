@@ -112,6 +112,27 @@ class TeamApi(NodesApi):
             self._host.drop(bearer, _GONE)
 
 
+class Apology:
+    """All that a node 0 serves that cannot run the job, until `expected` nodes have heard why."""
+
+    def __init__(
+        self, problem: str, key: str, secret: bytes, fingerprint: str, expected: int
+    ) -> None:
+        self._problem, self._key, self._secret = problem, key, secret
+        self._fingerprint, self._expected = fingerprint, expected
+        self.heard = asyncio.Event()
+
+    async def Meet(self, request: api.MeetRequest, context: Context) -> api.MeetResponse:
+        expected = meeting.proof(self._secret, "node", self._fingerprint, request.nonce)
+        if request.job_key != self._key or not hmac.compare_digest(request.proof, expected):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "another job listens there")
+        self._expected -= 1
+        if self._expected <= 0:
+            self.heard.set()
+        proof = meeting.proof(self._secret, "host", self._fingerprint, request.nonce)
+        return api.MeetResponse(proof=proof, problem=self._problem)
+
+
 def _name(request: api.MeetRequest) -> str:
     return "".join(text.printable(request.node).split())[:100] or "unnamed"
 

@@ -13,6 +13,7 @@ from muster_coordinator.watch import verdicts
 from muster_coordinator.watch.stalls import Stall
 from muster_proto import text, watch_pb2
 from muster_proto.finding_pb2 import Finding, Frame, Stack
+from muster_proto.specs import WARNING_SIGNALS
 from muster_proto.watch_pb2 import Exit, Failure, RankObservation
 
 # Older output tells of trouble that the script survived.
@@ -137,6 +138,11 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
         native = signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE
         if number in native or (first.stack and not number):
             remedy = _NATIVE_REMEDY
+        elif number in WARNING_SIGNALS:
+            remedy = (
+                "Schedulers warn of a time limit with this signal, and the script has no handler "
+                "for it. Add one that saves a checkpoint, or ask for no warning."
+            )
     else:
         code, summary = "rank-crashed", f"{who} exited with code {first.code}"
         evidence = first.last_lines[-10:]
