@@ -15,6 +15,9 @@ import psutil
 
 Row = tuple[str, str, str]
 
+# An installed Muster has its bytecode, as torch has. A checkout gets it from the first run.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 MUSTER = str(Path(sys.executable).with_name("muster"))
 
 

@@ -109,11 +109,13 @@ class Muster:
             "VIRTUAL_ENV",
             "CONDA_PREFIX",
             "GRPC_ENABLE_FORK",
+            "PYTHONDONTWRITEBYTECODE",  # or every process would compile Muster afresh
         )
         self.env = {name: v for name, v in os.environ.items() if not name.startswith(inherited)} | {
             "MUSTER_HOME": str(folder / "home"),
             "TEST_TAG": self._tag,
             "PYTHONPATH": str(JOBS),
+            "OPENBLAS_NUM_THREADS": "1",
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         }
 

@@ -163,8 +163,8 @@ def test_a_range_starts_with_the_nodes_that_pass_and_restarts_with_those_that_st
 
 def test_a_node_that_never_arrives_is_named_and_strangers_get_nothing(muster, node, port):
     script = muster.script("")
-    nodes = [node(rank, *CPU, "--join-timeout", 10, script, nnodes=3) for rank in (0, 2)]
-    wait_for(lambda: "waiting for node 1 to join (up to 10 s)" in nodes[0].err)
+    nodes = [node(rank, *CPU, "--join-timeout", 8, script, nnodes=3) for rank in (0, 2)]
+    wait_for(lambda: "waiting for node 1 to join (up to 8 s)" in nodes[0].err)
     route = tokens.pinned_route(*tokens.fetch_certificate(f"127.0.0.1:{port}"), "a guess")
     with grpc.secure_channel(route.target, route.credentials, route.options) as channel:
         for call, request, code in (

@@ -5,7 +5,6 @@ torchrun starts ranks through subprocess.Popen in every version, so that is wher
 
 from __future__ import annotations
 
-import gc
 import logging
 import os
 import subprocess
@@ -16,9 +15,9 @@ import warnings
 from typing import Any
 
 from .channel import Channel, take_order
+from .importing import quickly
 from .system import die_with_parent, open_stream, unblock_job_signals
 
-_CPP_LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
 # Slurm counts one task on each node. Scripts that ask it for their rank must get the rank's.
 _SLURM = {
     "SLURM_PROCID": "RANK",
@@ -91,18 +90,11 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
 
 def main(channel: Channel) -> int:
     subprocess.Popen = _Rank  # type: ignore[misc]
-    gc.disable()  # the import makes no garbage, and collecting it costs a tenth of the time
     # Node 0's store may close while another node is still leaving, which torch logs with a stack.
-    hushed = _CPP_LOG_LEVEL not in os.environ
-    os.environ.setdefault(_CPP_LOG_LEVEL, "ERROR")
-    with warnings.catch_warnings():
+    with quickly(TORCH_CPP_LOG_LEVEL="ERROR"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # each rank will give the same ones
         from torch.distributed import run
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    if hushed:
-        del os.environ[_CPP_LOG_LEVEL]
-    gc.freeze()
-    gc.enable()
     if "LOGLEVEL" not in os.environ:
         logging.disable(logging.ERROR)  # Muster reports the failure, without torchrun's banner
 

@@ -17,7 +17,9 @@ def main() -> None:
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     importlib.import_module(".system", spec.name).die_with_parent()
     channel = importlib.import_module(".channel", spec.name).Channel.inherited(int(sys.argv[2]))
-    code = importlib.import_module(f".{sys.argv[1]}", spec.name).main(channel)
+    with importlib.import_module(".importing", spec.name).quickly():
+        program = importlib.import_module(f".{sys.argv[1]}", spec.name)
+    code = program.main(channel)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # unloading torch takes longer than everything else at the end of a job
