@@ -6,7 +6,7 @@ from typing import Any
 
 DENSE_STEPS = 128
 # After those, step n is looked at with a chance of FADING / n, and never less than RAREST.
-FADING, RAREST = 32, 1 / 32
+FADING, RAREST = 32, 1 / 64
 
 _GOLDEN = 0.6180339887498949
 
