@@ -116,12 +116,12 @@ def test_memory_does_not_grow_with_a_line_that_never_ends():
     page = b"x" * sieve.PAGE
     tracemalloc.start()
     try:
-        saved = diagnosis.read("log", [*[page] * 200, b"CUDA out of memory", *[page] * 200])
+        saved = diagnosis.read("log", [*[page] * 100, b"CUDA out of memory", *[page] * 100])
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert "cuda-oom" in saved.log.signs
-    assert peak < 200 * sieve.PAGE
+    assert peak < 80 * sieve.PAGE
 
 
 @settings(deadline=None, max_examples=150)
