@@ -46,8 +46,9 @@ class Member:
                 )
         except NotAPlan as error:
             raise Denied(str(error)) from None
-        except grpc.aio.AioRpcError:
-            result = None
+        except grpc.aio.AioRpcError as error:
+            broke = error.code() == grpc.StatusCode.UNKNOWN
+            result = f"its coordinator failed ({error.details()})" if broke else None
         finally:
             if self._left.is_set() and self._spec:
                 given = self._spec.HasField("shutdown_timeout_s")
