@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import sys
 from typing import Iterator
 
 
@@ -23,3 +24,14 @@ def quickly(**settings: str) -> Iterator[None]:
         gc.enable()
         for name in added:
             del os.environ[name]
+
+
+@contextlib.contextmanager
+def without(name: str) -> Iterator[None]:
+    """As if a module that torch can do without were not installed."""
+    hidden = sys.modules.setdefault(name, None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules[name]

@@ -15,7 +15,7 @@ import warnings
 from typing import Any
 
 from .channel import Channel, take_order
-from .importing import quickly
+from .importing import quickly, without
 from .system import die_with_parent, open_stream, unblock_job_signals
 
 # Slurm counts one task on each node. Scripts that ask it for their rank must get the rank's.
@@ -91,7 +91,8 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
 def main(channel: Channel) -> int:
     subprocess.Popen = _Rank  # type: ignore[misc]
     # Node 0's store may close while another node is still leaving, which torch logs with a stack.
-    with quickly(TORCH_CPP_LOG_LEVEL="ERROR"), warnings.catch_warnings():
+    settings = {"TORCH_CPP_LOG_LEVEL": "ERROR", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    with quickly(**settings), without("numpy"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # each rank will give the same ones
         from torch.distributed import run
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
