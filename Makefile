@@ -27,8 +27,9 @@ lint: $(BIN)/.installed $(PROTOC)/.installed
 	$(BIN)/python scripts/findings_page.py | diff -q - docs/findings.md || { echo "Run 'make docs'."; exit 1; }
 	$(BIN)/muster schema | diff -q - docs/job.schema.json || { echo "Run 'make docs'."; exit 1; }
 
+# More workers than two cores, since many tests wait for a deadline.
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 4
 
 test-gpu: $(BIN)/.installed
 	$(BIN)/pytest -m gpu -rs

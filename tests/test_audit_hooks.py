@@ -30,6 +30,8 @@ CORRECT = (
     "scripted",
     "warmed_up_on_the_first_batches",
     "many_steps",
+    "row_numbers_of_each_ranks_own_shard",
+    "noise_from_one_seed_beside_sharded_data",
 )
 # The code, and words of the finding.
 FAULTY = {
@@ -37,6 +39,8 @@ FAULTY = {
     "one_rank_changes_a_weight_late": ("replicas-diverged", "first seen after step 40"),
     "one_rank_changes_a_weight_among_sparse_samples": ("replicas-diverged", "seen after step 3"),
     "no_set_epoch_in_long_epochs": ("epoch-order-repeats", "steps 1 and 201"),
+    "wrapper_dropped_and_weights_reloaded_once": ("replicas-diverged", "after step 13"),
+    "every_rank_shuffles_padded_text": ("data-duplicated", "went to both"),
     "no_sampler": ("data-duplicated", "the same batches"),
     "every_rank_shuffles_everything": ("data-duplicated", "went to both"),
     "every_rank_augments_everything": ("data-duplicated", "the same labels"),
@@ -104,6 +108,7 @@ def test_a_faulty_training_gets_its_finding_and_no_other(folder, name):
         ("accumulation_with_no_loader", 12, 24, 3, 0),
         ("sharded_optimizer_and_a_hook", 20, 8, 1, 0),
         ("two_optimizers_and_checkpointing", 30, 0, 1, 0),
+        ("time_first", 32, 8, 1, 32),
         ("many_steps", 1200, 4, 1, 400),
         ("gradients_averaged_by_hand", 60, 8, 1, 60),
     ],
@@ -124,6 +129,7 @@ def test_known_scaling_is_undone_and_unknown_scaling_is_labelled(folder):
     ]
     loss = judged(folder, "accumulation_with_no_loader")[0].loss
     assert loss.points and not loss.scaling_known and "3 backward passes" in loss.scaling
+    assert not judged(folder, "loss_times_the_world_size")[0].loss.scaling_known
 
 
 def test_a_wait_in_ddps_broadcast_of_buffers_counts_as_waiting_for_peers(folder):

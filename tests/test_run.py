@@ -97,6 +97,16 @@ def test_a_script_finds_its_collector_and_its_signals_as_it_left_them(muster, la
     assert result.out == f"{collects} True set()\n", result.err
 
 
+def test_a_group_can_be_destroyed_at_exit(muster):
+    source = """
+        import atexit
+        atexit.register(lambda: print(dist.is_initialized()))
+        atexit.register(dist.destroy_process_group)
+        join()
+    """
+    assert muster.job(source, ranks=1).out == "False\n"
+
+
 def test_restarts_follow_a_hang_and_a_crash_until_they_run_out(muster):
     source = """
         mark("tries")

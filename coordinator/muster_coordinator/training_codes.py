@@ -43,7 +43,7 @@ TRAINING_CODES: dict[str, tuple[str, str]] = {
         "Call them less often, or join many small ones into one.",
     ),
     "data-parallel": (
-        "nn.DataParallel drives every GPU from one process",
+        "DataParallel drives every GPU from one process",
         "Use DistributedDataParallel with one rank for each GPU. DataParallel copies the model in "
         "every step, and gathers all outputs on the first GPU.",
     ),

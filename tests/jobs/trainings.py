@@ -4,6 +4,7 @@ Each gets a new audit, and its measures go to NAME.RANK.json.
 """
 
 import contextlib
+import gc
 import itertools
 import json
 import sys
@@ -414,6 +415,52 @@ def collectives_in_layers():
     model, optimizer = start(*(Synchronised(async_op=True) for _ in range(20)))
     for _ in range(60):
         step(model, optimizer)
+
+
+@training
+def row_numbers_of_each_ranks_own_shard():
+    rows = points(seed=RANK).tensors[0]
+    fit(DataLoader(range(len(rows)), 4, shuffle=True), take=lambda numbers: rows[numbers])
+
+
+@training
+def noise_from_one_seed_beside_sharded_data():
+    data, noise = points(), seeded(0)
+    loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+    fit(loader, epochs=1, take=lambda _: torch.randn(4, 8, generator=noise))
+
+
+@training
+def every_rank_shuffles_padded_text():
+    text = torch.zeros(256, 512, dtype=torch.long)
+    text[:, 1:9] = torch.randint(1000, (256, 8), generator=seeded(0))
+    fit(DataLoader(text, 4, shuffle=True), epochs=1, take=lambda batch: batch[:, 1:9] / 1000)
+
+
+@training
+def wrapper_dropped_and_weights_reloaded_once():
+    model, optimizer = start()
+    model = model.module
+    gc.collect()
+    for number in range(60):
+        step(model, optimizer)
+        for parameter in model.parameters() if number == 11 else ():
+            dist.broadcast(parameter.data, 0)
+
+
+@training
+def loss_times_the_world_size():
+    model, optimizer = start()
+    for _ in range(20):
+        (loss_of(model) * dist.get_world_size()).backward()
+        optimizer.step()
+
+
+@training
+def time_first():
+    data = TensorDataset(torch.randn(256, 2, 8, generator=seeded(0)))
+    loader = DataLoader(data, 4, sampler=DistributedSampler(data))
+    fit(loader, epochs=1, take=lambda batch: batch[0].transpose(0, 1))
 
 
 hooks = sys.modules["muster_sentinel.audit.hooks"]

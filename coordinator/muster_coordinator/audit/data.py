@@ -68,7 +68,8 @@ def _overlap(a: RankMeasures, b: RankMeasures) -> _Overlap | None:
             together = one.first_step == other.first_step
             if together and (overlap := _passes_overlap(one, other, _is_augmented(a))):
                 return overlap
-    if count := _same_batches(a.feed.inputs, b.feed.inputs):
+    # The inputs that can be seen may be only noise from a common seed, beside data that differs.
+    if not _load_apart(a, b) and (count := _same_batches(a.feed.inputs, b.feed.inputs)):
         return _Overlap(
             "give their models the same inputs, so the extra ranks add nothing",
             f"the first {count} inputs were equal",
@@ -77,6 +78,13 @@ def _overlap(a: RankMeasures, b: RankMeasures) -> _Overlap | None:
             "rank to the seed.",
         )
     return None
+
+
+def _load_apart(a: RankMeasures, b: RankMeasures) -> bool:
+    return any(
+        one.shard.number != other.shard.number or one.batches[:1] != other.batches[:1]
+        for one, other in zip(a.feed.passes[:1], b.feed.passes[:1], strict=False)
+    )
 
 
 def _passes_overlap(a: LoaderPass, b: LoaderPass, augmented: bool) -> _Overlap | None:

@@ -55,12 +55,19 @@ def replicas_of(rank: RankMeasures) -> tuple[int, ...]:
 def takes_a_share(rank: RankMeasures) -> bool:
     """Whether every rank loads all the data, and the script then picks this rank's part."""
     feed, count = rank.feed, len(replicas_of(rank))
+    if any(one.shard.count > 1 for one in feed.passes):
+        return False  # the input's first dimension is then not the batch's, as with time first
     share = feed.given_per_step * count
     return count > 1 and share > 0 and abs(feed.loaded_per_step - share) <= 0.05 * share
 
 
 def has_loader(feed: Feed) -> bool:
     return feed.HasField("loader")
+
+
+def mean(values: Iterable[float]) -> float:
+    listed = list(values)
+    return sum(listed) / max(len(listed), 1)
 
 
 def milliseconds(seconds: float) -> str:

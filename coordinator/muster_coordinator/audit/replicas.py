@@ -1,6 +1,7 @@
 """Ranks that are not the replicas that they should be."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 
 from muster_coordinator.audit.measured import Measured, at
@@ -38,13 +39,15 @@ def _diverged(job: Measured, copies: dict[int, Replica]) -> Finding | None:
         (step, checks) for (step, _), checks in sorted(moments.items()) if len(checks) == most
     ]
     apart = [bool(_odd_ones(checks)) for _, checks in shared]
-    if True not in apart:
-        return None
-    start = apart.index(True)
-    if not all(apart[start:]) or len(apart) - start < LASTING_CHECKS:
+    start = max((place + 1 for place, odd in enumerate(apart) if not odd), default=0)
+    if len(apart) - start < LASTING_CHECKS:
         return None
     (first, checks), (last, latest) = shared[start], shared[-1]
-    if not job.ended and last - first < PATIENCE_STEPS - 1:
+    # Once may be a checkpoint that all ranks load. More often is averaging by hand.
+    reunions = sum(before and not after for before, after in itertools.pairwise(apart))
+    if reunions > 1 and all(copies[number].trained_through for number in latest):
+        return None
+    if (reunions or not job.ended) and last - first < PATIENCE_STEPS - 1:
         return None
     ranks = _odd_ones(latest)
     whose = "the ranks' parameters differ from each other"

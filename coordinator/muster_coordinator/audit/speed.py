@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from muster_coordinator.audit.measured import Measured, at, has_loader, milliseconds
+from muster_coordinator.audit.measured import Measured, at, has_loader, mean, milliseconds
 from muster_coordinator.audit.summary import sees_peers
 from muster_coordinator.findings import WARNING, finding
 from muster_proto import text
@@ -46,11 +46,6 @@ def findings(job: Measured, training: Training) -> Iterator[Finding]:
     if late:
         yield _straggler(job, late)
     yield from _extra_collectives(job, training)
-
-
-def _mean(values: Iterable[float]) -> float:
-    listed = list(values)
-    return sum(listed) / max(len(listed), 1)
 
 
 def _windows(job: Measured, blocks: Sequence[T]) -> Iterator[Sequence[T]]:
@@ -126,10 +121,10 @@ def _oversubscribed(job: Measured, index: int) -> Iterator[Finding]:
 
 def _starved_window(job: Measured, rank: RankMeasures) -> Sequence[Block] | None:
     def starved(blocks: Sequence[Block]) -> bool:
-        total, data = _mean(b.total_s for b in blocks), _mean(b.data_s for b in blocks)
-        steady = data - _mean(b.restart_s for b in blocks)
+        total, data = mean(b.total_s for b in blocks), mean(b.data_s for b in blocks)
+        steady = data - mean(b.restart_s for b in blocks)
         large = steady >= INPUT_SHARE * total or data >= RESTART_SHARE * total
-        return large and _mean(b.own_data_s for b in blocks) >= LEAST_LOSS_S
+        return large and mean(b.own_data_s for b in blocks) >= LEAST_LOSS_S
 
     if not has_loader(rank.feed):
         return None
@@ -142,11 +137,11 @@ def _starved_window(job: Measured, rank: RankMeasures) -> Sequence[Block] | None
 
 def _input_bound(job: Measured, starved: dict[int, Sequence[Block]]) -> Finding:
     blocks = [block for window in starved.values() for block in window]
-    total, data = _mean(b.total_s for b in blocks), _mean(b.data_s for b in blocks)
+    total, data = mean(b.total_s for b in blocks), mean(b.data_s for b in blocks)
     first = job.ranks[next(iter(starved))]
     loader, index = first.feed.loader, job.node_of[first.rank]
     fit, neighbours = _workers_that_fit(job, index), job.on_node(index).values()
-    if _mean(b.restart_s for b in blocks) > data / 2 and not loader.persistent:
+    if mean(b.restart_s for b in blocks) > data / 2 and not loader.persistent:
         remedy = (
             "Most of it is workers starting. Keep one DataLoader, with persistent_workers=True."
         )
@@ -210,10 +205,10 @@ def _is_late(block: Block, usual: Block, ratio: float) -> bool:
 
 
 def _straggler(job: Measured, late: dict[int, list[tuple[Block, Block]]]) -> Finding:
-    worst = max(late, key=lambda number: _mean(_own_s(block) for block, _ in late[number]))
+    worst = max(late, key=lambda number: mean(_own_s(block) for block, _ in late[number]))
     rank, (own, usual) = job.ranks[worst], zip(*late[worst], strict=True)
     data, compute = (
-        [_mean(getattr(block, part) for block in blocks) for blocks in (own, usual)]
+        [mean(getattr(block, part) for block in blocks) for blocks in (own, usual)]
         for part in ("own_data_s", "own_compute_s")
     )
     index = job.node_of[worst]
@@ -237,7 +232,7 @@ def _straggler(job: Measured, late: dict[int, list[tuple[Block, Block]]]) -> Fin
     evidence = [
         f"data wait: {milliseconds(data[0])}, against {milliseconds(data[1])}",
         f"compute: {milliseconds(compute[0])}, against {milliseconds(compute[1])}",
-        f"the others wait {milliseconds(_mean(block.peers_s for block in usual))} in each step",
+        f"the others wait {milliseconds(mean(block.peers_s for block in usual))} in each step",
     ]
     if others := [number for number in late if number != worst]:
         evidence.append(f"also late: {text.numbered('rank', others)}")
@@ -268,7 +263,7 @@ def _extra_collectives(job: Measured, training: Training) -> Iterator[Finding]:
         if not source.inherent and source.time_s > 0 and (wrapped or source.name == "SyncBatchNorm")
     ]
     cost_s, calls = sum(s.time_s for s in extra), sum(s.calls_per_step for s in extra)
-    starved_s = max(_mean(block.starved_s for block in rank.blocks) for rank in ranks.values())
+    starved_s = max(mean(block.starved_s for block in rank.blocks) for rank in ranks.values())
     least_s = max(LEAST_COLLECTIVES_S, min(TURN_S * calls, 4 * starved_s))
     if cost_s < COLLECTIVES_SHARE * step_s or (cost_s < least_s and calls < MANY_CALLS):
         return

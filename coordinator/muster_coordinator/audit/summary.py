@@ -2,9 +2,9 @@
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from muster_coordinator.audit.measured import Measured, has_loader, replicas_of, takes_a_share
+from muster_coordinator.audit.measured import Measured, has_loader, mean, replicas_of, takes_a_share
 from muster_proto.audit_pb2 import (
     CollectiveSource,
     GpuUse,
@@ -43,21 +43,16 @@ def training_of(job: Measured) -> Training:
     if batch := _global_batch(ranks, training.world_size):
         training.global_batch = batch
     if timed := [rank.step for rank in training.ranks if rank.HasField("step")]:
-        training.step.total_s = _mean(step.total_s for step in timed)
+        training.step.total_s = mean(step.total_s for step in timed)
         for part in ("data_s", "compute_s", "peers_s"):
             if all(step.HasField(part) for step in timed):
-                setattr(training.step, part, _mean(getattr(step, part) for step in timed))
+                setattr(training.step, part, mean(getattr(step, part) for step in timed))
         if batch:
             training.samples_per_s = batch / training.step.total_s
     training.collectives.extend(_collectives(ranks))
     if loss := _loss(ranks, batch):
         training.loss.CopyFrom(loss)
     return training
-
-
-def _mean(values: Iterable[float]) -> float:
-    listed = list(values)
-    return sum(listed) / len(listed)
 
 
 def _whole(value: float) -> int | None:
@@ -156,7 +151,7 @@ def _gpus(job: Measured) -> list[GpuUse]:
             gpu = GpuUse(node=job.attempt.nodes[index].name)
             gpu.MergeFrom(seen)
             if busy := [p.value for p in gpu.utilisation if began <= p.at_s <= ended]:
-                gpu.utilisation_percent = _mean(busy)
+                gpu.utilisation_percent = mean(busy)
             gpus.append(gpu)
     return gpus
 
@@ -194,6 +189,6 @@ def _loss(ranks: Sequence[RankMeasures], batch: int | None) -> LossCurve | None:
         loss.points.add(
             step=step,
             samples=min(step * batch, 1 << 62) if batch else None,
-            loss=_mean(point.loss for point in points) if finite else None,
+            loss=mean(point.loss for point in points) if finite else None,
         )
     return loss

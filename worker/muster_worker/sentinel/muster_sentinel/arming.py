@@ -115,7 +115,7 @@ def _hook_c10d(c10d: Any) -> None:
     @functools.wraps(destroy)
     def destroy_process_group(group: Any = None) -> Any:
         if group is None or group is c10d.GroupMember.WORLD:
-            caller = sys._getframe(1)
+            caller = sys._getframe().f_back or sys._getframe()  # atexit calls it with none
             _safely(lambda: _sentinel.leaving(caller) if _sentinel else None)
         return destroy(group)
 

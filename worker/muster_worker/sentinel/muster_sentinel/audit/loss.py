@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import weakref
 from typing import Any
 
@@ -35,6 +36,8 @@ class Loss:
         self._undone: set[str] = set()
         self._unknown = ""
         self._last_count = 0
+        world = os.environ.get("WORLD_SIZE", "")
+        self._world = int(world) if world.isdigit() else 1
 
     def scaled(self, loss: Any, result: Any) -> None:
         """GradScaler.scale has turned `loss` into `result`."""
@@ -103,6 +106,12 @@ class Loss:
             if count != usual:
                 return
             self._unknown = f"a step has {count} backward passes, whose weights are unknown"
+        elif (
+            divisor
+            and self._world > 1
+            and self._world in (round(divisor, 6), round(1 / divisor, 6))
+        ):
+            self._unknown = "its weight may follow the number of ranks"
         points = [*self._points, (step.number, value if math.isfinite(value) else None)]
         while len(points) > MAX_POINTS:
             self._every *= 2

@@ -34,7 +34,7 @@ def sequence(group: Any) -> int:
 
 class Replica:
     def __init__(self, ddp: Any, number: int) -> None:
-        self.model = weakref.ref(ddp)
+        self.model, self._module = weakref.ref(ddp), weakref.ref(ddp.module)
         self.ranks = members(ddp.process_group)
         self.trained_through = False
         self._number, self._place = number, places.user_place()
@@ -42,21 +42,24 @@ class Replica:
         self._late: collections.deque[dict[str, Any]] = collections.deque(maxlen=LATE_CHECKS)
 
     def check(self, step: int, torch: Any, values: Values) -> None:
-        ddp = self.model()
+        ddp, module = self.model(), self._module()
+        # A wrapper that was dropped before it ever trained still shows what the script meant.
+        if module is None or (ddp is None and self.trained_through):
+            return
         # Local SGD lets the replicas drift on purpose.
-        if ddp is None or "localsgd" in repr(getattr(ddp, "_comm_hooks", "")).lower():
+        if "localsgd" in repr(getattr(ddp, "_comm_hooks", "")).lower():
             return
         ignored = getattr(ddp, "parameters_to_ignore", ())
         shared = [
             parameter
-            for name, parameter in ddp.module.named_parameters()
+            for name, parameter in module.named_parameters()
             if parameter.requires_grad and name not in ignored
         ]
         shared = [p for p in shared[:: len(shared) // MAX_TENSORS + 1] if values.can_read(p)]
         samples = [_some_of(p) for p in shared if p.device == shared[0].device and p.numel()]
         if samples:
             # Under join(), ranks reach the same step at different times. This tells them apart.
-            check = {"step": step, "sequence": sequence(ddp.process_group)}
+            check = {"step": step, "sequence": sequence(getattr(ddp, "process_group", None))}
             values.read(torch.cat(samples), functools.partial(self._add, check))
 
     def _add(self, check: dict[str, Any], samples: list[float]) -> None:

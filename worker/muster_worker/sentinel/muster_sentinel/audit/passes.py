@@ -83,11 +83,13 @@ class Pass:
         numbers = indices if plain else [indices] if type(indices) is int else []
         if self.count <= ORDER_BATCHES:
             self._order += numbers[:MAX_ROWS]
-        columns = [
-            batches.hashable(batches.some_values(tensor, MAX_ROWS).tolist())
-            for tensor in tensors
-            if tensor.numel() and tensor.shape[:1] == (size,)
-        ]
+        tensors = [tensor for tensor in tensors if tensor.numel() and tensor.shape[:1] == (size,)]
+        views = [batches.some_values(tensor, MAX_ROWS) for tensor in tensors]
+        # A few of a padded text's tokens would be mostly padding.
+        views += [text[:MAX_ROWS].sum(1, keepdim=True) for text in tensors[:1] if _is_text(text)]
+        columns = [batches.hashable(view.tolist()) for view in views]
+        if columns == [numbers[:MAX_ROWS]] and not tensors[0].is_floating_point():
+            columns = []  # row numbers, perhaps of a shard that each rank holds
         contents = [hash(row) & batches.BITS for row in zip(*columns)]
         if contents and len(self._batches) < MAX_BATCHES:
             self._batches.append(batches.fingerprint(tuple(contents)))
@@ -122,6 +124,11 @@ class Pass:
             self._described = progress, fields
         steps = {"first_step": self.first_step, "exhausted": self.exhausted}
         return {**self.facts, **self._described[1], **steps}
+
+
+def _is_text(tensor: Any) -> bool:
+    wide = tensor.dim() == 2 and tensor.shape[1] > batches.MAX_VALUES
+    return bool(wide) and str(tensor.dtype) in ("torch.int64", "torch.int32")
 
 
 def _samplers(loader: Any) -> list[Any]:
