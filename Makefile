@@ -29,7 +29,7 @@ lint: $(BIN)/.installed $(PROTOC)/.installed
 
 # More workers than two cores, since many tests wait for a deadline.
 test: lint
-	$(BIN)/pytest --numprocesses 4
+	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 test-gpu: $(BIN)/.installed
 	$(BIN)/pytest -m gpu -rs
