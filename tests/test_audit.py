@@ -234,7 +234,7 @@ def test_uneven_memory_names_the_full_gpu_unless_the_model_is_split_by_hand():
     sizes = {0: 9 * GIB, 1: 5 * GIB, 2: 5 * GIB}
     found = only([on_gpu(n, {n: size}, world=3) for n, size in sizes.items()])
     assert (found.code, found.gpus) == ("memory-imbalance", [0])
-    assert "9.0 GiB on GPU 0, against 5.0 GiB" in found.summary
+    assert "9 GiB on GPU 0, against 5 GiB" in found.summary
     assert codes([on_gpu(n, {n: size}, replicas=[]) for n, size in sizes.items()]) == []
     assert codes([on_gpu(0, {0: 21 * GIB}), on_gpu(1, {1: 19 * GIB})]) == []
 

@@ -10,7 +10,7 @@ from made_reports import report
 from muster.errors import BadInput
 from muster.render.comparison import comparison_json, comparison_lines
 from muster.render.page import page
-from muster.render.report import report_lines
+from muster.render.report import headline, report_lines
 from muster.report_file import read_report
 from muster_coordinator.comparing import compare
 from muster_proto.contract_json import to_json
@@ -100,6 +100,14 @@ def test_another_kind_of_file_is_named(read, content, words):
 def test_a_damaged_value_is_named(read, path, value, words):
     with pytest.raises(BadInput, match=f"damaged report: .*{words}"):
         read(edited(path, value))
+
+
+@pytest.mark.parametrize("key", ["submitted_at", "ended_at"])
+def test_a_report_without_its_times_claims_no_duration(read, key):
+    data = json.loads(TEXT)
+    assert " after " in headline(read(TEXT))
+    del data["job"][key]
+    assert " after " not in headline(read(json.dumps(data)))
 
 
 def numbers_in(data, path=""):

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from typing import Any
 
 from muster.render.findings import findings_lines
-from muster.render.quantities import PART_NAMES, UNKNOWN, number, percent, seconds, size
 from muster.render.report import headline, state_colour
 from muster.render.table import column_lines
 from muster.render.terminal import styled
@@ -13,6 +12,7 @@ from muster_coordinator.comparing import Comparison, Run, Value
 from muster_coordinator.reports import measured
 from muster_proto import text
 from muster_proto.contract_json import SCHEMA, to_json
+from muster_proto.quantities import PART_NAMES, UNKNOWN, number, percent, seconds, size
 
 # Two runs of the same job differ by about this much.
 NOISE = 0.03

@@ -10,6 +10,7 @@ from muster.render.training import training_lines
 from muster_proto import job_pb2, specs, text
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Attempt, JobInfo, Report
+from muster_proto.quantities import UNKNOWN
 
 _COLOURS = {job_pb2.JOB_STATE_SUCCEEDED: "green", job_pb2.JOB_STATE_CANCELLED: "yellow"}
 
@@ -19,6 +20,9 @@ def state_colour(job: JobInfo) -> str:
 
 
 def age(job: JobInfo) -> str:
+    """Only a report's contract keys are sure to be there, and its times are not among them."""
+    if not job.submitted_at or (specs.has_ended(job) and not job.ended_at):
+        return UNKNOWN
     return text.duration(max((job.ended_at or time.time()) - job.submitted_at, 0))
 
 
@@ -31,7 +35,10 @@ def headline(report: Report) -> str:
     elif not specs.has_ended(job):
         state = f"is {'in ' if job.state == job_pb2.JOB_STATE_PREFLIGHT else ''}{state}"
     name = job.name + (", simulated" if job.simulated else "")
-    line = f"job {job.id} ({name}) {state} after {age(job)}"
+    line = f"job {job.id} ({name}) {state}"
+    if (took := age(job)) == UNKNOWN:
+        return line
+    line += f" after {took}"
     return line + (f" and {attempts} attempts" if attempts > 1 else "")
 
 

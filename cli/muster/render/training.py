@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from muster.render.quantities import PART_NAMES, number, percent, seconds
 from muster.render.terminal import styled
+from muster.render.training_tables import settings, tables
 from muster_coordinator.reports import measured
 from muster_coordinator.training_codes import TRAINING_CODES
 from muster_proto import text
 from muster_proto.audit_pb2 import Training
 from muster_proto.job_pb2 import Report
+from muster_proto.quantities import PART_NAMES, number, percent, seconds
 
 BRIEF_ROWS = 8
 
@@ -38,9 +39,6 @@ def closing_words(report: Report) -> Iterator[str]:
 def training_lines(training: Training, *, full: bool) -> Iterator[str]:
     if not training.steps:
         return
-    # The page's package brings Jinja, which `muster run` does not wait for.
-    from muster.render.page.tables import settings, tables
-
     yield styled("training: ", bold=True) + styled(pace(training))
     batch = "Global batch", number(measured(training, "global_batch"))
     for name, value in (batch, *settings(training)[1:], ("Loss", _loss(training))):

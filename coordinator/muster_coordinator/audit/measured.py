@@ -70,13 +70,5 @@ def mean(values: Iterable[float]) -> float:
     return sum(listed) / max(len(listed), 1)
 
 
-def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1000:.1f} ms" if seconds < 0.01 else f"{seconds * 1000:,.0f} ms"
-
-
-def gibibytes(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB"
-
-
 def at(place: Frame) -> str:
     return f" at {place.file.rpartition('/')[2]}:{place.line}" if place.file else ""

@@ -4,10 +4,11 @@ import collections
 import statistics
 from collections.abc import Iterator
 
-from muster_coordinator.audit.measured import Measured, gibibytes
+from muster_coordinator.audit.measured import Measured
 from muster_coordinator.findings import WARNING, finding
 from muster_proto import text
 from muster_proto.finding_pb2 import Finding
+from muster_proto.quantities import size
 
 UNEVEN, LEAST_EXCESS_BYTES = 1.3, 1 << 30
 # Until then, ranks with batches of varying size have not all met a large one.
@@ -21,7 +22,8 @@ def findings(job: Measured) -> Iterator[Finding]:
 
 
 def _stray_contexts(job: Measured, index: int) -> Iterator[Finding]:
-    ranks = job.on_node(index)
+    # With those that have made no step, since the lack of memory may be why.
+    ranks = {n: rank for n, rank in job.ranks.items() if job.node_of[n] == index}
     owned = {gpu for rank in ranks.values() for gpu in rank.gpus}
     guests: dict[int, list[int]] = collections.defaultdict(list)
     held = 0
@@ -33,7 +35,7 @@ def _stray_contexts(job: Measured, index: int) -> Iterator[Finding]:
     if not guests:
         return
     blamed = sorted({number for numbers in guests.values() for number in numbers})
-    evidence = [f"their tensors there took up to {gibibytes(held)}"] if held >= 1 << 26 else []
+    evidence = [f"their tensors there took up to {size(held)}"] if held >= 1 << 26 else []
     yield finding(
         "stray-context",
         WARNING,
@@ -81,8 +83,7 @@ def _imbalance(job: Measured, index: int) -> Iterator[Finding]:
     yield finding(
         "memory-imbalance",
         WARNING,
-        f"tensors took up to {gibibytes(peaks[gpu])} on GPU {gpu}, against {gibibytes(usual)} on "
-        "the others",
+        f"tensors took up to {size(peaks[gpu])} on GPU {gpu}, against {size(usual)} on the others",
         remedy=remedy,
         ranks=blamed,
         gpus=[gpu],
@@ -93,7 +94,7 @@ def _imbalance(job: Measured, index: int) -> Iterator[Finding]:
 
 def _peaks(job: Measured, index: int) -> list[str]:
     return [
-        f"GPU {gpu.index}: up to {gibibytes(gpu.peak_bytes)} in use"
+        f"GPU {gpu.index}: up to {size(gpu.peak_bytes)} in use"
         for gpu in job.nodes[index].gpus
         if gpu.HasField("peak_bytes")
     ]

@@ -9,13 +9,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from muster_coordinator.audit.measured import Measured, at, has_loader, mean, milliseconds
+from muster_coordinator.audit.measured import Measured, at, has_loader, mean
 from muster_coordinator.audit.summary import sees_peers
 from muster_coordinator.findings import WARNING, finding
 from muster_proto import text
 from muster_proto.audit_pb2 import Training
 from muster_proto.finding_pb2 import Finding, Frame, Site
 from muster_proto.measures_pb2 import Block, RankMeasures
+from muster_proto.quantities import seconds
 
 T = TypeVar("T")
 
@@ -161,8 +162,8 @@ def _input_bound(job: Measured, starved: dict[int, Sequence[Block]]) -> Finding:
     return finding(
         "input-bound",
         WARNING,
-        f"{who} {'waits' if len(starved) == 1 else 'wait'} for data for {milliseconds(data)} of "
-        f"each {milliseconds(total)} step ({data / total:.0%})",
+        f"{who} {'waits' if len(starved) == 1 else 'wait'} for data for {seconds(data)} of "
+        f"each {seconds(total)} step ({data / total:.0%})",
         remedy=remedy,
         ranks=list(starved),
         sites=job.sites(starved, lambda rank: rank.feed.loader.made_at),
@@ -230,17 +231,17 @@ def _straggler(job: Measured, late: dict[int, list[tuple[Block, Block]]]) -> Fin
             "and for a slower or shared GPU."
         )
     evidence = [
-        f"data wait: {milliseconds(data[0])}, against {milliseconds(data[1])}",
-        f"compute: {milliseconds(compute[0])}, against {milliseconds(compute[1])}",
-        f"the others wait {milliseconds(mean(block.peers_s for block in usual))} in each step",
+        f"data wait: {seconds(data[0])}, against {seconds(data[1])}",
+        f"compute: {seconds(compute[0])}, against {seconds(compute[1])}",
+        f"the others wait {seconds(mean(block.peers_s for block in usual))} in each step",
     ]
     if others := [number for number in late if number != worst]:
         evidence.append(f"also late: {text.numbered('rank', others)}")
     return finding(
         "straggler",
         WARNING,
-        f"rank {worst} needs {milliseconds(data[0] + compute[0])} for each step where the others "
-        f"need {milliseconds(data[1] + compute[1])}: {cause}",
+        f"rank {worst} needs {seconds(data[0] + compute[0])} for each step where the others "
+        f"need {seconds(data[1] + compute[1])}: {cause}",
         remedy=remedy,
         ranks=list(late),
         gpus=rank.gpus[:8],
@@ -276,15 +277,15 @@ def _extra_collectives(job: Measured, training: Training) -> Iterator[Finding]:
     yield finding(
         "extra-collectives",
         WARNING,
-        f"collectives other than the gradients' take {milliseconds(cost_s)} of each "
-        f"{milliseconds(step_s)} step ({min(cost_s / step_s, 1):.0%}), most of it in {top.name}"
+        f"collectives other than the gradients' take {seconds(cost_s)} of each "
+        f"{seconds(step_s)} step ({min(cost_s / step_s, 1):.0%}), most of it in {top.name}"
         f"{at(Frame(file=top.file, line=top.line))}",
         remedy=remedy,
         ranks=list(ranks),
         sites=[Site(rank=number, file=top.file, line=top.line) for number in ranks if top.file],
         evidence=[
             f"{s.name}{at(Frame(file=s.file, line=s.line))}: {s.calls_per_step:.3g} in each step, "
-            f"{milliseconds(s.time_s)}"
+            f"{seconds(s.time_s)}"
             for s in extra[:5]
         ],
     )

@@ -13,7 +13,8 @@ import jinja2
 from markupsafe import Markup
 
 from muster.render.findings import describe_frame, short_path
-from muster.render.page import charts, curves, findings, pairs, steps, tables, timeline, verdict
+from muster.render.page import charts, curves, findings, pairs, steps, timeline, verdict
+from muster.render.training_tables import settings, tables
 from muster_coordinator.reports import trained_attempt
 from muster_proto import finding_pb2, text
 from muster_proto.contract_json import word
@@ -52,8 +53,8 @@ def _training(report: Report) -> dict[str, object] | None:
         "steps": steps.steps(training, {rank for found in slow for rank in found.ranks}),
         "charts": curves.charts(training),
         "undrawn": curves.undrawn(training, any(node.gpus for node in attempt.nodes)),
-        "settings": tables.settings(training),
-        "tables": tables.tables(training),
+        "settings": settings(training),
+        "tables": tables(training),
     }
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from muster.render.page.axes import count_ticks, time_ticks
 from muster.render.page.charts import Chart, Series, chart
+from muster.render.training_tables import gpu_name
 from muster_coordinator.reports import measured
 from muster_proto import text
-from muster_proto.audit_pb2 import CurvePoint, GpuUse, LossCurve, Training
+from muster_proto.audit_pb2 import CurvePoint, LossCurve, Training
 
 # The style sheet has a colour for each.
 MOST_LINES = 8
@@ -31,11 +32,6 @@ def undrawn(training: Training, on_gpus: bool) -> list[str]:
     wanted = ["Loss", *(("GPU memory", "GPU utilisation") if on_gpus else ()), "Host memory"]
     drawn = {one.title for one in charts(training)}
     return [title for title in wanted if title not in drawn]
-
-
-def gpu_name(training: Training, gpu: GpuUse) -> str:
-    one_node = all(other.node == gpu.node for other in training.gpus)
-    return f"GPU {gpu.index}" if one_node else f"{gpu.node} GPU {gpu.index}"
 
 
 def _loss(curve: LossCurve) -> Chart | None:

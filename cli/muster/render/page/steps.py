@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from muster.render.quantities import PART_NAMES, UNKNOWN, percent, seconds
 from muster_coordinator.reports import measured
 from muster_proto.audit_pb2 import RankTraining, StepTime, Training
+from muster_proto.quantities import PART_NAMES, UNKNOWN, percent, seconds
 
 # With more ranks than this, bars are thin and stand in columns.
 ROOMY_RANKS = 16

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from muster.render.machine import describe_node, some_names
 from muster.render.page.axes import Tick, time_ticks
-from muster.render.quantities import seconds
 from muster.render.report import has_next_plan
 from muster_proto import hardware_pb2, job_pb2, specs, text
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Attempt, Report
+from muster_proto.quantities import seconds
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 import time
 from dataclasses import dataclass
 
-from muster.render.quantities import UNKNOWN, number, seconds
 from muster.render.report import age
 from muster_coordinator.reports import measured, trained_attempt
 from muster_proto import finding_pb2, job_pb2, specs, text
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Report
+from muster_proto.quantities import number, seconds
 
 _VERBS = {
     job_pb2.JOB_STATE_UNSPECIFIED: "is in a state that this Muster does not know",
@@ -67,9 +67,7 @@ def _only_planned(report: Report) -> bool:
 
 def _figures(report: Report) -> list[tuple[str, str]]:
     job = report.job
-    ended = specs.has_ended(job)
-    timed = job.submitted_at and (job.ended_at or not ended)
-    figures = [("Took" if ended else "So far", age(job) if timed else UNKNOWN)]
+    figures = [("Took" if specs.has_ended(job) else "So far", age(job))]
     if not report.attempts:
         return figures
     nodes = report.attempts[-1].nodes

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from muster.render.findings import short_path
-from muster.render.page.curves import gpu_name
-from muster.render.quantities import PART_NAMES, UNKNOWN, number, percent, seconds, size
 from muster_coordinator.reports import measured
-from muster_proto.audit_pb2 import CollectiveSource, Training
+from muster_proto.audit_pb2 import CollectiveSource, GpuUse, Training
+from muster_proto.quantities import PART_NAMES, UNKNOWN, number, percent, seconds, size
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,11 @@ def settings(training: Training) -> list[tuple[str, str]]:
 def tables(training: Training) -> list[Table]:
     """Those that have any rows."""
     return [t for t in (_collectives(training), _gpus(training), _ranks(training)) if t.rows]
+
+
+def gpu_name(training: Training, gpu: GpuUse) -> str:
+    one_node = all(other.node == gpu.node for other in training.gpus)
+    return f"GPU {gpu.index}" if one_node else f"{gpu.node} GPU {gpu.index}"
 
 
 def _some(shapes: list[str]) -> str:
