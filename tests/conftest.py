@@ -1,9 +1,18 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("harness", "lab")
 
 from harness import Muster  # noqa: E402
 from lab import Lab  # noqa: E402
+
+
+def pytest_configure():
+    """Under nohup or `&`, commands would inherit ignored signals. A handler is not inherited."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

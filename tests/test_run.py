@@ -141,6 +141,15 @@ def test_a_signal_leaves_nothing_running(muster, number):
     assert muster("wait", "last").code == 128 + number
 
 
+def test_under_nohup_a_hangup_leaves_the_job_running(muster):
+    job = muster.start_job('mark("up"), until("go")', ranks=1, prefix=["nohup"])
+    muster.wait_for_file("up.0")
+    job.process.send_signal(signal.SIGHUP)
+    assert muster("status", "last", "--json").json["job"]["state"] == "running"
+    muster.write("go", "")
+    assert job.result().code == 0
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_signal_during_a_hung_probe_leaves_nothing_running(muster, number):
     machine = muster.machine(2, [{"kind": "p2p-hang", "pairs": [[0, 1]]}])
