@@ -62,6 +62,8 @@ class Simulated:
         return machine
 
     async def health(self, indices: Sequence[int]) -> AsyncGenerator[list[hw.Gpu], None]:
+        # A real GPU announces its fault. Here a file that begins one must be looked for.
+        watched = any(fault.when_exists for fault in self._file.faults)
         while True:
             yield [gpu for gpu in (await self.inventory()).gpus if gpu.index in indices]
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.1 if watched else 2.0)

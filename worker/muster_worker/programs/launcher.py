@@ -42,6 +42,7 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
     channel: Channel
     order: dict[str, Any]
     running: set[int] = set()  # noqa: RUF012
+    exited = threading.Condition()
 
     def __init__(self, *args: Any, **options: Any) -> None:
         self._is_rank = "TORCHELASTIC_RUN_ID" in (options.get("env") or ())
@@ -80,12 +81,19 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
     def _report_exit(self, rank: int) -> None:
         code = self.wait()
         self.channel.send({"event": "exited", "rank": rank, "code": code, "at": time.time()})
-        self.running.discard(self.pid)
+        with self.exited:
+            self.running.discard(self.pid)
+            self.exited.notify_all()
 
     def poll(self) -> int | None:
         # The shim owns teardown. If torchrun saw a failure first, it would signal the other ranks
         # too, and a script's checkpoint handler would run twice.
-        return None if self._is_rank and self.running else super().poll()
+        if self._is_rank:
+            # torchrun asks often, to see the end at once. Waiting here spares the ranks that CPU.
+            with self.exited:
+                if not self.exited.wait_for(lambda: not self.running, 1 / (len(self.running) or 1)):
+                    return None
+        return super().poll()
 
 
 def main(channel: Channel) -> int:
