@@ -32,6 +32,11 @@ CORRECT = (
     "many_steps",
     "row_numbers_of_each_ranks_own_shard",
     "noise_from_one_seed_beside_sharded_data",
+    "cycle_that_shuffles_anew",
+    "cycle_of_an_unshuffled_loader",
+    "short_loader_cycled_beside_a_long_one",
+    "a_new_random_pass_in_each_step",
+    "epochs_of_one_batch",
 )
 # The code, and words of the finding.
 FAULTY = {
@@ -52,6 +57,8 @@ FAULTY = {
     "no_set_epoch_under_a_batch_sampler": ("epoch-order-repeats", "steps 1 and 17"),
     "no_set_epoch_with_lasting_workers": ("epoch-order-repeats", "DistributedSampler"),
     "no_set_epoch_on_a_stream": ("epoch-order-repeats", "the dataset"),
+    "cycle_of_a_shuffled_loader": ("epoch-order-repeats", "itertools.cycle at trainings.py"),
+    "first_batch_in_each_step": ("epoch-order-repeats", "next(iter(loader))"),
     "slow_data": ("input-bound", "Ranks 0, 1 wait for data"),
     "slow_data_on_one_rank": ("straggler", "its data comes late"),
     "slow_compute_on_one_rank": ("straggler", "its compute is slower"),

@@ -157,6 +157,33 @@ for number in range(20):
     assert result.report["attempts"][0]["training"]["steps"] == 15
 
 
+def test_a_stray_context_is_named_when_the_first_step_runs_out_of_memory(muster):
+    source = """
+        # A stand-in for CUDA's accounts, in which each rank has loaded a checkpoint onto GPU 0.
+        join()
+        model = ddp()
+        cuda = torch.cuda
+        cuda.is_initialized, cuda.is_current_stream_capturing = lambda: True, lambda: False
+        cuda.device_count, cuda.current_device = lambda: 2, lambda: RANK
+        cuda.memory_allocated = lambda: 1
+        cuda.max_memory_allocated = cuda.max_memory_reserved = lambda index: 3 << 30
+        torch._C._cuda_hasPrimaryContext = lambda index: index in (0, RANK)
+        loss = model(torch.randn(4, 4)).mean()
+        if RANK == 0:
+            until("go")
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        loss.backward()
+        """
+    options = "--gpus=2", "--no-preflight", "--simulate", muster.machine(2)
+    job = muster.start_run(*options, muster.script(source))
+    wait_for(lambda: "warning[stray-context]" in job.err, "the warning")
+    muster.write("go", "")
+    result = job.result()
+    stray = result.finding("stray-context")
+    assert (stray["ranks"], stray["gpus"]) == ([1], [0]) and "3 GiB" in stray["evidence"][0]
+    assert "before its first step ended" in result.finding("cuda-oom")["summary"]
+
+
 def test_no_audit_leaves_torch_as_it_is(muster):
     source = """
         from torch.optim.optimizer import _global_optimizer_post_hooks as hooks

@@ -130,6 +130,7 @@ class LoaderPass(google.protobuf.message.Message):
     SAMPLES_FIELD_NUMBER: builtins.int
     DISTINCT_FIELD_NUMBER: builtins.int
     LABELLED_FIELD_NUMBER: builtins.int
+    REPLAYED_FIELD_NUMBER: builtins.int
     workers: builtins.int
     persistent: builtins.bool
     iterable: builtins.bool
@@ -145,6 +146,8 @@ class LoaderPass(google.protobuf.message.Message):
     samples: builtins.int
     """How many samples were looked at, and how many of them differed."""
     distinct: builtins.int
+    replayed: builtins.bool
+    """Whether training went on with the batches that itertools.cycle kept of it."""
     @property
     def made_at(self) -> muster_proto.finding_pb2.Frame: ...
     @property
@@ -187,9 +190,10 @@ class LoaderPass(google.protobuf.message.Message):
         samples: builtins.int = ...,
         distinct: builtins.int = ...,
         labelled: collections.abc.Iterable[global___Labelled] | None = ...,
+        replayed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["made_at", b"made_at", "read_at", b"read_at", "shard", b"shard"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "contents", b"contents", "dataset", b"dataset", "distinct", b"distinct", "exhausted", b"exhausted", "first_step", b"first_step", "iterable", b"iterable", "labelled", b"labelled", "made_at", b"made_at", "order", b"order", "persistent", b"persistent", "read_at", b"read_at", "sampler", b"sampler", "samples", b"samples", "shard", b"shard", "shuffles", b"shuffles", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "contents", b"contents", "dataset", b"dataset", "distinct", b"distinct", "exhausted", b"exhausted", "first_step", b"first_step", "iterable", b"iterable", "labelled", b"labelled", "made_at", b"made_at", "order", b"order", "persistent", b"persistent", "read_at", b"read_at", "replayed", b"replayed", "sampler", b"sampler", "samples", b"samples", "shard", b"shard", "shuffles", b"shuffles", "workers", b"workers"]) -> None: ...
 
 global___LoaderPass = LoaderPass
 

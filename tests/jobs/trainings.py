@@ -290,7 +290,62 @@ def many_steps():
     sharded(points(1600), epochs=3, batch=2)
 
 
+def draw(batches, steps=30):
+    model, optimizer = start()
+    for batch in itertools.islice(batches, steps):
+        step(model, optimizer, batch)
+
+
+def sharded_loader(batch=4, **options):
+    data = points()
+    return DataLoader(data, batch, sampler=DistributedSampler(data, **options))
+
+
+@training
+def cycle_that_shuffles_anew():
+    def cycle(loader):
+        for epoch in itertools.count():
+            loader.sampler.set_epoch(epoch)
+            yield from loader
+
+    draw(cycle(sharded_loader()), 50)
+
+
+@training
+def cycle_of_an_unshuffled_loader():
+    draw(itertools.cycle(sharded_loader(shuffle=False)))
+
+
+@training
+def short_loader_cycled_beside_a_long_one():
+    short = DataLoader(points(16, seed=RANK + 1), 4, shuffle=True)
+    pairs = zip(itertools.cycle(short), sharded_loader(2), strict=False)
+    draw(torch.cat([a[0], b[0]]) for a, b in pairs)
+
+
+@training
+def a_new_random_pass_in_each_step():
+    loader = DataLoader(points(seed=RANK), 8, shuffle=True)
+    draw(next(iter(loader)) for _ in itertools.count())
+
+
+@training
+def epochs_of_one_batch():
+    fit(sharded_loader(64), epochs=12)
+
+
 # Wrong.
+
+
+@training
+def cycle_of_a_shuffled_loader():
+    draw(itertools.cycle(sharded_loader()))
+
+
+@training
+def first_batch_in_each_step():
+    loader = sharded_loader()
+    draw(next(iter(loader)) for _ in itertools.count())
 
 
 @training

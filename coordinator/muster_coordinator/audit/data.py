@@ -198,10 +198,16 @@ def order_repeats(job: Measured) -> Iterator[Finding]:
         n: found for n, rank in job.training.items() if (found := _repeated_passes(rank, job.ended))
     }
     if not repeats:
+        yield from _replayed(job)
         return
     first, again = next(iter(repeats.values()))
     remedy = ""
-    if first.iterable:
+    if again.first_step == first.first_step + 1 and not first.exhausted:
+        remedy = (
+            "The loader is begun anew in each step, as by next(iter(loader)), so only its first "
+            "samples are trained on. Keep one iterator until it runs out."
+        )
+    elif first.iterable:
         remedy = (
             "Call the dataset's set_epoch(epoch) before each epoch, and seed its shuffle by it."
         )
@@ -226,6 +232,21 @@ def order_repeats(job: Measured) -> Iterator[Finding]:
     )
 
 
+def _replayed(job: Measured) -> Iterator[Finding]:
+    loaders = {n: rank.feed.loader for n, rank in job.training.items()}
+    if cycled := [n for n, loader in loaders.items() if loader.replayed and loader.shuffles]:
+        yield finding(
+            "epoch-order-repeats",
+            WARNING,
+            f"the call of itertools.cycle{at(loaders[cycled[0]].read_at)} keeps the first "
+            "epoch's batches and gives them again, so they are never shuffled or augmented anew",
+            remedy="Loop over the loader again for each epoch, as a generator with `while True: "
+            "yield from loader` does, and call a DistributedSampler's set_epoch before each.",
+            ranks=cycled,
+            sites=job.sites(cycled, lambda rank: rank.feed.loader.read_at),
+        )
+
+
 def _repeated_passes(rank: RankMeasures, ended: bool) -> tuple[LoaderPass, LoaderPass] | None:
     shuffled = [one for one in rank.feed.passes[:8] if one.shuffles]
     for first in shuffled:
@@ -242,6 +263,10 @@ def _same_order(a: LoaderPass, b: LoaderPass) -> bool:
     content = _begin_alike(a.batches, b.batches, 2)
     if a.iterable:
         return content and len(set(a.batches)) > 1
+    # A single batch may hold too few indices to tell by.
+    dealt_alike = a.HasField("shard") and (a.shard, a.dataset) == (b.shard, b.dataset)
+    if dealt_alike and len(a.batches) == 1 and a.batches == b.batches:
+        return True
     return (content or a.dataset == b.dataset) and _begin_alike(a.order, b.order, MIN_ORDER)
 
 

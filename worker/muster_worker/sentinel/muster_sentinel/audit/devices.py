@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import os
 import time
+from collections.abc import Iterable
 from typing import Any, Callable
 
 MAX_WAITING = 256
@@ -104,6 +105,18 @@ def gpu_number(index: int) -> int | None:
         return index
     names = [name.strip() for name in visible.split(",")]
     return int(names[index]) if index < len(names) and names[index].isdigit() else None
+
+
+def gpu_numbers(indices: Iterable[int]) -> list[int]:
+    return [number for number in map(gpu_number, indices) if number is not None]
+
+
+def holding(parameters: Iterable[Any], cuda: Any) -> list[int]:
+    """CUDA's numbers of the GPUs that these parameters are trained on."""
+    gpus = sorted({p.device.index for p in parameters if p.device.type == "cuda"})
+    if not gpus and cuda.is_initialized() and cuda.memory_allocated():
+        return [cuda.current_device()]  # they are offloaded to the CPU
+    return gpus
 
 
 def contexts(torch: Any) -> list[dict[str, Any]]:

@@ -16,6 +16,8 @@ _PASS = "_muster_pass"
 # Batches that a pass may give before any step, and still be looked into.
 _BEFORE_A_STEP = 64
 _MAX_ACTIVE = 64
+# Steps that read no loader, after one has run out, until its batches count as used again.
+_REPLAYED_AFTER = 8
 
 
 class Feeding:
@@ -25,7 +27,7 @@ class Feeding:
         self._active: list[Pass] = []
         self._kept: list[Pass] = []
         self._main: Pass | None = None
-        self._workers = 0
+        self._workers = self._unfed_steps = 0
         self._epoch_batches = 0
         self.worker_pids: list[int] = []
         self._loaded, self._given = batches.Shapes(), batches.Shapes()
@@ -124,10 +126,10 @@ class Feeding:
 
     def step_ended(self, step: int, backwards: int, whole: bool) -> bool:
         """Returns whether the step was only training, with no evaluation in it."""
-        active, self._active = self._active, []
+        active, self._active, previous = self._active, [], self._main
         pure, count, samples, workers = True, 0, 0, 0
         for one in active:
-            if not one.feeds(step, backwards):
+            if not one.feeds(step, backwards, previous):
                 pure = pure and not one.new_batches
             elif one.new_batches:
                 if not count:
@@ -141,7 +143,11 @@ class Feeding:
             one.new_batches = one.new_samples = 0
             one.new_shapes, one.with_grad = [], False
         if count:
-            self._workers = workers
+            self._workers, self._unfed_steps = workers, 0
+        elif whole and previous and previous.exhausted and previous.may_be_cycled:
+            self._unfed_steps += 1
+            if self._unfed_steps == _REPLAYED_AFTER:
+                previous.facts["replayed"] = True
         if whole:
             self._counts.append((count, samples, self._step_rows))
         self._step_rows = 0

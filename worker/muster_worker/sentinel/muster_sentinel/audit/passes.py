@@ -39,6 +39,8 @@ class Pass:
         self.to_print = (
             CLOSE_BATCHES if kept < CLOSE_PASSES else ORDER_BATCHES if kept < KEPT_PASSES else 0
         )
+        # itertools.cycle is native, so no frame of its own shows.
+        self.may_be_cycled = bool(self.to_print) and places.caller_names("cycle")
         self._iterable = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         self.facts: dict[str, Any] = {
             "made_at": places.describe(made_at),
@@ -62,21 +64,28 @@ class Pass:
         self._held: tuple[list[int], list[int], list[int]] = [], [], []
         self._described: tuple[int, dict[str, Any]] = -1, {}
 
-    def feeds(self, step: int, backwards: int) -> bool:
+    def feeds(self, step: int, backwards: int, previous: Pass | None) -> bool:
         """Whether the batches since the last step went into this one, and not into an evaluation.
 
         An evaluation reads many batches, or all, between two steps. A few more than there were
-        backward passes are allowed, since some frameworks read ahead.
+        backward passes are allowed, since some frameworks read ahead. `previous` is the
+        pass that last fed a step.
         """
         going_on = self.steps > 0 and self.last_step == step - 1
         if not self.new_batches:
             return self.steps > 0
         few = not self.exhausted and self.new_batches <= 2 * backwards + 2
         fed = self.with_grad and (few or self.steps > 0)
-        self.trains |= fed and going_on
+        self.trains |= fed and (going_on or self._begins_anew(previous, step))
         self.first_step, self.last_step = self.first_step or step, step
         self.steps += 1
         return fed
+
+    def _begins_anew(self, previous: Pass | None, step: int) -> bool:
+        """As with `next(iter(loader))` in each step."""
+        if previous is None or previous.exhausted or previous.first_step != step - 1:
+            return False
+        return bool(previous.facts["made_at"] == self.facts["made_at"])
 
     def look_into(self, indices: Any, tensors: list[Any], size: int) -> None:
         plain = isinstance(indices, list) and set(map(type, indices)) == {int}

@@ -45,6 +45,14 @@ def user_place() -> Place:
     return installed
 
 
+def caller_names(name: str) -> bool:
+    """Whether the function that called into torch mentions this global or attribute."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and _kind(frame.f_code.co_filename) == _PLUMBING:
+        frame = frame.f_back
+    return frame is not None and name in frame.f_code.co_names
+
+
 def calling_file() -> str:
     """The file that called the hooked function."""
     frame = sys._getframe(1)

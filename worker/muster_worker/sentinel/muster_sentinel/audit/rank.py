@@ -33,6 +33,8 @@ class Audit:
         self, tally: sampling.Tally, missing: dict[str, Exception], in_backward: Callable[..., None]
     ) -> None:
         self.failed: dict[str, str] = {}
+        # Set for the writer, which clears it.
+        self.is_urgent = False
         self._tally = tally
         # The last step for which a new pass keeps the audit awake, and one that it woke within.
         self._awake_until = self._partial_step = 0
@@ -51,7 +53,7 @@ class Audit:
         self._rival_steps = self._rival_backwards = self._rival_at = 0
         self._recent_backwards: collections.deque[int] = collections.deque(maxlen=64)
         self._has_backward = self._backward_running = self._collective_running = False
-        self._fetching = False
+        self._fetching = self._has_called_model = False
         self._computed: Any = None
         self._unawaited: dict[int, Source] = {}
         self._learning_rate: float | None = None
@@ -143,6 +145,16 @@ class Audit:
             live = [replica for replica in self._replicas if replica.model() is not None]
             self._replicas = [*live, models.Replica(args[0], self._ddps_made)][: models.MAX_MODELS]
             self._ddps_made += 1
+            self._try("GPU memory", self._look_before_training, args[0])
+
+    def _look_before_training(self, ddp: Any) -> None:
+        """A stray context may be why the first step never ends, and its rank is then killed."""
+        cuda = self._torch.cuda
+        gpus = [] if self._tally.steps else devices.holding(ddp.parameters(), cuda)
+        if gpus and not cuda.is_current_stream_capturing():
+            own = sorted({*self._facts.get("gpus", ()), *devices.gpu_numbers(gpus)})
+            self._facts.update(gpus=own, contexts=devices.contexts(self._torch))
+            self.is_urgent = True
 
     def forward_begins(self, args: Any, kwargs: Any) -> None:
         inputs = (*args[1:], kwargs) if kwargs else args[1:]
@@ -150,6 +162,9 @@ class Audit:
         shape = self._tally.given = batches.shape_of(tensors)
         if self._tally.resting:
             return
+        if not self._has_called_model:
+            self._has_called_model = True
+            self._try("GPU memory", self._look_before_training, args[0])
         first = True
         for replica in self._replicas:
             if replica.model() is args[0]:
@@ -293,11 +308,8 @@ class Audit:
             self._rival_backwards = self._tally.backwards
             if self._rival_steps < RETIRED_AFTER:
                 return False
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        gpus = sorted({p.device.index for p in parameters if p.device.type == "cuda"})
         cuda = self._torch.cuda
-        if not gpus and cuda.is_initialized() and cuda.memory_allocated():
-            gpus = [cuda.current_device()]  # only the optimizer is offloaded to the CPU
+        gpus = devices.holding((p for g in optimizer.param_groups for p in g["params"]), cuda)
         if self._timing:
             self._timing.close()
             self._feeding.optimizer_changed()
@@ -308,7 +320,7 @@ class Audit:
         self._facts.update(
             optimizer=type(optimizer).__name__,
             on_gpu=bool(gpus),
-            gpus=[n for n in map(devices.gpu_number, gpus) if n is not None],
+            gpus=devices.gpu_numbers(gpus),
             threads=self._torch.get_num_threads(),
         )
         return True

@@ -30,7 +30,8 @@ class Writer:
 
     def tick(self) -> None:
         now = time.monotonic()
-        if now >= self._due:
+        if now >= self._due or self._audit.is_urgent:
+            self._audit.is_urgent = False
             self._due = now + min(max((now - self._born) / 4, SHORTEST_PERIOD_S), LONGEST_PERIOD_S)
             self._write()
 
