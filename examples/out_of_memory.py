@@ -4,6 +4,8 @@ On GPUs, every rank also leaves a tensor on GPU 0. The CPU has no limit that is 
 there the model raises CUDA's error itself when its attention would need more than 8 GiB.
 """
 
+from __future__ import annotations
+
 import argparse
 
 import torch

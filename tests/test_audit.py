@@ -6,10 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from muster.render.progress import Progress
 from muster_coordinator.audit import Audit
 from muster_coordinator.findings import ERROR, finding
-from muster_proto.job_pb2 import Attempt
+from muster_coordinator.lifecycle.records import record_audit
+from muster_proto.job_pb2 import Attempt, Report
 from muster_proto.measures_pb2 import NodeMeasures, RankMeasures
+from muster_proto.state_pb2 import Job
 from muster_proto.watch_pb2 import Heartbeat
 from muster_worker.observe.heartbeats import Reporter, speakers
 
@@ -251,6 +254,19 @@ def test_running_out_of_memory_on_a_usual_batch_points_to_a_leak():
     audit.hear(0, NodeMeasures(ranks=[rank(0), rank(1, feed=feed)]))
     audit.explain(Attempt(nodes=[{}]), oom)
     assert "the usual shape, int64[8, 512]" in oom.summary and ".item()" in oom.remedy
+
+
+def test_a_finding_takes_in_ranks_whose_measures_come_later_and_is_told_once(capsys):
+    job, audit, progress = Job(attempts=[{"nodes": [{"ranks": 2}]}]), Audit(), Progress()
+    blamed = []
+    for now, counts in enumerate([(10, 9), (11, 10)], 1):
+        ranks = [rank(n, [block(data=0.1)] * count) for n, count in enumerate(counts)]
+        audit.hear(0, NodeMeasures(ranks=ranks))
+        record_audit(job, audit, now)
+        progress.update(Report(findings=job.findings))
+        blamed += [(found.code, found.attempt, list(found.ranks)) for found in job.findings]
+    assert blamed == [("input-bound", 1, [0]), ("input-bound", 1, [0, 1])]
+    assert capsys.readouterr().err.count("warning[input-bound]") == 1
 
 
 def test_a_running_jobs_summary_is_stored_seldom_and_its_last_one_always():

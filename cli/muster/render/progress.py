@@ -9,6 +9,7 @@ import click
 from muster.render.findings import finding_lines
 from muster.render.machine import plan_lines
 from muster.render.terminal import say, styled, tell
+from muster_coordinator.training_codes import TRAINING_CODES
 from muster_proto.job_pb2 import Report
 from muster_proto.text import printable
 
@@ -47,7 +48,9 @@ class Progress:
     def update(self, report: Report) -> None:
         lines: list[str] = []
         for found in report.findings:
-            if (key := (found.attempt, found.node, found.summary)) not in self._findings:
+            # The audit rewrites a finding as more ranks show it, which is no news.
+            gist = found.code if found.code in TRAINING_CODES else found.summary
+            if (key := (found.attempt, found.node, gist)) not in self._findings:
                 self._findings.add(key)
                 lines += finding_lines(found)
         for attempt in report.attempts[self._attempts :]:

@@ -60,13 +60,20 @@ def record(job: Job, findings: Iterable[Finding], index: int | None = None) -> N
 
 
 def record_audit(job: Job, audit: Audit, now: float) -> None:
-    """A finding's numbers move with each review, so only its first form is kept."""
+    """A finding's numbers move with each review, so it is rewritten only to blame more ranks.
+
+    That is common, since the ranks' measures do not arrive together.
+    """
     training, findings = audit.review(job.attempts[-1], now)
     if training:
         job.attempts[-1].training.CopyFrom(training)
     for found in findings:
-        if not any((old.code, old.node) == (found.code, found.node) for old in job.findings):
+        old = next((f for f in job.findings if (f.code, f.node) == (found.code, found.node)), None)
+        if old is None:
             record(job, [found])
+        elif old.attempt == len(job.attempts) and set(old.ranks) < set(found.ranks):
+            found.attempt = old.attempt
+            old.CopyFrom(found)
 
 
 def enqueue(job: Job, now: float) -> None:
