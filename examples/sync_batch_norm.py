@@ -34,7 +34,8 @@ def main() -> None:
     torch.manual_seed(dist.get_rank())
     for _ in range(80):
         optimizer.zero_grad()
-        model(torch.randn(64, 64, device=device)).square().mean().backward()
+        rows = torch.randn(64, 64, device=device)
+        (model(rows) - rows).square().mean().backward()
         optimizer.step()
     dist.destroy_process_group()
 

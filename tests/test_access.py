@@ -118,6 +118,8 @@ def test_login_needs_no_token_on_the_coordinators_host_and_keeps_a_good_one(lab,
     assert muster("nodes").code == 0
     wrapped = f"\ufeff{lab.token[:50]}\r\n{lab.token[50:]}\n"
     assert muster("login", wrapped).code == 0
+    assert muster("nodes").code == muster("logout").code == muster("logout").code == 0
+    assert muster("nodes").code == 6
 
 
 def test_a_retried_submission_makes_one_job_and_a_bad_one_makes_none(lab):

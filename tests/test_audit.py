@@ -210,6 +210,18 @@ def test_a_rank_that_is_not_itself_holding_up_the_others_is_no_straggler(first, 
     assert codes([rank(0, first), rank(1, second)]) == []
 
 
+@pytest.mark.parametrize(("starved_s", "found"), [(0.09, []), (0.01, ["straggler"])])
+def test_a_rank_that_spins_for_its_starved_threads_is_no_straggler(starved_s, found):
+    slow = [SLOW | {"starved_s": starved_s}] * 11
+    assert codes([rank(0, [WAITING] * 11, threads=2), rank(1, slow, threads=2)]) == found
+
+
+@pytest.mark.parametrize(("more_s", "found"), [(0.1, []), (0.4, ["straggler"])])
+def test_where_all_wait_for_data_only_a_far_later_rank_is_a_straggler(more_s, found):
+    ranks = [rank(0, [block(0.2, 0.01, more_s)] * 11), rank(1, [block(0.2 + more_s, 0.01)] * 11)]
+    assert codes(ranks) == ["input-bound", *found]
+
+
 def calling(name, calls, times, blocks=None, **fields):
     sources = [{"name": name, "calls_per_step": calls, "time_s": s, **PLACE} for s in times]
     return [rank(n, blocks, sources=[source | fields]) for n, source in enumerate(sources)]

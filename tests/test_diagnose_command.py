@@ -104,6 +104,11 @@ def test_a_file_that_cannot_be_unpacked_is_bad_input(run, content, words):
     assert words in result.output
 
 
+def test_a_report_of_musters_own_is_sent_to_the_command_that_shows_it(run):
+    result = run((FIXTURES.parent / "report-schema-1.json").read_bytes())
+    assert result.exit_code == 2 and "`muster report`" in result.output
+
+
 def test_a_missing_file_or_a_directory_is_bad_input(tmp_path):
     for path, words in ((tmp_path / "absent", "No such file"), (tmp_path, "is a directory")):
         result = CliRunner().invoke(diagnose, [str(path)])

@@ -52,6 +52,7 @@ def test_a_job_runs_with_its_streams_apart_and_is_found_afterwards(muster):
     assert "succeeded" in muster("report", "last").out
     assert sorted(muster("logs", "r1").out.splitlines()) == sorted(result.out.splitlines())
     assert muster("logs", "last", "--rank", 1).out.startswith("1 got")
+    assert "only ranks 0, 1" in muster("logs", "last", "--rank", 2).err
     assert muster("wait", "last").code == 0
 
 
@@ -226,6 +227,8 @@ def fake_python(muster, torch_version):
         (["--python", "/bin/false", "train.py"], 2, "not a working Python"),
         (["--exec", "absent-launcher"], 2, "no program absent-launcher"),
         (["--report", "absent/r.json", "train.py"], 2, "no folder absent"),
+        (["machine.yaml"], 2, "`muster submit` takes"),
+        ([JOBS / "frameworks/wrapper.sh"], 2, "put --no-python before it"),
         (["--simulate", "train.py", "train.py"], 2, "train.py"),
         (["--simulate", "machine.yaml", "--gpus", "3", "train.py"], 3, "needs 3 GPUs"),
     ],

@@ -66,7 +66,7 @@ class Run:
         if not going and not specs.has_ended(report.job):
             # Only SIGKILL, or a crash of the host, ends a run without its last report.
             report.job.state, report.job.signal = job_pb2.JOB_STATE_CANCELLED, signal.SIGKILL
-            report.job.activity = ""
+            report.job.activity = "its `muster run` got SIGKILL, or its host went down"
             report.job.ended_at = max(file.stat().st_mtime for file in self.folder.iterdir())
         return report
 
@@ -113,7 +113,7 @@ def runs() -> Iterator[Run]:
 def find(name: str) -> Run:
     if name == "last":
         if (newest := next(runs(), None)) is None:
-            raise BadInput("there has been no run yet")
+            raise BadInput("there has been no job yet")
         return newest
     if _ID.fullmatch(name) and (_root() / name / "report.json").exists():
         return Run(_root() / name)

@@ -109,6 +109,13 @@ def _check_script(script: str, launcher: job_pb2.Launcher.ValueType, folder: str
             raise BadInput(f"there is no script {path}{hint}")
         if os.path.isdir(path) and not os.path.exists(os.path.join(path, "__main__.py")):
             raise BadInput(f"{path} is a folder, not a script")
+        if script.endswith((".yaml", ".yml")):
+            raise BadInput(f"{script} is no script; `muster submit` takes a job's spec")
+        if script.endswith((".sh", ".bash")):
+            raise BadInput(
+                f"{script} is no Python script; put --no-python before it to run it as each rank, "
+                "or --exec if it starts the ranks itself"
+            )
         if not os.access(path, os.R_OK):
             raise BadInput(f"you may not read {path}")
         return f"./{script}" if script.startswith("-") else script

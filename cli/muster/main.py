@@ -25,6 +25,7 @@ COMMANDS = {
     "drain": "Keep new jobs off a node or a GPU.",
     "resume": "Put a node or a GPU back into use.",
     "login": "Save your token for a cluster.",
+    "logout": "Forget your saved token.",
     "schema": "Print the JSON Schema of a job's spec.",
     "coordinator": "Run a cluster's coordinator.",
     "worker": "Run a node's worker.",

@@ -55,7 +55,7 @@ def read_report(path: Path, *, only_job: bool = False) -> Report:
     if isinstance(data["schema"], int | float) and data["schema"] > SCHEMA:
         raise BadInput(
             f"{path} has schema {data['schema']}, from a newer Muster; this one reads {SCHEMA}. "
-            "Upgrade with `pip install --upgrade gpu-muster`."
+            "Upgrade Muster to read it."
         )
     if "job" not in data:
         other = "; it looks like the output of doctor, diagnose or compare" * ("findings" in data)

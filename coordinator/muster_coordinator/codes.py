@@ -296,8 +296,8 @@ CODES: dict[str, Code] = {
     "node-unfit": Code(
         Kind.SETUP,
         "a node cannot run this job as its owner",
-        "Keep the folder, the script, the interpreter and --output where the owner can use them on "
-        "every node, or choose nodes with --node.",
+        "Submit as an ordinary user who has an account on every node and can use the folder, the "
+        "script, the interpreter and --output there, or choose nodes with --node.",
     ),
     "never-fits": Code(
         Kind.SETUP,

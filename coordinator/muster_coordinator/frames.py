@@ -35,8 +35,11 @@ def sites_of(rank: int, frames: Sequence[Frame]) -> list[Site]:
 
 def at(frames: Sequence[Frame]) -> str:
     """Such as " at train.py:41", or nothing for an empty stack."""
-    frame = user_frame(frames)
-    return f" at {frame.file.rpartition('/')[2]}:{frame.line}" if frame else ""
+    return at_frame(user_frame(frames) or Frame())
+
+
+def at_frame(frame: Frame) -> str:
+    return f" at {frame.file.rpartition('/')[2]}:{frame.line}" if frame.file else ""
 
 
 def headline(failure: Failure) -> str:

@@ -164,7 +164,7 @@ def why_never(need: Need, rooms: Mapping[str, Room]) -> str | None:
         return None
     have = {0: "no node qualifies", 1: "only one node qualifies"}.get(able, f"only {able} qualify")
     if need.excluded:
-        have += f" without {', '.join(sorted(need.excluded))}"
+        have += f" after skipping {', '.join(sorted(need.excluded))}"
     elif not able and need.max_gpus:
         most = max(_count(need, rooms[name].gpus) for name in need.only or rooms)
         have += f" (the most on one is {most}{'' if most else '; --gpus 0 needs none'})"

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import signal
 from collections.abc import Iterable, Mapping
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
@@ -55,6 +56,12 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def signal_name(number: int) -> str:
+    """Zero stands for one that is unknown."""
+    other = f"signal {number}" if number else "a signal"
+    return next((known.name for known in signal.Signals if known == number), other)
 
 
 def settings(env: Mapping[str, str]) -> str:

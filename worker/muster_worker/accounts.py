@@ -29,5 +29,5 @@ def account_for(owner: str, *, allow_root: bool) -> Account | None:
             raise NotAllowed(f"its worker is not root, so it cannot run jobs as {owner}")
         return None
     if (entry.pw_uid < FIRST_ORDINARY_UID or entry.pw_uid == NOBODY) and not allow_root:
-        raise NotAllowed(f"{owner} is root or a system account, and its worker lacks --allow-root")
+        raise NotAllowed(f"{owner} is a system account, and its worker lacks --allow-root")
     return Account(entry.pw_uid, entry.pw_gid, os.getgrouplist(owner, entry.pw_gid))

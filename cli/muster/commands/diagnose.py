@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,7 @@ _UNREADABLE = {
     b"\x89PNG": "is a picture; give the text itself",
     b"\xff\xd8\xff": "is a picture; give the text itself",
 }
+_REPORT = re.compile(rb'\s*{\s*"schema":\s*\d+,\s*"job":')
 
 
 @click.command()
@@ -105,6 +107,8 @@ def _opened(path: str, name: str) -> Iterator[io.BufferedIOBase]:
         for mark, problem in _UNREADABLE.items():
             if start.startswith(mark):
                 raise BadInput(f"{name} {problem}")
+        if _REPORT.match(start):
+            raise BadInput(f"{name} is the report of a Muster job; `muster report` shows it")
         unpack = next((use for mark, use in _UNPACKERS.items() if start.startswith(mark)), None)
         with unpack(file) if unpack else contextlib.nullcontext(file) as stream:
             yield stream

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 import click
 
 from muster import jobs
+from muster.render.terminal import say
+from muster_proto import text
+from muster_proto.job_pb2 import Report
 from muster_worker.shim.logfile import Chunk
 
 
@@ -18,9 +21,18 @@ from muster_worker.shim.logfile import Chunk
 def logs(job: str, follow: bool, rank: int | None, tail: int | None) -> None:
     """Print JOB's output, each stream to its own. `last`, the default, means the newest job."""
     found = jobs.find(job)
+    if rank is not None:
+        _check_rank(found.report(), rank)
     if tail is not None:
         print_chunks(_last_lines(found.logs(False, rank), tail))
     print_chunks(found.logs(follow, rank))
+
+
+def _check_rank(report: Report, rank: int) -> None:
+    """Only a remark, since a restart may bring more ranks."""
+    count = max((sum(node.ranks for node in one.nodes) for one in report.attempts), default=0)
+    if 0 < count <= rank:
+        say(f"job {report.job.id} was launched with only {text.numbered('rank', range(count))}")
 
 
 def _last_lines(chunks: Iterable[Chunk], count: int) -> list[Chunk]:

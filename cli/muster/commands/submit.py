@@ -16,6 +16,7 @@ from muster.options import QueueOptions
 from muster.render.progress import Progress
 from muster.render.report import headline
 from muster.render.terminal import say, show, show_json
+from muster.render.training import closing_words
 from muster.report_file import check_destination, save_report
 from muster.submission import spec_for_queue
 from muster_proto import job_pb2, specs
@@ -75,7 +76,8 @@ def submit(
     if dry_run and report.attempts:
         show(shlex.join(node.command) for node in report.attempts[0].nodes)
     else:
-        say(headline(report))
+        for words in (*closing_words(report), headline(report)):
+            say(words)
     sys.exit(specs.exit_code(report.job))
 
 

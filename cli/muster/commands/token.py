@@ -103,13 +103,12 @@ def revoke(which: str, state: Path) -> None:
 def _database(state: Path) -> Iterator[store.Store]:
     path = state.absolute() / store.FILE
     if not os.path.exists(path):
-        problem = (
-            "may not be read"
-            if os.path.isdir(state) and not os.access(state, os.X_OK)
-            else "holds no cluster"
-        )
+        if os.path.isdir(state) and not os.access(state, os.X_OK):
+            raise BadInput(
+                f"{state} may not be read; run this as the coordinator's account or root"
+            )
         raise BadInput(
-            f"{state} {problem}; start the coordinator, and run this as its account or as root"
+            f"{state} holds no cluster; start the coordinator, or name its folder with --state-dir"
         )
     try:
         with contextlib.closing(store.Store(path)) as database:

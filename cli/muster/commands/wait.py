@@ -3,8 +3,9 @@ import sys
 import click
 
 from muster import jobs
+from muster.render.findings import finding_lines
 from muster.render.report import headline
-from muster.render.terminal import say, show_json
+from muster.render.terminal import say, show_json, tell
 from muster_proto import specs
 from muster_proto.contract_json import to_json
 
@@ -17,5 +18,7 @@ def wait(job: str, as_json: bool) -> None:
     report = jobs.find(job).wait()
     if as_json:
         show_json(to_json(report))
+    if cause := next((f for f in report.findings if f.code == report.job.cause), None):
+        tell(finding_lines(cause))
     say(headline(report))
     sys.exit(specs.exit_code(report.job))

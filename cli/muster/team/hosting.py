@@ -41,7 +41,8 @@ def take_port(seat: Seat, is_host: bool | None) -> tuple[int, socket.socket] | N
     if named or not claims.holder_of(f"port/{seat.ports[0]}"):
         raise BadInput(
             f"node 0 cannot listen on port {', '.join(map(str, seat.ports))}, which is in use or "
-            "not allowed; give every node another with --master-port or in --rdzv-endpoint"
+            "not allowed; give every node another with --master-port or in --rdzv-endpoint, "
+            "and only one node --node-rank 0"
         )
     return None
 

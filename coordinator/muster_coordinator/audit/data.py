@@ -9,8 +9,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from muster_coordinator.audit.measured import Measured, at, replicas_of, takes_a_share
+from muster_coordinator.audit.measured import Measured, replicas_of, takes_a_share
 from muster_coordinator.findings import WARNING, finding
+from muster_coordinator.frames import at_frame
 from muster_proto import text
 from muster_proto.finding_pb2 import Finding, Frame, Site
 from muster_proto.measures_pb2 import LoaderPass, RankMeasures
@@ -179,8 +180,8 @@ def _workers_repeat(job: Measured) -> Iterator[Finding]:
         yield finding(
             "data-duplicated",
             WARNING,
-            f"each of the {first.workers} workers of the DataLoader{at(first.made_at)} yields the "
-            f"same samples, so every batch is trained on {first.workers} times",
+            f"each of the {first.workers} workers of the DataLoader{at_frame(first.made_at)} "
+            f"yields the same samples, so every batch is trained on {first.workers} times",
             remedy="Make the IterableDataset's __iter__ yield only one worker's share, by "
             "torch.utils.data.get_worker_info().",
             ranks=list(repeating),
@@ -216,8 +217,9 @@ def order_repeats(job: Measured) -> Iterator[Finding]:
     yield finding(
         "epoch-order-repeats",
         WARNING,
-        f"the loop{at(again.read_at)} gets its samples in the same order in each epoch, although "
-        f"{'its dataset' if first.iterable else first.sampler[:60]} is meant to shuffle them",
+        f"the loop{at_frame(again.read_at)} gets its samples in the same order in each epoch, "
+        f"although {'its dataset' if first.iterable else first.sampler[:60]} is meant to "
+        "shuffle them",
         remedy=remedy,
         ranks=list(repeats),
         sites=[
@@ -238,7 +240,7 @@ def _replayed(job: Measured) -> Iterator[Finding]:
         yield finding(
             "epoch-order-repeats",
             WARNING,
-            f"the call of itertools.cycle{at(loaders[cycled[0]].read_at)} keeps the first "
+            f"the call of itertools.cycle{at_frame(loaders[cycled[0]].read_at)} keeps the first "
             "epoch's batches and gives them again, so they are never shuffled or augmented anew",
             remedy="Loop over the loader again for each epoch, as a generator with `while True: "
             "yield from loader` does, and call a DistributedSampler's set_epoch before each.",

@@ -68,7 +68,3 @@ def has_loader(feed: Feed) -> bool:
 def mean(values: Iterable[float]) -> float:
     listed = list(values)
     return sum(listed) / max(len(listed), 1)
-
-
-def at(place: Frame) -> str:
-    return f" at {place.file.rpartition('/')[2]}:{place.line}" if place.file else ""

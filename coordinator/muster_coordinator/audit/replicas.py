@@ -4,8 +4,9 @@ import collections
 import itertools
 from collections.abc import Iterator, Sequence
 
-from muster_coordinator.audit.measured import Measured, at
+from muster_coordinator.audit.measured import Measured
 from muster_coordinator.findings import WARNING, finding
+from muster_coordinator.frames import at_frame
 from muster_proto import text
 from muster_proto.finding_pb2 import Finding, Site
 from muster_proto.measures_pb2 import Checksum, RankMeasures, Replica
@@ -116,8 +117,8 @@ def _local_rank_as_rank(job: Measured) -> Iterator[Finding]:
     yield finding(
         "rank-misconfigured",
         WARNING,
-        f"the local rank is given to init_process_group{at(calls[0].at)} as the rank, so several "
-        f"nodes claim {text.numbered('rank', (call.rank for call in calls))}",
+        f"the local rank is given to init_process_group{at_frame(calls[0].at)} as the rank, so "
+        f"several nodes claim {text.numbered('rank', (call.rank for call in calls))}",
         ranks=sorted(set(numbers)),
         sites={
             number: Site(rank=number, file=call.at.file, line=call.at.line)

@@ -9,9 +9,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from muster_coordinator.audit.measured import Measured, at, has_loader, mean
+from muster_coordinator.audit.measured import Measured, has_loader, mean
 from muster_coordinator.audit.summary import sees_peers
 from muster_coordinator.findings import WARNING, finding
+from muster_coordinator.frames import at_frame
 from muster_proto import text
 from muster_proto.audit_pb2 import Training
 from muster_proto.finding_pb2 import Finding, Frame, Site
@@ -20,7 +21,8 @@ from muster_proto.quantities import seconds
 
 T = TypeVar("T")
 
-# Blocks of five timed steps. A job that has ended is judged on fewer, if it has no more.
+BLOCK_STEPS = 5
+# In blocks. A job that has ended is judged on fewer, if it has no more.
 WINDOW, SHORTEST_WINDOW = 10, 8
 LEAST_LOSS_S = 0.005
 INPUT_SHARE = 0.3
@@ -28,6 +30,8 @@ INPUT_SHARE = 0.3
 RESTART_SHARE = 0.6
 # A rank's own time over the usual one. Cores vary more than GPUs do.
 LATE_ON_CPU, LATE_ON_GPU = 1.35, 1.15
+# Where most ranks wait for data, one that waits a little longer has no fault of its own.
+LATE_AMONG_STARVED = 2.0
 COLLECTIVES_SHARE = 0.05
 # One small collective in a step, such as for logging, is large only beside a toy model's step.
 LEAST_COLLECTIVES_S = 0.002
@@ -41,8 +45,9 @@ def findings(job: Measured, training: Training) -> Iterator[Finding]:
     for index in job.nodes:
         yield from _oversubscribed(job, index)
     starved = {n: w for n, rank in job.training.items() if (w := _starved_window(job, rank))}
-    late = _stragglers(job)
-    if starved and (2 * len(starved) > len(job.training) or not late):
+    most_starve = 2 * len(starved) > len(job.training)
+    late = _stragglers(job, most_starve)
+    if starved and (most_starve or not late):
         yield _input_bound(job, starved)
     if late:
         yield _straggler(job, late)
@@ -85,7 +90,7 @@ def _data_parallel(job: Measured) -> Iterator[Finding]:
         yield finding(
             "data-parallel",
             WARNING,
-            f"nn.DataParallel{at(use.at)} drives {gpus} from one process",
+            f"nn.DataParallel{at_frame(use.at)} drives {gpus} from one process",
             ranks=using,
             sites=job.sites(using, lambda rank: rank.data_parallel.at),
         )
@@ -178,7 +183,7 @@ def _own_s(block: Block) -> float:
     return block.own_data_s + block.own_compute_s
 
 
-def _stragglers(job: Measured) -> dict[int, list[tuple[Block, Block]]]:
+def _stragglers(job: Measured, most_starve: bool) -> dict[int, list[tuple[Block, Block]]]:
     """For each, its blocks in a window, beside those of a rank that takes the usual time."""
     ranks = {number: rank for number, rank in job.training.items() if sees_peers(rank)}
     moments: dict[int, dict[int, Block]] = collections.defaultdict(dict)
@@ -191,18 +196,21 @@ def _stragglers(job: Measured) -> dict[int, list[tuple[Block, Block]]]:
     for number, rank in ranks.items():
         pairs = [(blocks[number], other) for blocks, other in zip(shared, usual, strict=True)]
         ratio = LATE_ON_GPU if rank.on_gpu else LATE_ON_CPU
+        ratio = LATE_AMONG_STARVED if most_starve else ratio
         for window in _windows(job, pairs):
-            if sum(not _is_late(*pair, ratio) for pair in window) <= 1:
+            if sum(not _is_late(*pair, ratio, rank.threads) for pair in window) <= 1:
                 late[number] = list(window)
                 break
     return late
 
 
-def _is_late(block: Block, usual: Block, ratio: float) -> bool:
-    excess = _own_s(block) - _own_s(usual)
+def _is_late(block: Block, usual: Block, ratio: float, threads: int) -> bool:
+    # The training thread spins while its helpers have no core, which they lack as often as it does.
+    own = _own_s(block) - (block.starved_s if threads > 1 else 0)
+    excess = own - _own_s(usual)
     # The others must really wait for it.
     waited = usual.peers_s - block.peers_s >= excess / 2
-    return _own_s(block) >= ratio * _own_s(usual) and excess >= LEAST_LOSS_S and waited
+    return own >= ratio * _own_s(usual) and excess >= LEAST_LOSS_S and waited
 
 
 def _straggler(job: Measured, late: dict[int, list[tuple[Block, Block]]]) -> Finding:
@@ -235,6 +243,10 @@ def _straggler(job: Measured, late: dict[int, list[tuple[Block, Block]]]) -> Fin
         f"compute: {seconds(compute[0])}, against {seconds(compute[1])}",
         f"the others wait {seconds(mean(block.peers_s for block in usual))} in each step",
     ]
+    evidence.append(
+        f"over {text.counted(len(own) * BLOCK_STEPS, 'timed step')} from step {own[0].first_step:,}"
+        + ("" if rank.on_gpu else ", less the time in which a rank had no core")
+    )
     if others := [number for number in late if number != worst]:
         evidence.append(f"also late: {text.numbered('rank', others)}")
     return finding(
@@ -279,13 +291,13 @@ def _extra_collectives(job: Measured, training: Training) -> Iterator[Finding]:
         WARNING,
         f"collectives other than the gradients' take {seconds(cost_s)} of each "
         f"{seconds(step_s)} step ({min(cost_s / step_s, 1):.0%}), most of it in {top.name}"
-        f"{at(Frame(file=top.file, line=top.line))}",
+        f"{at_frame(Frame(file=top.file, line=top.line))}",
         remedy=remedy,
         ranks=list(ranks),
         sites=[Site(rank=number, file=top.file, line=top.line) for number in ranks if top.file],
         evidence=[
-            f"{s.name}{at(Frame(file=s.file, line=s.line))}: {s.calls_per_step:.3g} in each step, "
-            f"{seconds(s.time_s)}"
+            f"{s.name}{at_frame(Frame(file=s.file, line=s.line))}: "
+            f"{s.calls_per_step:.3g} in each step, {seconds(s.time_s)}"
             for s in extra[:5]
         ],
     )

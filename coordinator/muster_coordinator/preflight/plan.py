@@ -132,7 +132,11 @@ def _too_few(fewest: int, machine: hw.Machine) -> Finding:
     if machine.visibility_error:
         code = "gpu-mig" if "MIG" in machine.visibility_error else "visible-devices"
         return finding(code, ERROR, machine.visibility_error, evidence=[text.sentence(summary)])
-    remedy = _ASK_THE_SCHEDULER if machine.allotted else ""
+    remedy = ""
+    if machine.allotted:
+        remedy = _ASK_THE_SCHEDULER
+    elif not machine.gpus and not machine.hidden_gpus:
+        remedy = "To run on the CPU, ask for no GPU: --gpus 0 --nproc-per-node N."
     return finding("too-few-gpus", ERROR, summary, remedy=remedy)
 
 

@@ -246,7 +246,7 @@ def _signalled(logs: Sequence[Log], exits: list[Exit], causes: list[Finding]) ->
 
 def _killed(number: int, ended: list[Exit], logs: Sequence[Log]) -> Finding:
     ranks = _known(exit.rank for exit in ended)
-    summary = f"{_signal_name(number)} ended {_who(ranks)}"
+    summary = f"{text.signal_name(number)} ended {_who(ranks)}"
     evidence = _evidence([exit.seen for exit in ended])
     if number == signal.SIGBUS:
         summary += ", which nearly always means that /dev/shm is full"
@@ -266,7 +266,7 @@ def _symptoms(logs: Sequence[Log], exits: list[Exit], own: list[_Raised]) -> lis
         summary = "the scheduler ended the job at its time limit"
         return [finding("time-limit", ERROR, summary, evidence=[str(stops[None])])]
     for number, seen in stops.items():
-        summary = f"{_signal_name(number or 0)} stopped the launcher, and with it every rank"
+        summary = f"{text.signal_name(number or 0)} stopped the launcher, and with it every rank"
         remedy = "Find who sent it: Ctrl-C, a scheduler's cancellation or preemption, or kill."
         return [finding("rank-killed", ERROR, summary, remedy=remedy, evidence=[str(seen)])]
     if errors := [seen for log in logs for seen in log.cuda_errors]:
@@ -340,7 +340,3 @@ def _known(ranks: Iterable[int | None]) -> list[int]:
 def _who(ranks: Iterable[int | None]) -> str:
     known = _known(ranks)
     return text.numbered("rank", known) if known else "a process"
-
-
-def _signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")

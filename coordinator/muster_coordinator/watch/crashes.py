@@ -133,7 +133,7 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
         code, summary = "rank-crashed", f"{who} raised {frames.headline(first.failure)}{where}"
         evidence = first.failure.traceback.splitlines()
     elif number or first.code is None:
-        code, summary = "rank-killed", f"{who} died of {_signal_name(number)}{where}"
+        code, summary = "rank-killed", f"{who} died of {text.signal_name(number)}{where}"
         evidence = first.last_lines[-5:]
         native = signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE
         if number in native or (first.stack and not number):
@@ -167,7 +167,7 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
         remedy=remedy,
         ranks=sorted(death.rank for death in alike),
         sites=[site for death in alike for site in frames.sites_of(death.rank, death.stack)],
-        stacks=[] if first.failure else _stacks(alike, f"at {_signal_name(number)}"),
+        stacks=[] if first.failure else _stacks(alike, f"at {text.signal_name(number)}"),
         evidence=[*evidence, *_aftermath([death for death in deaths if death not in alike])],
     )
 
@@ -259,7 +259,9 @@ def _command_failure(end: Exit) -> Finding:
     found = signs.tracebacks(end.output_tail)
     users = [f for f in found if any(not frames.is_library(frame.file) for frame in f.frames)]
     failure = next(reversed(users or found), None)
-    ended = f"died of {_signal_name(-end.code)}" if end.code < 0 else f"exited with code {end.code}"
+    ended = (
+        f"died of {text.signal_name(-end.code)}" if end.code < 0 else f"exited with code {end.code}"
+    )
     summary = f"the command that starts the ranks {ended}"
     if failure:
         summary += f" after {frames.headline(failure)}{frames.at(failure.frames)}"
@@ -288,10 +290,3 @@ def _stacks(deaths: list[_Death], label: str) -> list[Stack]:
     return frames.grouped(
         Stack(ranks=[d.rank], label=label, frames=d.stack) for d in deaths if d.stack
     )
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}" if number else "a fatal signal"
