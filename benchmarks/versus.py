@@ -3,6 +3,7 @@
 `python benchmarks/versus.py PART [RUNS]` runs one of start, steps, restarts and commands.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -22,6 +23,8 @@ MACHINE = str(Path(__file__).parents[1] / "examples/four-1080ti.yaml")
 TORCHRUN = [str(Path(MUSTER).with_name("torchrun")), "--standalone", "--nproc-per-node=2"]
 # Simulated, so that the survey and the cached plan are on the path.
 MUSTER_RUN = [MUSTER, "run", "--gpus=2", f"--simulate={MACHINE}"]
+# The audit looks at every step at first, and at few later.
+DENSE_STEPS = 128
 FAULTS = ["80:hang", "180:crash", "280:hang", "380:crash", "480:hang"]
 
 
@@ -54,8 +57,8 @@ def start(runs: int = 15) -> list[Row]:
     ]
 
 
-def steps(runs: int = 5, count: int = 1000) -> list[Row]:
-    def steady(launcher: Sequence[str]) -> tuple[float, float, float]:
+def steps(runs: int = 9, count: int = 1000) -> list[Row]:
+    def steady(launcher: Sequence[str]) -> tuple[float, ...]:
         taken = []
 
         def sample(process: psutil.Process) -> None:
@@ -68,12 +71,17 @@ def steps(runs: int = 5, count: int = 1000) -> list[Row]:
 
         result = run(folder, launcher, count, meanwhile=sample)
         rate = (count - 1) / (max(result.times("last step")) - max(result.times("first step")))
-        return rate, 1000 * taken[0] / rate, taken[1]
+        ends = next(entry["ends"] for entry in result.events if "ends" in entry)
+        lengths = [1000 * (after - before) for before, after in itertools.pairwise(ends)]
+        early, late = map(statistics.median, (lengths[:DENSE_STEPS], lengths[DENSE_STEPS:]))
+        return rate, 1000 * taken[0] / rate, taken[1], early, late
 
     with workplace() as folder:
         ours, theirs = (list(zip(*side, strict=True)) for side in _alternate(folder, runs, steady))
     return [
         ("Steps each second", "at least 0.995 times", beside(ours[0], theirs[0], "")),
+        ("The median of the first 128 steps", "", beside(ours[3], theirs[3], "ms")),
+        ("The median of the later ones", "", beside(ours[4], theirs[4], "ms")),
         ("CPU time of every process, for each step", "", beside(ours[1], theirs[1], "ms")),
         ("Muster's own processes", "at most 150 MB", spread(ours[2], "MB", 0)),
     ]

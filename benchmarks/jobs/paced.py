@@ -50,6 +50,7 @@ replica = torch.nn.parallel.DistributedDataParallel(model)
 inputs = torch.randn(steps * BATCH, 32, generator=torch.Generator().manual_seed(rank + 1))
 batches = DataLoader(TensorDataset(inputs[first * BATCH :]), batch_size=BATCH)
 
+ends = []
 for step, (batch,) in enumerate(batches, first):
     if faults[attempt:] and faults[attempt][0] == str(step) and rank == 1:
         note("fault")
@@ -61,6 +62,7 @@ for step, (batch,) in enumerate(batches, first):
     time.sleep(STEP_S)
     loss.backward()
     optimizer.step()
+    ends.append(time.perf_counter())
     if step == first:
         note("first step")
     if faults and rank == 0 and (step + 1) % SAVE_EVERY == 0:
@@ -68,5 +70,5 @@ for step, (batch,) in enumerate(batches, first):
         os.replace("checkpoint.new", "checkpoint")
 
 values = [parameter.tolist() for parameter in model.parameters()]
-note("last step", weights=hashlib.sha256(repr(values).encode()).hexdigest())
+note("last step", ends=ends, weights=hashlib.sha256(repr(values).encode()).hexdigest())
 dist.destroy_process_group()
