@@ -141,3 +141,26 @@ def outlast_the_timeout(job):
     end = time.monotonic() + 6
     wait_for(lambda: time.monotonic() > end or job.process.poll() is not None)
     assert job.process.poll() is None, job.err
+
+
+def test_watching_keeps_nothing_of_the_scripts_alive(muster):
+    source = """
+        import gc, weakref
+        gc.disable()
+        join()
+        group = weakref.ref(dist.group.WORLD)
+
+        def evaluate():
+            rows = torch.ones(4)
+            time.sleep(1.5 * RANK)  # the sentinel looks at both ranks' frames meanwhile
+            dist.all_reduce(rows)
+            return weakref.ref(rows)
+
+        rows = evaluate()
+        leave()
+        deadline = time.monotonic() + 10
+        while (rows() is not None or group() is not None) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        tell(rows(), group())
+        """
+    assert muster.job(source).out == "None None\n" * 2

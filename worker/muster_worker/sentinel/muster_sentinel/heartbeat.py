@@ -107,7 +107,7 @@ class Sentinel:
             return
         # A thread that is inside torch when the interpreter shuts down aborts the process.
         self._over = True
-        self._ticking.acquire(timeout=1)
+        self._ticking.acquire(timeout=5)
         with contextlib.suppress(Exception):
             self.finish(_uncaught())
 
@@ -126,6 +126,8 @@ class Sentinel:
 
     def _look_at_threads(self) -> dict[str, Any]:
         innermost = sys._current_frames()
+        # With this frame in it there is a cycle, which keeps the script's tensors and groups alive.
+        del innermost[_thread.get_ident()]
         frames, ident = main_thread.walk(innermost.get(self._main_ident)), self._main_ident
         awaited = []
         if threads.is_waiting_for_one(frames):
