@@ -26,6 +26,7 @@ from muster_proto import service_pb2 as api
 from muster_proto.channels import grpc
 from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.service_pb2_grpc import JobsStub, NodesStub
+from muster_proto.timeouts import within
 from muster_proto.watch_pb2 import RankObservation
 from muster_worker.watching import CALM_REPORT_S, SAMPLE_S
 
@@ -266,7 +267,7 @@ async def _load(
         return Phase(cores, rate, latencies, await hangs, megabytes(process))
 
     try:
-        await asyncio.wait_for(fill(), PATIENCE_S)
+        await within(fill(), PATIENCE_S)
         progressing = await steady(workers[:HANGS])
         for worker in workers:
             worker.waiting = True

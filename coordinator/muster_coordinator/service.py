@@ -16,6 +16,7 @@ from muster_coordinator.nodes import Beacon, LiveNode
 from muster_coordinator.queueing import NeverFits, NotFound, Refused, TooMany
 from muster_coordinator.store import StoreError
 from muster_proto.channels import grpc
+from muster_proto.timeouts import within
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
@@ -125,7 +126,7 @@ class Coordinator:
             event = self._events.setdefault(topic, asyncio.Event())
             yield
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(event.wait(), RECHECK_S)
+                await within(event.wait(), RECHECK_S)
             if self.now() - checked_at >= RECHECK_S:
                 checked_at = self.now()
                 await self.caller(context, kind)
@@ -195,9 +196,7 @@ async def _call_beacon(node: LiveNode, attempt_id: str, port: int) -> None:
     heard_at, result = node.heard_at, Beacon.UNREACHABLE
     try:
         if port and node.record.address:
-            _, writer = await asyncio.wait_for(
-                asyncio.open_connection(node.record.address, port), BEACON_S
-            )
+            _, writer = await within(asyncio.open_connection(node.record.address, port), BEACON_S)
             writer.close()
             result = Beacon.ALIVE
     except ConnectionRefusedError:

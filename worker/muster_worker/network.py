@@ -11,6 +11,7 @@ from collections.abc import Container, Sequence
 from muster_proto.hardware_pb2 import Interface
 from muster_proto.node_pb2 import Contact, Reached
 from muster_proto.sockets import listen_everywhere
+from muster_proto.timeouts import within
 from muster_worker.cache import BOOT_ID, digest
 
 CALL_S = 3.0
@@ -84,7 +85,7 @@ async def _greeting_at(address: str, port: int) -> bytes:
             return await reader.readexactly(32)
 
     try:
-        return await asyncio.wait_for(call(), CALL_S)
+        return await within(call(), CALL_S)
     except (OSError, EOFError, asyncio.TimeoutError):
         return b""
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from muster_proto.timeouts import within
 from muster_worker import shim
 from muster_worker.accounts import Account
 from muster_worker.programs.channel import Channel
@@ -142,7 +143,7 @@ class Supervised:
         """What has happened since the last call, waiting a while if nothing has."""
         if not self._gone:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._news.wait(), timeout_s)
+                await within(self._news.wait(), timeout_s)
         self._news.clear()
         self._gone = self._gone or not (self._channel or _living_shim(self.folder))
         gone, events = self._gone, self._read_events()

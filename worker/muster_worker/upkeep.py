@@ -14,6 +14,7 @@ from pathlib import Path
 from muster_proto import hardware_pb2 as hw
 from muster_proto.links import ends
 from muster_proto.service_pb2 import SyncResponse
+from muster_proto.timeouts import within
 from muster_worker import claims, survey
 from muster_worker.probing import Prober
 from muster_worker.settings import Settings
@@ -53,7 +54,7 @@ class Upkeep:
             except OSError as error:
                 log.error("cannot probe: %s", error)
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), period_s)
+                await within(self._wanted.wait(), period_s)
             self._wanted.clear()
             await self.refresh()
 

@@ -11,6 +11,7 @@ from muster_proto.channels import grpc
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Assignment
 from muster_proto.service_pb2 import Ending, PushLogsRequest, PushLogsResponse, SyncRequest
+from muster_proto.timeouts import within
 from muster_worker import launch_records, reconcile, vetting
 from muster_worker.attempt import AttemptRunner
 from muster_worker.claims import GpuClaims
@@ -102,7 +103,7 @@ class Worker:
                 node=self._settings.name, machine=news, attempts=statuses, signals=self._signals
             )
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(changed.wait(), HEARTBEAT_S)
+                await within(changed.wait(), HEARTBEAT_S)
 
     async def _push(self, request: PushLogsRequest) -> PushLogsResponse:
         await self._connected.wait()

@@ -22,6 +22,7 @@ from muster_proto import service_pb2_grpc, tokens
 from muster_proto.channels import PRIVATE_OPTIONS, grpc
 from muster_proto.service_pb2 import Ending, LogPosition, MeetRequest, MeetResponse, PushLogsRequest
 from muster_proto.sockets import listen_everywhere
+from muster_proto.timeouts import within
 from muster_worker import claims, network
 from muster_worker.shim import logfile
 
@@ -139,7 +140,7 @@ async def apologise(seat: Seat, port: int, secret: bytes, problem: str) -> None:
     server = grpc.aio.server(handlers=[handler], options=PRIVATE_OPTIONS)
     await _listen(server, port, key, pem)
     with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(apology.heard.wait(), SECOND_TRY_S)
+        await within(apology.heard.wait(), SECOND_TRY_S)
     await server.stop(grace=0.5)
 
 

@@ -14,6 +14,7 @@ from muster.team.calling import Admission
 from muster_proto import meeting, specs, tokens
 from muster_proto.channels import grpc
 from muster_proto.service_pb2 import Ending
+from muster_proto.timeouts import within
 from muster_worker.settings import Settings
 from muster_worker.vetting import NotAPlan
 from muster_worker.worker import Worker
@@ -82,7 +83,7 @@ class Member:
             self._admission.response.lifeline_port,
         )
         try:
-            reader, writer = await asyncio.wait_for(asyncio.open_connection(host, port), 10)
+            reader, writer = await within(asyncio.open_connection(host, port), 10)
         except (OSError, OverflowError, asyncio.TimeoutError):
             say(f"port {port} of node 0 is closed, so a cut network would go unnoticed here")
             return await asyncio.Future[str]()

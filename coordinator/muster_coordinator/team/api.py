@@ -15,6 +15,7 @@ from muster_coordinator.team.roster import TurnedAway
 from muster_proto import meeting, text
 from muster_proto import service_pb2 as api
 from muster_proto.channels import grpc
+from muster_proto.timeouts import within
 
 # From a node's admission to its first report.
 FIRST_REPORT_S = 60.0
@@ -55,7 +56,7 @@ class TeamCoordinator(Coordinator):
     ) -> None:
         ended = (OSError, EOFError, asyncio.TimeoutError, asyncio.CancelledError)
         with contextlib.closing(writer), contextlib.suppress(*ended):
-            shown = await asyncio.wait_for(reader.readexactly(meeting.TAG_BYTES), FIRST_REPORT_S)
+            shown = await within(reader.readexactly(meeting.TAG_BYTES), FIRST_REPORT_S)
             for bearer in [known for known in self.members if meeting.tag(known) == shown]:
                 closed = await meeting.hold_lifeline(reader, writer)
                 self.drop(bearer, _GONE if closed else _CUT_OFF)

@@ -14,6 +14,7 @@ from google.protobuf import json_format
 
 from muster_proto import text
 from muster_proto.hardware_pb2 import Gpu, Machine
+from muster_proto.timeouts import within
 from muster_worker.hardware import sysfs
 from muster_worker.hardware.holders import describe_process
 
@@ -34,7 +35,7 @@ class Nvidia:
         limit_s = INVENTORY_S if patient else IMPATIENT_S
         async with contextlib.aclosing(_read_nvml()) as lines:
             try:
-                fields = await asyncio.wait_for(anext(lines), limit_s)
+                fields = await within(anext(lines), limit_s)
             except asyncio.TimeoutError:
                 fields = {"driver_error": f"NVML did not answer in {text.duration(limit_s)}"}
             except StopAsyncIteration:
