@@ -208,6 +208,12 @@ CODES: dict[str, Code] = {
          r"unable to allocate shared mem",
          rf"(?:shmutils\.cc|shm\.h){_INVALID_ARGUMENT}"),
     ),
+    "shm-removed-at-logout": Code(
+        Kind.SETUP,
+        "logind deletes a user's shared memory when they log out, which can crash their queued job",
+        "Set RemoveIPC=no under [Login] in /etc/systemd/logind.conf, and restart systemd-logind. "
+        "For one user, `loginctl enable-linger USER` is enough.",
+    ),
     "nvls-failed": Code(
         Kind.SETUP,
         "NVLink SHARP (NVLS) does not work",

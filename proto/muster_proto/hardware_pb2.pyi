@@ -369,6 +369,7 @@ class Machine(google.protobuf.message.Message):
     VIRTUAL_MACHINE_FIELD_NUMBER: builtins.int
     INFINIBAND_READ_FIELD_NUMBER: builtins.int
     ALLOTTED_FIELD_NUMBER: builtins.int
+    SHM_REMOVED_AT_LOGOUT_FIELD_NUMBER: builtins.int
     simulated: builtins.bool
     driver: builtins.str
     driver_error: builtins.str
@@ -386,6 +387,8 @@ class Machine(google.protobuf.message.Message):
     """Whether `infiniband` is known to list every port."""
     allotted: builtins.bool
     """A scheduler's allocation is what hides the hidden GPUs."""
+    shm_removed_at_logout: builtins.bool
+    """logind deletes this user's shared memory when they log out. For root, that of ordinary users."""
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Gpu]:
         """Only those that CUDA_VISIBLE_DEVICES allows."""
@@ -418,9 +421,10 @@ class Machine(google.protobuf.message.Message):
         virtual_machine: builtins.bool = ...,
         infiniband_read: builtins.bool = ...,
         allotted: builtins.bool = ...,
+        shm_removed_at_logout: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_shm_free_bytes", b"_shm_free_bytes", "memlock_bytes", b"memlock_bytes", "shm_free_bytes", b"shm_free_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_shm_free_bytes", b"_shm_free_bytes", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "links", b"links", "memlock_bytes", b"memlock_bytes", "shm_free_bytes", b"shm_free_bytes", "simulated", b"simulated", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_shm_free_bytes", b"_shm_free_bytes", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "links", b"links", "memlock_bytes", b"memlock_bytes", "shm_free_bytes", b"shm_free_bytes", "shm_removed_at_logout", b"shm_removed_at_logout", "simulated", b"simulated", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memlock_bytes", b"_memlock_bytes"]) -> typing.Literal["memlock_bytes"] | None: ...
     @typing.overload

@@ -173,6 +173,8 @@ def setup_notes(machine: hw.Machine) -> Iterator[Finding]:
     if gpus := [gpu.index for gpu in machine.gpus if gpu.compute_mode == "exclusive"]:
         summary = f"only one process at a time may use {text.numbered('GPU', gpus)}"
         yield finding("gpu-compute-mode", NOTE, summary, gpus=gpus)
+    if machine.shm_removed_at_logout:
+        yield finding("shm-removed-at-logout", NOTE)
     if down := [port.name for port in machine.infiniband if not port.active]:
         yield finding(
             "ib-port-down", NOTE, f"NCCL skips inactive InfiniBand ports: {', '.join(down)}"

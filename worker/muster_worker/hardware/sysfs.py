@@ -8,6 +8,7 @@ import struct
 from pathlib import Path
 
 from muster_proto import hardware_pb2 as hw
+from muster_worker import logind
 
 _BRIDGE = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _EXTENDED_CAPABILITIES = 0x100
@@ -23,6 +24,7 @@ def describe_host(machine: hw.Machine, root: Path = Path("/")) -> None:
     with contextlib.suppress(OSError):
         shm = os.statvfs(root / "dev/shm")
         machine.shm_free_bytes = shm.f_bavail * shm.f_frsize
+    machine.shm_removed_at_logout = logind.removes_ipc(root, os.getuid())
     with contextlib.suppress(OSError), open(root / "proc/cpuinfo") as cpus:
         flags = next((line for line in cpus if line.startswith("flags")), "")
         machine.virtual_machine = "hypervisor" in flags.split()
