@@ -15,6 +15,13 @@ from muster_proto import specs
 _CONTINUED_WITHIN_S = 0.05
 
 
+def has_terminal() -> bool:
+    """Whether a person's Ctrl-C would reach this process."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
 class Foreground:
     """While it is entered, each signal goes where `send_to` says, and Ctrl-Z to `suspend`."""
 
@@ -64,13 +71,19 @@ class Foreground:
         return not self._heard_at.keys().isdisjoint(specs.ENDING_SIGNALS)
 
     def _end(self, number: int) -> None:
-        # A repeated SIGTERM is usually one request that arrived by two ways; Ctrl-C is meant.
-        if self._is_ending() and number != signal.SIGINT:
+        # A repeated signal is usually one request that arrived by two ways; Ctrl-C is meant.
+        if self._is_ending() and not (number == signal.SIGINT and self._is_meant_again()):
             return
         if not self._is_ending() and not self._quiet:
             hint = "; press Ctrl-C again to kill it at once" if number == signal.SIGINT else ""
             say(f"stopping the job on {signal.Signals(number).name}{hint}")
         self._pass_on(number)
+
+    def _is_meant_again(self) -> bool:
+        """LSF's bkill begins with SIGINT too, which may reach this process by two ways at once."""
+        typed = self._tether.typed_again if self._tether else has_terminal()
+        last = max(self._heard_at.get(number, -math.inf) for number in specs.ENDING_SIGNALS)
+        return typed or not self._scheduled or self._loop.time() - last >= specs.SAME_SIGNAL_S
 
     def _warn(self, number: int) -> None:
         since = self._loop.time() - self._heard_at.get(number, -math.inf)

@@ -97,7 +97,7 @@ class Slurm(Site):
             SlurmctldPidFile=/run/slurmctld.pid
             SlurmdPidFile=/run/slurmd.pid
             ProctrackType=proctrack/linuxproc
-            TaskPlugin=task/none
+            TaskPlugin=task/affinity
             MailProg=/bin/true
             SelectType=select/cons_tres
             SelectTypeParameters=CR_Core

@@ -104,6 +104,25 @@ def test_a_task_for_each_gpu_gets_the_right_line_and_a_bare_run_copes(muster, sl
     assert [(node["name"], node["gpus"]) for node in nodes] == [("n1", [0, 1]), ("n2", second)]
 
 
+@pytest.mark.parametrize(
+    ("asked", "settings", "seen_by_ranks"),
+    [
+        ("--ntasks=1 --cpus-per-task=2 --hint=nomultithread", "", [["2", "2"]]),
+        ("--nodes=2 --cpus-per-task=2 --hint=nomultithread", "", [["2", "2"]] * 2),
+        ("--nodes=1 --ntasks=2 --threads-per-core=1", "", [["2"]]),
+        ("--gpus=1 --cpus-per-gpu=2", "TaskPluginParam=threads", [["2", "2"]]),
+        ("--ntasks=1 --cpus-per-task=1", "", [["1", "1"]]),
+    ],
+    ids=["hint", "two nodes", "two tasks", "the site binds", "no more than its own"],
+)
+def test_ranks_get_the_allocations_cpus(muster, asked, settings, seen_by_ranks):
+    tell = "echo saw $(env -u OMP_NUM_THREADS nproc) $SLURM_CPUS_PER_TASK $SLURM_CPUS_PER_GPU"
+    run = f"muster run --no-preflight --gpus 0 --exec sh -c '{tell}'"
+    with contextlib.closing(Slurm(muster.folder, muster.env, settings)) as slurm:
+        state, _, output = slurm.ending(slurm.submit(asked, run))
+    assert (state, seen(output)) == ("COMPLETED", seen_by_ranks), output
+
+
 def test_a_users_own_gpus_and_any_node_as_the_endpoint_are_honoured(muster, slurm):
     line = "--nnodes 2 --rdzv_backend c10d --rdzv_endpoint 10.77.0.3:29500 --no-preflight --dry-run"
     run = f"CUDA_VISIBLE_DEVICES=1 muster run --simulate {muster.machine(4)} {line} train.py"

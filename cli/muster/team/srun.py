@@ -16,7 +16,10 @@ _PER_TASK = (
     "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_SOCKET",
     "SLURM_NTASKS_PER_CORE", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_CPU_BIND",
     "SLURM_CPU_BIND_LIST", "SLURM_CPU_BIND_TYPE", "SLURM_DISTRIBUTION", "SLURM_EXACT",
+    "SLURM_CPUS_PER_GPU", "SLURM_HINT",
 )  # fmt: skip
+# srun must not see these, but scripts size their loaders by them.
+FOR_THE_RANKS = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_PER_GPU")
 
 
 def gpu_counts() -> dict[str, int]:
@@ -47,6 +50,9 @@ def command(names: Sequence[str], counts: Mapping[str, int]) -> list[str]:
         "--ntasks-per-node=1",
         f"--nodelist={','.join(names)}",
         *([] if count is None else [f"--gpus={count}" if count else "--gres=none"]),
+        # Or --hint, --threads-per-core or the site's default would bind the one task, and so all
+        # of the node's ranks, to one CPU. Slurm still keeps the step to the job's CPUs.
+        "--cpu-bind=none",
         "--job-name=muster",
         "--export=ALL",
         "--input=all",

@@ -20,6 +20,7 @@ from typing import Any
 
 from muster import places
 from muster.errors import BadInput, Unreachable
+from muster.foreground import has_terminal
 from muster.job_spec import portable_environment
 from muster.options import RunOptions
 from muster.render.terminal import say
@@ -87,10 +88,13 @@ def start_nodes(
     ticket = _ticket(start, options, arguments, allocation, seated=not one_step)
     ticket["env"][meeting.SECRET] = secret or secrets.token_hex(32)
     packed, children = json.dumps(ticket).encode(), list[_Child]()
+    heard = set[int]()
 
     def pass_on(number: int, frame: object) -> None:
+        typed_again = number == signal.SIGINT and number in heard and has_terminal()
+        heard.add(number)
         for child in children:
-            child.tell({"signal": number})
+            child.tell({"signal": number, "typed_again": typed_again})
 
     def suspend(number: int, frame: object) -> None:
         for child in children:
@@ -138,7 +142,7 @@ def _ticket(
     if start.scheduler is Scheduler.SLURM:
         # srun carries the rest itself.
         env = {n: env[n] for n in ("CUDA_VISIBLE_DEVICES",) if n in env}
-        env |= {n: os.environ[n] for n in ("SLURM_CPUS_PER_TASK",) if n in os.environ}
+        env |= {n: os.environ[n] for n in srun.FOR_THE_RANKS if n in os.environ}
     if seated and start.hosts[1:]:
         addresses = _addresses_of(start.hosts[0], by_ssh=not start.scheduler)
         seat = seating.together(options, start.hosts, secrets.token_hex(8), 0, addresses)

@@ -18,6 +18,8 @@ class Tether:
         self._fd, self._buffer = os.dup(0), b""
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
+        # A person has repeated Ctrl-C at the terminal of the command that started this one.
+        self.typed_again = False
         self._gone: list[tuple[int, str]] = []
         self._on_gone: Callable[[int, str], None] | None = None
 
@@ -62,6 +64,7 @@ class Tether:
         while b"\n" in self._buffer:
             message: dict[str, Any] = json.loads(self.next_line())
             if "signal" in message:
+                self.typed_again |= message["typed_again"]
                 signal.raise_signal(message["signal"])
             elif "gone" in message:
                 self._gone.append((message["gone"], message["why"]))
