@@ -115,7 +115,7 @@ def test_each_schedulers_hosts_and_gpus_are_read(tmp_path):
     torque = {"PBS_JOBID": "7.head", "PBS_NODEFILE": file("a.lab\na.lab\nb-gpu.lab\n")}
     torque["PBS_GPUFILE"] = file("a-gpu1\na-gpu3\nb-gpu-gpu0\n")
     lsf = {"LSB_JOBID": "7", "LSB_DJOB_HOSTFILE": file("a\na\nb\n")}
-    grid = {"JOB_ID": "7", "SGE_JOB_SPOOL_DIR": "/", "SGE_HGR_gpu": "gpu0 gpu2"}
+    grid = {"JOB_ID": "7", "SGE_JOB_SPOOL_DIR": "/", "SGE_GPU": "0,2"}
     grid["PE_HOSTFILE"] = file("a 4 all.q@a UNDEFINED\nb 2 all.q@b 0,0:0,1\n")
     found = [schedulers.allocation_in(env, "a") for env in (torque, lsf, grid)]
     assert [(each.hosts, each.here, each.gpus) for each in found] == [

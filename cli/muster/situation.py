@@ -1,19 +1,23 @@
 """Where a `muster run` finds itself: on which node, in which allocation, and started by what."""
 
+import asyncio
 import os
 import shutil
 import socket
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from muster import places
 from muster.errors import BadInput
 from muster.options import RANK_PER_GPU, RunOptions, parse_range
-from muster.team import hosts, schedulers, seating
-from muster.team.schedulers import Allocation
+from muster.team import hosts, resource_maps, schedulers, seating
+from muster.team.schedulers import Allocation, Scheduler
 from muster.team.seating import Seat, Start
 from muster.team.tether import Tether
+from muster_proto import text
+from muster_proto.job_pb2 import GpuRequest, JobSpec
+from muster_worker.hardware import Hardware
 from muster_worker.hardware.visibility import Allotment
 
 
@@ -50,6 +54,27 @@ def this_node(arrival: Arrival | None = None) -> Node:
         name = arrival.seat.hosts[arrival.seat.rank]
     return Node(
         name or os.environ.get("SLURMD_NODENAME") or places.host_name(), allocation, allotment
+    )
+
+
+def with_granted_gpus(node: Node, hardware: Hardware, spec: JobSpec) -> Node:
+    """Adds the GPUs of a Grid Engine resource map. Raises BadInput rather than guess at them."""
+    allocation, granted = node.allocation, resource_maps.granted(os.environ)
+    if not (granted and allocation and allocation.scheduler is Scheduler.GRID_ENGINE):
+        return node
+    if allocation.gpus or (spec.gpus.kind == GpuRequest.KIND_COUNT and not spec.gpus.max):
+        return node
+    variable, ids = granted
+    of_host = resource_maps.ids_of_host(variable, allocation.here or node.name)
+    found = resource_maps.indices(ids, of_host, asyncio.run(hardware.inventory()).gpus)
+    if found is not None:
+        return replace(node, allotment=Allotment(frozenset(found)))
+    if any(entry.startswith(b"CUDA_VISIBLE_DEVICES=") for entry in spec.environment):
+        return node
+    raise BadInput(
+        f"Grid Engine granted '{text.printable(' '.join(ids))}' in {variable}, which does not say "
+        "which of this machine's GPUs are the job's; ask your administrator what the ids mean, and "
+        "set CUDA_VISIBLE_DEVICES to match"
     )
 
 

@@ -17,7 +17,7 @@ from muster.render.findings import findings_lines
 from muster.render.machine import gpu_lines, host_lines, matrix_lines, plan_lines
 from muster.render.progress import ActivityLine
 from muster.render.terminal import show, show_json, styled, tell
-from muster.situation import this_node
+from muster.situation import this_node, with_granted_gpus
 from muster_coordinator.findings import ERROR
 from muster_coordinator.preflight import health
 from muster_proto import job_pb2, specs
@@ -65,6 +65,7 @@ def doctor(
     hardware = hardware_for(simulate, here.twin)
     spec = build_spec(options, (), needs_torch=not quick)
     spec.purpose, spec.retest, spec.rank_per_cpu = job_pb2.PURPOSE_DOCTOR, retest, False
+    here = with_granted_gpus(here, hardware, spec)
     with scratch_folder() as scratch:
         cache = places.cache_folder()
         settings = Settings(here.name, hardware, scratch, cache, scratch, allotment=here.allotment)

@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import functools
 import os
 import sys
@@ -15,7 +16,7 @@ from muster.local import hardware_for, run_alone, scratch_folder
 from muster.options import RunOptions
 from muster.recording import Recording
 from muster.report_file import check_destination
-from muster.situation import Arrival, role_of, this_node
+from muster.situation import Arrival, role_of, this_node, with_granted_gpus
 from muster.team.seating import Seat, Start
 from muster_proto import job_pb2, meeting, specs
 from muster_worker.settings import Settings
@@ -72,6 +73,8 @@ def run(
             check_destination(report_path)
         hardware = hardware_for(simulate, node.twin)
         spec = build_spec(options, command)
+        if not isinstance(role, Start):
+            node = with_granted_gpus(node, hardware, spec)
     except BadInput as error:
         if teammate:
             teammate.tell_of(error.message)
@@ -84,6 +87,7 @@ def run(
 
         sys.exit(start_nodes(role, options, arguments, node.allocation, secret))
     if teammate:
+        teammate = dataclasses.replace(teammate, node=node)
         sys.exit(teammate.run(options, spec, functools.partial(hardware_for, simulate), record))
     with scratch_folder() as scratch:
         recording = record()

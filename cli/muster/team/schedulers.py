@@ -116,9 +116,9 @@ def _grid_engine(env: Mapping[str, str], host: str) -> Allocation | None:
     listed = env.get("PE_HOSTFILE")
     names = _unique(_first_words(listed) if listed else (), host)
     here = _among(names, host)
-    # Altair's resource maps set the first, and the usual prolog for other versions the second.
-    granted = next((v for n, v in env.items() if re.fullmatch(r"(?i)SGE_(HGR_)?gpus?", n)), "")
-    gpus = {here: _numbers(granted)} if granted else {}
+    # The usual prolog sets this to indices. A resource map's ids are names: see resource_maps.
+    granted = next((v for n, v in env.items() if re.fullmatch(r"(?i)SGE_gpus?", n)), "")
+    gpus = {here: _numbers(granted)} if re.fullmatch(r" *[0-9][0-9, ]*", granted) else {}
     return Allocation(
         Scheduler.GRID_ENGINE, env["JOB_ID"], names, here, gpus, repeated=_under_mpirun(env)
     )
