@@ -1,3 +1,4 @@
+# For Kubernetes 1.26 or newer, which has podFailurePolicy.
 # First: kubectl create secret generic train --from-literal=secret="$(openssl rand -hex 32)"
 apiVersion: v1
 kind: Service
@@ -17,8 +18,22 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  # Muster counts the restarts.
-  backoffLimit: 0
+  # How many pods may be replaced. When one loss stops the others too, each of them counts, so
+  # allow a few for each pod.
+  backoffLimit: 6
+  podFailurePolicy:
+    rules:
+      # An evicted or preempted pod is replaced without counting.
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      # These are Muster's verdicts on the job, after its own restarts. A pod that was killed, or
+      # that lost pod 0, exits with another code and is replaced.
+      - action: FailJob
+        onExitCodes:
+          containerName: train
+          operator: In
+          values: [1, 2, 3, 4, 5, 7]
   template:
     spec:
       # The Service's name. With it, every pod finds pod 0.
@@ -29,7 +44,8 @@ spec:
       containers:
         - name: train
           image: your-image-with-torch-and-muster
-          command: [muster, run, --max-restarts=2, train.py]
+          # Kubernetes takes over five minutes to replace the pods of a dead node.
+          command: [muster, run, --max-restarts=2, --join-timeout=15m, train.py]
           env:
             # As completions, which a pod is not told.
             - name: PET_NNODES

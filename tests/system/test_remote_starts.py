@@ -96,33 +96,74 @@ def test_a_host_that_ssh_cannot_reach_is_named(muster, ssh):
     assert first.result().code == 6 and "ssh could not reach node closed" in first.err
 
 
-def test_pods_find_pod_0_and_a_partition_leaves_nothing_running(muster):
+class Pods:
     """Each host has a pod's name, and gets the manifest's command and variables."""
-    job = list(yaml.safe_load_all((DEPLOY / "kubernetes/indexed-job.yaml").read_text()))[1]
-    container = job["spec"]["template"]["spec"]["containers"][0]
-    env = {entry["name"]: entry.get("value", "from the secret") for entry in container["env"]}
-    muster.script(RUNS_ON)
-    with contextlib.closing(
-        Network(muster.folder, {"train-0": "eth0", "train-1": "eth0"})
-    ) as network:
+
+    def __init__(self, muster):
+        manifest = (DEPLOY / "kubernetes/indexed-job.yaml").read_text()
+        self._muster, self._job = muster, list(yaml.safe_load_all(manifest))[1]["spec"]
+        self.network = Network(muster.folder, {"train-0": "eth0", "train-1": "eth0"})
         names = "".join(
             f"10.77.0.{n + 1} train-{n}.train.default.svc.cluster.local train-{n}\n" for n in (0, 1)
         )
-        pods = []
-        for index, (name, host) in enumerate(network.hosts.items()):
+        for name in self.network.hosts:
             muster.write(f"hosts.{name}", names)
-            options = {
-                "env": env | {"JOB_COMPLETION_INDEX": str(index)},
-                "prefix": host.prefix(muster.folder),
-            }
-            pods.append(
-                muster.start_run("--join-timeout", 20, *container["command"][2:], **options)
-            )
-        muster.wait_for_file("running.0", "running.1")
-        network.isolate("train-1")
-        first, second = (pod.result() for pod in pods)
+
+    def start(self, index, *options):
+        container = self._job["template"]["spec"]["containers"][0]
+        env = {entry["name"]: entry.get("value", "from the secret") for entry in container["env"]}
+        *given, script = container["command"][2:]
+        return self._muster.start_run(
+            *given, *options, script,
+            env=env | {"JOB_COMPLETION_INDEX": str(index)},
+            prefix=self.network.hosts[f"train-{index}"].prefix(self._muster.folder),
+        )  # fmt: skip
+
+    def replaces(self, code):
+        """What the manifest tells Kubernetes to do with a first pod that exits so."""
+        rules = self._job["podFailurePolicy"]["rules"]
+        final = next(rule["onExitCodes"]["values"] for rule in rules if rule["action"] == "FailJob")
+        return self._job["backoffLimit"] > 0 and code not in final
+
+
+@pytest.fixture
+def pods(muster):
+    with contextlib.closing((pods := Pods(muster)).network):
+        yield pods
+
+
+def test_pods_find_pod_0_and_a_partition_leaves_nothing_running(muster, pods):
+    muster.script(RUNS_ON)
+    started = [pods.start(index, "--join-timeout", 20) for index in (0, 1)]
+    muster.wait_for_file("running.0", "running.1")
+    pods.network.isolate("train-1")
+    first, second = (pod.result() for pod in started)
     assert (first.code, second.code, first.finding("node-lost")["node"]) == (1, 6, "train-1")
     assert "has not answered for 30 s" in second.err
+    assert not pods.replaces(first.code)
+
+
+@pytest.mark.parametrize(
+    ("lost", "number", "replaced"),
+    [(1, signal.SIGKILL, [1]), (0, signal.SIGKILL, [0, 1]), (1, signal.SIGTERM, [0, 1])],
+    ids=["killed", "pod 0 killed", "evicted"],
+)
+def test_a_lost_pod_is_replaced_and_the_job_finishes(muster, pods, lost, number, replaced):
+    muster.script("""
+        join()
+        if not Path(f"running.{RANK}").exists():
+            mark("running")
+            until("never")
+        leave()
+    """)
+    started = [pods.start(index, "--no-preflight") for index in (0, 1)]
+    muster.wait_for_file("running.0", "running.1")
+    started[lost].process.send_signal(number)
+    for code in [started[index].result().code for index in replaced]:
+        assert pods.replaces(code if code >= 0 else 128 - code)
+    for index in replaced:
+        started[index] = pods.start(index, "--no-preflight")
+    assert [pod.result().code for pod in started] == [0, 0], started[0].err
 
 
 def test_the_manifests_fit_the_schema_of_the_kubernetes_api():
