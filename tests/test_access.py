@@ -1,6 +1,7 @@
 """Who may do what, against a real coordinator."""
 
 import dataclasses
+import socket
 
 import grpc
 import pytest
@@ -142,3 +143,14 @@ def test_a_retried_submission_makes_one_job_and_a_bad_one_makes_none(lab):
     assert len(lab.client.jobs()) == 1
     second = lab("coordinator", "--state-dir", lab.state, "--listen", "127.0.0.1:0")
     assert second.code == 2 and "another Muster daemon" in second.err
+
+
+def test_a_proxy_in_the_environment_diverts_no_call(lab, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for name in ("no_proxy", "no_grpc_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with channel_for(Token.decode(lab.token, "user")) as channel:
+            answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert answer.status == health_pb2.HealthCheckResponse.SERVING
