@@ -17,10 +17,10 @@ def bridged():
     return machine(4, lambda a, b: "NV4" if a // 2 == b // 2 else "SYS")
 
 
-def run_search(described, faults, users_env=None):
+def run_search(described, faults, users_env=None, **options):
     """Each fault is its message, or None for a hang, and the settings any one of which cures it."""
     gpus, known = [gpu.index for gpu in described.gpus], []
-    while not (search := cures.search(described, gpus, {}, users_env or {}, known)).over:
+    while not (search := cures.search(described, gpus, {}, users_env or {}, known, **options)).over:
         result = hw.Rehearsal(gpus=gpus, env=search.env, outcome=hw.REHEARSAL_OUTCOME_PASSED)
         for message, *remedies in reversed(faults):
             if not any(remedy.items() <= search.env.items() for remedy in remedies):
@@ -63,6 +63,40 @@ def test_nvlink_is_kept_when_a_level_is_enough():
     env, trials = run_search(bridged(), [(None, level)])
     assert (env, len(trials)) == (level, 2)
     assert run_search(bridged(), [(NVLS_ERROR, NVLS), (None, P2P, level)])[0] == NVLS | level
+
+
+@pytest.mark.parametrize("default", [None, hw.PATH_PXB])
+def test_no_trial_turns_on_p2p_that_nccl_would_leave_off(default):
+    cells = {(0, 1): "NV4", (0, 2): "PHB"}
+    described = machine(3, lambda a, b: cells.get((a, b), "SYS"))
+    described.MergeFrom(hw.Machine(nccl_p2p_default=default))
+    env, trials = run_search(described, [(None, P2P)])
+    assert env == P2P
+    assert {trial.env.get("NCCL_P2P_LEVEL") for trial in trials} <= {None, "NVL"}
+
+
+@pytest.mark.parametrize("state", ["working", "supported"])
+def test_broken_nvlink_between_nodes_is_turned_off(state):
+    error = f"NCCL WARN MNNVL (cliqueSize 8) is available but not {state} on this system."
+    cure = {"NCCL_MNNVL_ENABLE": "0"}
+    env, trials = run_search(bridged(), [(error, cure)], spanning=True)
+    assert (env, len(trials)) == (cure, 2)
+
+
+@pytest.mark.parametrize(
+    "message", [None, "NCCL WARN NET/OFI Unable to register memory (type = 1)"]
+)
+def test_broken_efa_is_cured_by_naming_sockets_since_its_plugin_ignores_ib_disable(message):
+    described, sockets = bridged(), {"NCCL_NET": "Socket"}
+    described.infiniband.add(name="rdmap16s27:1", active=True, link_layer="EFA")
+    env, trials = run_search(described, [(message, sockets)], spanning=True)
+    assert env == sockets
+    assert not any(IB.keys() & trial.env.keys() for trial in trials)
+
+
+def test_infiniband_is_not_taken_from_a_job_that_names_its_network():
+    _, trials = run_search(bridged(), [(None, IB)], {"NCCL_NET": "IB"}, spanning=True)
+    assert not any(IB.keys() & trial.env.keys() for trial in trials)
 
 
 def test_what_cannot_matter_is_never_tried():

@@ -56,6 +56,11 @@ MESSAGES = [
     ("gpu-ecc", "watchdog thread terminated: CUDA error: uncorrectable ECC error encountered"),
     ("gpu-ecc", "NVRM: Xid (PCI:0000:3b:00): 48, pid=1, An uncorrectable double bit error"),
     ("gpu-lost", "NVRM: Xid (0000:3b:00): 79, pid=1"),
+    ("gpu-xid", "NVRM: Xid (PCI:0009:01:00): 146, TLW_RX_PIPE0 Fatal   XC0 i0 Link 03 (0x0)"),
+    ("gpu-xid", "NVRM: Xid (PCI:0009:01:00): 151, key rotation timed out"),
+    ("mnnvl-failed", "NCCL WARN MNNVL (cliqueSize 8) is available but not working on this system"),
+    ("efa-failed", "NCCL WARN NET/OFI Unable to register memory (type = 2) for device 0. RC: -14"),
+    ("efa-failed", "* This error indicates that the security group on either this instance or"),
     ("gpu-lost", "NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus."),
     ("gpu-xid", "NVRM: Xid (PCI:0000:3b:00): 119, Timeout waiting for RPC from GSP"),
     ("cuda-oom", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"),
@@ -188,6 +193,24 @@ def test_a_container_interface_is_a_warning_that_hides_no_crash():
         ("wrong-interface", WARNING),
     ]
     assert signs.recognise(using) == {}
+
+
+@pytest.mark.parametrize("xid", range(144, 150))
+@pytest.mark.parametrize(("word", "severity"), [("Fatal", ERROR), ("Nonfatal", WARNING)])
+def test_an_nvlink_xid_is_as_grave_as_its_message_says(xid, word, severity):
+    (found,) = findings(f"NVRM: Xid (PCI:0009:01:00): {xid}, UNIT {word}  XC0 i0 Link 01 (0x2 0x0)")
+    assert (found.code, found.severity) == ("gpu-xid", severity)
+
+
+@pytest.mark.parametrize(
+    ("change", "grave"),
+    [("0x0 (None) to 0x1 (GPU Reset Required)", True), ("0x3 (Drain P2P) to 0x0 (None)", False)],
+)
+def test_the_drivers_call_for_a_reset_is_an_error(change, grave):
+    (found,) = findings(
+        f"NVRM: Xid (PCI:0009:01:00): 154, GPU recovery action changed from {change}"
+    )
+    assert (found.code, found.severity == ERROR) == ("gpu-xid", grave)
 
 
 def test_an_xid_that_needs_no_reset_is_only_a_warning():

@@ -58,6 +58,7 @@ def until(name):
         ("Use", "c_nvmlUtilization_t", "gpu"),
         ("Event", "c_nvmlEventData_t", "eventData"),
         ("Fabric", "c_nvmlGpuFabricInfoV_t", "state"),
+        ("Field", "c_nvmlFieldValue_t", "value"),
     ],
 )
 def test_the_stand_in_lays_out_structures_as_pynvml_does(tmp_path_factory, ours, theirs, field):
@@ -114,7 +115,7 @@ def test_bridges_to_gpus_outside_the_cgroup_are_no_switch(muster, driver):
     for gpu in (1, 3):
         gpus.fail(gpu, nvml.NO_PERMISSION)
     result = examine(muster)
-    assert {pair: link["path"] for pair, link in links_of(result).items()} == {(0, 2): "phb"}
+    assert {pair: link["path"] for pair, link in links_of(result).items()} == {(0, 1): "phb"}
     assert verdicts(result) == set()
 
 
@@ -251,6 +252,47 @@ def test_a_fatal_xid_quarantines_the_gpu_and_the_restart_avoids_it(muster, drive
     assert [a["nodes"][0]["gpus"] for a in result.report["attempts"]] == [[0, 1], [0, 2]]
     assert {("gpu-ecc", "error", 1), ("gpu-xid", "warning", 1)} <= verdicts(result)
     assert verdicts(examine(muster)) == {("gpu-quarantined", "error", 1)}
+
+
+def test_an_nvlink_xid_takes_a_gpu_out_only_if_the_driver_asks_for_a_reset(muster, driver):
+    gpus = driver(3)
+    first = f"[ $TORCHELASTIC_RESTART_COUNT = 1 ] || {{ {until('crash')}; exit 1; }}"
+    job = start_shell_job(muster, first, "--gpus", 2, "--max-restarts", 1)
+    for gpu, action in ((0, 0), (1, 1)):
+        gpus.wait_until_watched(gpu)
+        gpus.set(gpu, **{f"field{pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION}": action})
+    gpus.set(0, xids=[145])
+    gpus.set(1, xids=[146])
+    wait_for(lambda: "Xid 145" in job.err and "needs a reset" in job.err, "the findings")
+    muster.write("crash", "")
+    result = job.result()
+    assert [a["nodes"][0]["gpus"] for a in result.report["attempts"]] == [[0, 1], [0, 2]]
+    assert verdicts(examine(muster)) == {("gpu-xid", "error", 1)}
+
+
+def test_the_hosts_pages_in_a_superchips_memory_do_not_make_it_busy(muster, driver):
+    gpus = driver(4)
+    gpus.set(0, own_numa_node=0, used=20 * GIB)
+    gpus.set(1, name="NVIDIA GH200 480GB", used=20 * GIB)
+    gpus.set(2, own_numa_node=4, used=20 * GIB, compute=[os.getpid(), GIB])
+    gpus.set(3, used=20 * GIB)
+    assert verdicts(examine(muster)) == {("gpu-busy", "warning", 2), ("gpu-busy", "warning", 3)}
+
+
+def test_gpus_without_permission_leave_no_gaps_in_the_numbers(muster, driver):
+    gpus = driver(4)
+    for gpu in (0, 2):
+        gpus.fail(gpu, nvml.NO_PERMISSION)
+    muster.env["CUDA_VISIBLE_DEVICES"] = "0,1"
+    job = start_shell_job(muster, f"echo $CUDA_VISIBLE_DEVICES; {until('end')}", "--gpus", 2)
+    gpus.wait_until_watched(3)
+    gpus.set(3, xids=[31])
+    wait_for(lambda: "GPU 1 logged Xid 31" in job.err, "the finding")
+    muster.write("end", "")
+    result = job.result()
+    assert (result.state, result.out) == ("succeeded", "0,1\n")
+    surveyed = result.report["attempts"][0]["nodes"][0]["machine"]["gpus"]
+    assert [gpu["uuid"] for gpu in surveyed] == gpus.uuids[1::2]
 
 
 def test_a_trainings_report_has_each_gpus_memory_and_utilisation(muster, driver):

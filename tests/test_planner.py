@@ -18,6 +18,8 @@ SPEEDS = [2.0, 4.0, 8.0, 16.0, 64.0]
 
 def random_machine(rng):
     result = machine(rng.randint(2, 7), lambda a, b: rng.choice(list(LEVEL_OF)))
+    if default := rng.choice([hw.PATH_UNKNOWN, hw.PATH_PXB, hw.PATH_SYS]):
+        result.nccl_p2p_default = default
     faultiness = rng.choice([0, 0.15, 0.5])
     for gpu in result.gpus:
         gpu.model = rng.choice("AAAB")
@@ -34,18 +36,26 @@ def inside(described, gpus):
     return [link for link in described.links if set(ends(link)) <= set(gpus)]
 
 
-def safe_p2p(links):
-    """By brute force: the most pairs that any level keeps on while every faulty one is off."""
+def default_level(described, count):
+    """NCCL's own. Where the machine does not say, it is that of NCCL 2.23 on an AMD processor."""
+    on_amd = "SYS" if count <= 2 else "PXB"
+    known = {hw.PATH_PXB: "PXB", hw.PATH_SYS: "SYS"}
+    return LEVELS.index(known.get(described.nccl_p2p_default, on_amd))
+
+
+def safe_p2p(described, gpus):
+    """By brute force: the most pairs that NCCL's default or less keeps on, with no faulty one."""
+    links = inside(described, gpus)
     choices = [
         {ends(k) for k in links if k.advertised and LEVEL_OF[cell_of(k)] <= level}
-        for level in range(len(LEVELS))
+        for level in range(default_level(described, len(gpus)) + 1)
     ]
     faulty = {ends(link) for link in links if link.state in FAULTY}
     return max((on for on in choices if not on & faulty), key=len)
 
 
 def merit(described, gpus):
-    links, on = inside(described, gpus), safe_p2p(inside(described, gpus))
+    links, on = inside(described, gpus), safe_p2p(described, gpus)
     return (
         not any(link.state in FAULTY for link in links),
         len({described.gpus[index].model for index in gpus}) == 1,
@@ -64,13 +74,12 @@ def test_plans_match_brute_force(seed):
         sets = itertools.combinations(range(len(described.gpus)), count)
         assert merit(described, plan.gpus) == max(merit(described, gpus) for gpus in sets)
         links = inside(described, plan.gpus)
-        level = (
-            0
-            if plan.env.get("NCCL_P2P_DISABLE")
-            else LEVELS.index(plan.env.get("NCCL_P2P_LEVEL", "SYS"))
-        )
+        default = default_level(described, count)
+        level = LEVELS.index(plan.env.get("NCCL_P2P_LEVEL", LEVELS[default]))
+        level = 0 if plan.env.get("NCCL_P2P_DISABLE") else level
+        assert level <= default
         on = {ends(k) for k in links if k.advertised and LEVEL_OF[cell_of(k)] <= level}
-        assert on == safe_p2p(links)
+        assert on == safe_p2p(described, plan.gpus)
         assert bool(plan.env) == any(link.state in FAULTY for link in links)
 
 

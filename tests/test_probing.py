@@ -92,3 +92,4 @@ def test_rehearsals_are_keyed_by_torch_and_by_nccl_settings():
 
     assert key() == key(TERM="xterm")
     assert len({key(), key("2.12"), key(NCCL_ALGO="Tree"), key(GLOO_SOCKET_IFNAME="lo")}) == 4
+    assert len({key(), key(FI_PROVIDER="efa"), key(OFI_NCCL_PROTOCOL="RDMA")}) == 3

@@ -13,6 +13,7 @@ BUS_ID = "0000:3b:00.0"
 ROOT_PORT = "sys/devices/pci0000:3a/0000:3a:00.0"
 SWITCH = f"{ROOT_PORT}/0000:3a:08.0"
 GPU = f"{SWITCH}/{BUS_ID}"
+PCI_IDS = ("vendor", "device", "subsystem_vendor", "subsystem_device")
 ACS, OTHER = 0x000D, 0x0001
 
 
@@ -150,3 +151,67 @@ def test_a_gpu_is_unserved_if_it_has_no_driver_or_was_given_to_this_container(tr
     assert not sysfs.has_unserved_gpu(tree.root)
     tree.write("dev/nvidia0", "")
     assert sysfs.has_unserved_gpu(tree.root)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "default"),
+    [
+        ("vendor_id\t: GenuineIntel\nflags\t: fpu", hw.PATH_PXB),
+        ("Features\t: fp\nCPU implementer\t: 0x41", hw.PATH_PXB),
+        ("vendor_id\t: AuthenticAMD\nflags\t: fpu", hw.PATH_UNKNOWN),
+        ("vendor_id\t: GenuineIntel\nflags\t: fpu hypervisor", hw.PATH_UNKNOWN),
+    ],
+)
+def test_nccls_default_p2p_level_follows_the_processor(tree, cpu, default):
+    tree.write("proc/cpuinfo", f"processor\t: 0\n{cpu}\n\nprocessor\t: 1")
+    assert tree.read().nccl_p2p_default == default
+
+
+def test_an_efa_device_is_told_from_infiniband(tree):
+    for name, driver, layer in (
+        ("mlx5_0", "mlx5_core", "InfiniBand"),
+        ("rdmap0", "efa", "Unknown"),
+    ):
+        tree.write(f"sys/class/infiniband/{name}/ports/1/link_layer", layer)
+        tree.link(f"sys/class/infiniband/{name}/device/driver", f"sys/bus/pci/drivers/{driver}")
+    assert [port.link_layer for port in tree.read().infiniband] == ["InfiniBand", "EFA"]
+
+
+def link_behind_switches(tree, path, chains):
+    """Each chain lists the switches above one GPU, from the CPU down, as a bus and PCI ids."""
+    machine = hw.Machine(links=[hw.Link(pair={"a": 0, "b": 1}, path=path)])
+    for index, chain in enumerate(chains):
+        folder = f"sys/devices/pci0000:00/0000:00:{chain[0][0]}.0"
+        for place, (bus, ids) in enumerate(chain, 1):
+            folder += f"/0000:{bus}:00.0"
+            for name, value in zip(PCI_IDS, ids.split(), strict=True):
+                tree.write(f"{folder}/{name}", f"0x{value}")
+            folder += f"/0000:f{place}:0{index}.0"
+        gpu = machine.gpus.add(index=index, bus_id=f"0000:e{index}:00.0")
+        tree.link(f"sys/bus/pci/devices/{gpu.bus_id}", f"{folder}/{gpu.bus_id}")
+    sysfs.describe_host(machine, tree.root)
+    return machine.links[0]
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "seen"),
+    [
+        ("1000 c010 1000 a096", "1000 c010 1000 a064", hw.PATH_PIX),
+        ("1000 c030 1000 0072", "1000 c030 1000 100b", hw.PATH_PIX),
+        ("1000 c030 1000 0072", "1000 c030 1000 0072", hw.PATH_UNKNOWN),
+        ("10b5 8796 10b5 8796", "10b5 8747 10b5 8747", hw.PATH_UNKNOWN),
+    ],
+)
+def test_nccl_takes_the_two_levels_of_a_broadcom_switch_for_one(tree, outer, inner, seen):
+    chains = [[("01", outer), (bus, inner)] for bus in ("02", "03")]
+    link = link_behind_switches(tree, hw.PATH_PXB, chains)
+    assert (link.path, link.nccl_path) == (hw.PATH_PXB, seen)
+
+
+@pytest.mark.parametrize(
+    ("path", "seen"), [(hw.PATH_NODE, hw.PATH_PXB), (hw.PATH_NVL, hw.PATH_UNKNOWN)]
+)
+def test_a_cable_between_two_switches_is_a_path_for_nccl(tree, path, seen):
+    tree.write("sys/kernel/pci_switch_link/virtual_switch_links/0000:01:00.0/0000:02:00.0", "")
+    chains = [[(bus, "1000 c030 1000 0072")] for bus in ("01", "02")]
+    assert link_behind_switches(tree, path, chains).nccl_path == seen

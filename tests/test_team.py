@@ -104,6 +104,32 @@ def test_every_node_gets_the_strictest_plan_and_may_have_its_own_count_of_gpus(m
     assert first.finding("p2p-corrupt")["node"] == first.report["attempts"][0]["nodes"][1]["name"]
 
 
+def test_each_nodes_nccl_configuration_file_is_left_in_force(muster, port):
+    own = muster.write("first.conf", "NCCL_SOCKET_IFNAME=^docker\nNCCL_P2P_LEVEL=NVL\n")
+    sound = muster.machine(1, name="sound.yaml")
+    faulty = muster.machine(2, [{"kind": "p2p-corrupt", "pairs": [[0, 1]]}], name="faulty.yaml")
+    script = muster.script("", prelude="")
+    nodes = [
+        muster.start_run(
+            *(
+                "--nnodes=2",
+                f"--node_rank={rank}",
+                "--master_addr=127.0.0.1",
+                f"--master_port={port}",
+            ),
+            *("--gpus", "all", "--simulate", machine, "--dry-run", script),
+            env=env,
+        )
+        for rank, (machine, env) in enumerate([(sound, {"NCCL_CONF_FILE": str(own)}), (faulty, {})])
+    ]
+    first, second = (started.result() for started in nodes)
+    assert (first.code, second.code) == (0, 0), first.err
+    assert [node["env"] for node in first.report["attempts"][0]["nodes"]] == [
+        {"GLOO_SOCKET_IFNAME": "lo"},
+        {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo", "NCCL_P2P_DISABLE": "1"},
+    ]
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_losing_any_node_leaves_nothing_running(muster, node, victim):
     script = muster.script("join(); mark('running'); time.sleep(1000)")

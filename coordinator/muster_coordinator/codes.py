@@ -47,9 +47,18 @@ FATAL_XIDS = {
     79: "gpu-lost",
     **dict.fromkeys((48, 64, 95, 140), "gpu-ecc"),
     **dict.fromkeys(
-        (46, 54, 62, 74, 109, 110, 119, 120, 136, 143, 144, 145, 149, 150, 155, 156, 158), "gpu-xid"
+        (46, 54, 62, 74, 109, 110, 119, 120, 136, 143, 150, 151, 155, 156, 158), "gpu-xid"
     ),
 }
+# Each of these is fatal or harmless, as its message says. NVML passes on only the number.
+NVLINK_XIDS = range(144, 150)
+# It tells what the driver asks for after another Xid: 1 to 4 are resets and a reboot.
+RECOVERY_XID = 154
+# Xids whose message makes them fatal.
+FATAL_XID_MESSAGES = (
+    _XID + rf"({'|'.join(map(str, NVLINK_XIDS))}),.{{0,120}}?(?<![Nn]on)(?<![Nn]on-)Fatal XC",
+    _XID + rf"({RECOVERY_XID}),.{{0,120}}? to 0x[1-4]\(",
+)
 
 
 def _xids(code: str) -> str:
@@ -79,7 +88,7 @@ CODES: dict[str, Code] = {
         Kind.HARDWARE,
         "the driver logged an Xid error for a GPU",
         "Keep jobs off the GPU and reset it. NVIDIA's Xid catalogue explains the number.",
-        (_xids("gpu-xid"), r"uncorrectable NVLink error"),
+        (_xids("gpu-xid"), *FATAL_XID_MESSAGES, r"uncorrectable NVLink error"),
     ),
     "gpu-quarantined": Code(
         Kind.HARDWARE,
@@ -220,6 +229,13 @@ CODES: dict[str, Code] = {
         "Set NCCL_NVLS_ENABLE=0. Resetting the GPUs or rebooting is the lasting cure.",
         (rf"nvls\.cc{_CUDA_FAILURE}", r"Failed to bind NVLink SHARP"),
     ),
+    "mnnvl-failed": Code(
+        Kind.SETUP,
+        "NVLink between nodes (MNNVL) is there but does not work",
+        "Set NCCL_MNNVL_ENABLE=0. The lasting cure is a working IMEX domain: see "
+        "nvidia-imex-ctl -N and /dev/nvidia-caps-imex-channels.",
+        (r"MNNVL \(cliqueSize \d+\) is available but not (?:working|supported)",),
+    ),
     "p2p-unsupported": Code(
         Kind.SETUP,
         "CUDA refused peer access between two GPUs",
@@ -265,6 +281,20 @@ CODES: dict[str, Code] = {
         Kind.SETUP,
         "an InfiniBand port is not active, so NCCL skips it",
         "Check the cable and the subnet manager, if the port is meant to be used.",
+    ),
+    "efa-failed": Code(
+        Kind.SETUP,
+        "NCCL's libfabric plugin, which drives AWS's EFA, fails",
+        "Make memlock unlimited inside the job, let the security group pass all traffic to and "
+        "from itself, and update the EFA installer. Until then, NCCL_NET=Socket works, slowly.",
+        (r"NET/OFI (?:CM: )?Unable to register memory",
+         r"indicates that the security group on either this instance"),
+    ),
+    "efa-unused": Code(
+        Kind.SETUP,
+        "the nodes have EFA, but NCCL uses plain sockets between them, which are far slower",
+        "Install aws-ofi-nccl and put it on LD_LIBRARY_PATH. With NCCL_DEBUG=INFO, the NET/OFI "
+        "lines say why it did not start.",
     ),
     "wrong-interface": Code(
         Kind.SETUP,

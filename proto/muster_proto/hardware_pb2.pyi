@@ -167,8 +167,9 @@ class Gpu(google.protobuf.message.Message):
     XIDS_FIELD_NUMBER: builtins.int
     USED_BYTES_FIELD_NUMBER: builtins.int
     UTILISATION_PERCENT_FIELD_NUMBER: builtins.int
+    RECOVERY_ACTION_FIELD_NUMBER: builtins.int
     index: builtins.int
-    """nvidia-smi's number."""
+    """nvidia-smi's number, counting only the GPUs that the worker may open, as CUDA does."""
     uuid: builtins.str
     model: builtins.str
     memory_bytes: builtins.int
@@ -198,6 +199,8 @@ class Gpu(google.protobuf.message.Message):
     used_bytes: builtins.int
     """The latest readings while a job runs."""
     utilisation_percent: builtins.int
+    recovery_action: builtins.str
+    """What the driver asks for after a fault, such as "a reset"; empty if it asks for nothing."""
     @property
     def holders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holder]: ...
     @property
@@ -234,9 +237,10 @@ class Gpu(google.protobuf.message.Message):
         xids: collections.abc.Iterable[builtins.int] | None = ...,
         used_bytes: builtins.int | None = ...,
         utilisation_percent: builtins.int | None = ...,
+        recovery_action: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "compute_mode", b"compute_mode", "fabric_ready", b"fabric_ready", "iommu", b"iommu", "memory_bytes", b"memory_bytes", "mig", b"mig", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "bus_id", b"bus_id", "compute_mode", b"compute_mode", "fabric_ready", b"fabric_ready", "holders", b"holders", "index", b"index", "iommu", b"iommu", "lost", b"lost", "memory_bytes", b"memory_bytes", "mig", b"mig", "model", b"model", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "quarantine", b"quarantine", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "throttling", b"throttling", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent", "uuid", b"uuid", "xids", b"xids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "bus_id", b"bus_id", "compute_mode", b"compute_mode", "fabric_ready", b"fabric_ready", "holders", b"holders", "index", b"index", "iommu", b"iommu", "lost", b"lost", "memory_bytes", b"memory_bytes", "mig", b"mig", "model", b"model", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "quarantine", b"quarantine", "recovery_action", b"recovery_action", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "throttling", b"throttling", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent", "uuid", b"uuid", "xids", b"xids"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_acs", b"_acs"]) -> typing.Literal["acs"] | None: ...
     @typing.overload
@@ -282,6 +286,7 @@ class Link(google.protobuf.message.Message):
     HOST_GBPS_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
     PROBED_AT_FIELD_NUMBER: builtins.int
+    NCCL_PATH_FIELD_NUMBER: builtins.int
     path: global___Path.ValueType
     nvlinks: builtins.int
     nvswitch: builtins.bool
@@ -295,6 +300,8 @@ class Link(google.protobuf.message.Message):
     """What the probe saw, where the state needs explaining."""
     probed_at: builtins.float
     """Unix time; absent if the pair has not been probed."""
+    nccl_path: global___Path.ValueType
+    """The path as NCCL counts it, where that is nearer than `path`."""
     @property
     def pair(self) -> muster_proto.finding_pb2.Pair: ...
     def __init__(
@@ -310,15 +317,18 @@ class Link(google.protobuf.message.Message):
         host_gbps: builtins.float | None = ...,
         detail: builtins.str = ...,
         probed_at: builtins.float | None = ...,
+        nccl_path: global___Path.ValueType | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_advertised", b"_advertised", "_direct_gbps", b"_direct_gbps", "_host_gbps", b"_host_gbps", "_probed_at", b"_probed_at", "advertised", b"advertised", "direct_gbps", b"direct_gbps", "host_gbps", b"host_gbps", "pair", b"pair", "probed_at", b"probed_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_advertised", b"_advertised", "_direct_gbps", b"_direct_gbps", "_host_gbps", b"_host_gbps", "_probed_at", b"_probed_at", "advertised", b"advertised", "detail", b"detail", "direct_gbps", b"direct_gbps", "host_gbps", b"host_gbps", "nvlinks", b"nvlinks", "nvswitch", b"nvswitch", "pair", b"pair", "path", b"path", "probed_at", b"probed_at", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_advertised", b"_advertised", "_direct_gbps", b"_direct_gbps", "_host_gbps", b"_host_gbps", "_nccl_path", b"_nccl_path", "_probed_at", b"_probed_at", "advertised", b"advertised", "direct_gbps", b"direct_gbps", "host_gbps", b"host_gbps", "nccl_path", b"nccl_path", "pair", b"pair", "probed_at", b"probed_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_advertised", b"_advertised", "_direct_gbps", b"_direct_gbps", "_host_gbps", b"_host_gbps", "_nccl_path", b"_nccl_path", "_probed_at", b"_probed_at", "advertised", b"advertised", "detail", b"detail", "direct_gbps", b"direct_gbps", "host_gbps", b"host_gbps", "nccl_path", b"nccl_path", "nvlinks", b"nvlinks", "nvswitch", b"nvswitch", "pair", b"pair", "path", b"path", "probed_at", b"probed_at", "state", b"state"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_advertised", b"_advertised"]) -> typing.Literal["advertised"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_direct_gbps", b"_direct_gbps"]) -> typing.Literal["direct_gbps"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_host_gbps", b"_host_gbps"]) -> typing.Literal["host_gbps"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_nccl_path", b"_nccl_path"]) -> typing.Literal["nccl_path"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_probed_at", b"_probed_at"]) -> typing.Literal["probed_at"] | None: ...
 
@@ -336,7 +346,7 @@ class InfinibandPort(google.protobuf.message.Message):
     """"mlx5_0:1" """
     active: builtins.bool
     link_layer: builtins.str
-    """"InfiniBand", or "Ethernet" for RoCE."""
+    """"InfiniBand", "Ethernet" for RoCE, or "EFA"."""
     rate: builtins.str
     def __init__(
         self,
@@ -354,6 +364,22 @@ global___InfinibandPort = InfinibandPort
 class Machine(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class NcclConfEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SIMULATED_FIELD_NUMBER: builtins.int
     DRIVER_FIELD_NUMBER: builtins.int
     DRIVER_ERROR_FIELD_NUMBER: builtins.int
@@ -368,6 +394,8 @@ class Machine(google.protobuf.message.Message):
     INFINIBAND_FIELD_NUMBER: builtins.int
     VIRTUAL_MACHINE_FIELD_NUMBER: builtins.int
     INFINIBAND_READ_FIELD_NUMBER: builtins.int
+    NCCL_P2P_DEFAULT_FIELD_NUMBER: builtins.int
+    NCCL_CONF_FIELD_NUMBER: builtins.int
     ALLOTTED_FIELD_NUMBER: builtins.int
     SHM_REMOVED_AT_LOGOUT_FIELD_NUMBER: builtins.int
     simulated: builtins.bool
@@ -385,6 +413,10 @@ class Machine(google.protobuf.message.Message):
     virtual_machine: builtins.bool
     infiniband_read: builtins.bool
     """Whether `infiniband` is known to list every port."""
+    nccl_p2p_default: global___Path.ValueType
+    """The farthest path on which NCCL uses P2P by itself. Absent where that is not known, or depends
+    on NCCL's version and the number of GPUs.
+    """
     allotted: builtins.bool
     """A scheduler's allocation is what hides the hidden GPUs."""
     shm_removed_at_logout: builtins.bool
@@ -403,6 +435,12 @@ class Machine(google.protobuf.message.Message):
 
     @property
     def infiniband(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___InfinibandPort]: ...
+    @property
+    def nccl_conf(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """In a job's survey: those variables that Muster would choose, and that the owner's NCCL
+        configuration files set on this node.
+        """
+
     def __init__(
         self,
         *,
@@ -420,13 +458,17 @@ class Machine(google.protobuf.message.Message):
         infiniband: collections.abc.Iterable[global___InfinibandPort] | None = ...,
         virtual_machine: builtins.bool = ...,
         infiniband_read: builtins.bool = ...,
+        nccl_p2p_default: global___Path.ValueType | None = ...,
+        nccl_conf: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         allotted: builtins.bool = ...,
         shm_removed_at_logout: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_shm_free_bytes", b"_shm_free_bytes", "memlock_bytes", b"memlock_bytes", "shm_free_bytes", b"shm_free_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_shm_free_bytes", b"_shm_free_bytes", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "links", b"links", "memlock_bytes", b"memlock_bytes", "shm_free_bytes", b"shm_free_bytes", "shm_removed_at_logout", b"shm_removed_at_logout", "simulated", b"simulated", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "memlock_bytes", b"memlock_bytes", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "links", b"links", "memlock_bytes", b"memlock_bytes", "nccl_conf", b"nccl_conf", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "shm_removed_at_logout", b"shm_removed_at_logout", "simulated", b"simulated", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memlock_bytes", b"_memlock_bytes"]) -> typing.Literal["memlock_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_nccl_p2p_default", b"_nccl_p2p_default"]) -> typing.Literal["nccl_p2p_default"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_shm_free_bytes", b"_shm_free_bytes"]) -> typing.Literal["shm_free_bytes"] | None: ...
 

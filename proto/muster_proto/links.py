@@ -10,6 +10,9 @@ SLOW_RATIO = 0.3
 
 FAULTY = (hw.LINK_STATE_SLOW, hw.LINK_STATE_CORRUPT, hw.LINK_STATE_HUNG)
 
+# The link layer of AWS's Elastic Fabric Adapter, which the kernel lists among InfiniBand devices.
+EFA = "EFA"
+
 _PATHS = {
     "PIX": hw.PATH_PIX,
     "PXB": hw.PATH_PXB,
@@ -23,6 +26,10 @@ _PCIE_GBPS = {hw.PATH_PIX: 13.0, hw.PATH_PXB: 11.5, hw.PATH_PHB: 10.0, hw.PATH_N
 
 def ends(link: hw.Link) -> tuple[int, int]:
     return link.pair.a, link.pair.b
+
+
+def has_efa(machine: hw.Machine) -> bool:
+    return any(port.active and port.link_layer == EFA for port in machine.infiniband)
 
 
 def link_from_cell(a: int, b: int, cell: str) -> hw.Link | None:

@@ -3,6 +3,7 @@
 import signal
 
 from muster_proto import job_pb2
+from muster_proto.hardware_pb2 import Machine
 
 MAX_SPEC_BYTES = 1 << 20
 
@@ -33,3 +34,8 @@ def exit_code(job: job_pb2.JobInfo) -> int:
 def environment_of(spec: job_pb2.JobSpec) -> dict[str, str]:
     entries = (entry.decode(errors="surrogateescape").partition("=") for entry in spec.environment)
     return {name: value for name, _, value in entries}
+
+
+def users_settings(spec: job_pb2.JobSpec, *machines: Machine) -> dict[str, str]:
+    """The job's environment, over what NCCL's configuration files set on these nodes."""
+    return {k: v for node in machines for k, v in node.nccl_conf.items()} | environment_of(spec)

@@ -27,6 +27,9 @@ typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instan
 typedef struct { unsigned gpu, memory; } Use;
 typedef struct { Handle device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
 typedef struct {
+  unsigned id, scope; long long time, latency; unsigned type, status; union { unsigned ui; u64 all; } value;
+} Field;
+typedef struct {
   unsigned version; uint8_t cluster[16]; unsigned status, clique; uint8_t state; unsigned health;
 } Fabric;
 
@@ -39,6 +42,7 @@ LAYOUT(Process, memory);
 LAYOUT(Use, gpu);
 LAYOUT(Event, data);
 LAYOUT(Fabric, state);
+LAYOUT(Field, value);
 
 #define ALL NULL
 #define INDEX(handle) ((int)(uintptr_t)(handle) - 1)
@@ -247,6 +251,19 @@ int nvmlDeviceGetMemoryInfo_v2(Handle gpu, Memory2 *memory) {
   memory->reserved = number(gpu, "reserved", 0);
   memory->used = number(gpu, "used", 0);
   memory->free = memory->total - memory->reserved - memory->used;
+  return OK;
+}
+
+GETTER(nvmlDeviceGetNumaNodeId, unsigned, "own_numa_node")
+
+/* "field<id>" holds each. */
+int nvmlDeviceGetFieldValues(Handle gpu, int count, Field *fields) {
+  ENTER(gpu);
+  for (int i = 0; i < count; i++) {
+    long long value = numbered(gpu, "field", fields[i].id, -1);
+    fields[i].status = value < 0 ? NOT_SUPPORTED : OK;
+    fields[i].value.ui = value < 0 ? 1 : value; /* a failed field's value means nothing */
+  }
   return OK;
 }
 

@@ -26,9 +26,9 @@ from muster_worker import (
     vetting,
 )
 from muster_worker.cache import digest, software_key
-from muster_worker.owners import as_owner
+from muster_worker.owners import Software, as_owner
 from muster_worker.probing import Prober
-from muster_worker.programs.access import settings_files
+from muster_worker.programs import nccl_conf
 from muster_worker.rehearsing import rehearse
 from muster_worker.settings import Settings
 from muster_worker.supervised import Context, Supervised
@@ -179,8 +179,12 @@ class AttemptRunner:
         if not service:
             survey.honour_service(machine)
         self._machine, self._cache = machine, cache
+        conf, torch = self._installed
+        # Reports show the machine, so it gets no more of the files than the plan needs.
+        for name in conf.keys() & vetting.PLAN_VARIABLES.keys():
+            machine.nccl_conf[name] = text.printable(conf[name])
         self._software = software_key(
-            machine, self._as_job.env, spec.torch_build, assignment.owner, self._files
+            machine, {**conf, **self._as_job.env}, spec.torch_build, assignment.owner, torch
         )
         if assignment.nodes > 1:
             self._stop_listening()
@@ -196,12 +200,13 @@ class AttemptRunner:
             spec.python, os.fsdecode(spec.workdir), environment_of(spec), settings.scratch
         )
         if not settings.is_service:
-            self._context, self._files = context, settings_files(context.env)
+            conf = nccl_conf.read(context.env, os.fsdecode(spec.workdir), spec.torch_build)
+            self._context, self._installed = context, Software(conf)
             return
         self._folder = Path(tempfile.mkdtemp(dir=settings.scratch))
         self._folder.chmod(0o711)
         context = dataclasses.replace(context, scratch=self._folder)
-        self._context, self._files = await as_owner(
+        self._context, self._installed = await as_owner(
             self._assignment, context, allow_root=settings.allow_root
         )
 

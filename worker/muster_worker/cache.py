@@ -17,6 +17,7 @@ from google.protobuf import json_format
 from muster_proto import hardware_pb2 as hw
 from muster_proto.files import replace_whole
 from muster_proto.links import ends
+from muster_worker.programs import nccl_conf
 
 FRESH_S = 24 * 3600
 # Probing these again can wedge a GPU, so only a reboot, a new driver or --retest clears them.
@@ -39,7 +40,7 @@ def pair_key(machine: hw.Machine, link: hw.Link) -> str:
 
 def software_key(machine: hw.Machine, env: Mapping[str, str], *facts: object) -> str:
     """Everything but the GPUs and Muster's own variables that a rehearsal's result depends on."""
-    prefixes = ("NCCL_", "GLOO_", "TORCH_NCCL_", "LD_LIBRARY_PATH", "LD_PRELOAD")
+    prefixes = (*nccl_conf.PREFIXES, "GLOO_", "TORCH_NCCL_", "LD_LIBRARY_PATH", "LD_PRELOAD")
     settings = sorted(item for item in env.items() if item[0].startswith(prefixes))
     # Numbers mean other GPUs in another container or allocation.
     return digest(settings, facts, [(gpu.index, gpu.uuid) for gpu in machine.gpus])

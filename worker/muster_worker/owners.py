@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+from typing import NamedTuple
 
 from muster_proto import job_pb2
 from muster_proto.node_pb2 import Assignment
@@ -12,24 +13,30 @@ from muster_worker.deadlines import timed_events
 from muster_worker.supervised import Context, Supervised
 
 
+class Software(NamedTuple):
+    """What rehearsals depend on, as the job's owner finds it on this node."""
+
+    nccl_conf: dict[str, str]
+    # Changes when torch is installed anew.
+    torch: str = ""
+
+
 async def as_owner(
     assignment: Assignment, context: Context, *, allow_root: bool
-) -> tuple[Context, list[tuple[str, float]]]:
-    """With the files that rehearsals depend on. Raises NotAllowed."""
+) -> tuple[Context, Software]:
+    """Raises NotAllowed."""
     spec, owner = assignment.spec, assignment.owner
     account = await asyncio.to_thread(accounts.account_for, owner, allow_root=allow_root)
     umask = spec.umask if spec.HasField("umask") else None
     context = dataclasses.replace(context, account=account, umask=umask)
-    problem, files = await _check_access(assignment, context)
+    problem, software = await _check_access(assignment, context)
     if problem:
         raise accounts.NotAllowed(f"there, {owner} {problem}")
-    return context, files
+    return context, software
 
 
-async def _check_access(
-    assignment: Assignment, context: Context
-) -> tuple[str, list[tuple[str, float]]]:
-    """What the owner cannot do here, if anything, and the files that rehearsals depend on."""
+async def _check_access(assignment: Assignment, context: Context) -> tuple[str, Software]:
+    """What the owner cannot do here, if anything."""
     first, launcher = os.fsdecode(assignment.spec.command[0]), assignment.spec.launcher
     program = Supervised.start("access", context)
     try:
@@ -39,15 +46,16 @@ async def _check_access(
                 "script": launcher == job_pb2.LAUNCHER_SCRIPT and first,
                 "program": launcher in (job_pb2.LAUNCHER_PROGRAM, job_pb2.LAUNCHER_EXEC) and first,
                 "writes": launching.output_file(assignment),
+                "torch_build": assignment.spec.torch_build,
             }
         )
         async with contextlib.aclosing(timed_events(program)) as events:
             async for event in events:
                 if event["event"] == "result":
-                    return str(event["problem"]), event["files"]
+                    return str(event["problem"]), Software(event["nccl_conf"], event["torch"])
     finally:
         await program.close()
     said = (program.end or {}).get("error") or program.output().strip().rpartition("\n")[2]
     return (
         said if said.startswith("cannot") else f"cannot use {context.python}: {said or 'no answer'}"
-    )[:500], []
+    )[:500], Software({})

@@ -13,14 +13,17 @@ from muster_coordinator.lifecycle.setbacks import (
     start_again,
 )
 from muster_coordinator.lifecycle.together import hear_shared_step
-from muster_coordinator.preflight import health, steps
+from muster_coordinator.preflight import health, p2p, steps
+from muster_coordinator.preflight.subset import links_among
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import AttemptNode, GpuRequest
+from muster_proto.links import ends
 from muster_proto.node_pb2 import (
     AttemptStatus,
     SurveyOrder,
 )
+from muster_proto.specs import users_settings
 from muster_proto.state_pb2 import Job, Node
 
 # So that a node whose inventory misleads the scheduler is not asked in a tight loop.
@@ -110,10 +113,21 @@ def _own_findings(job: Job, node: AttemptNode, step: steps.Ready | steps.Unable)
         return first + [f for f in second if f.summary not in {seen.summary for seen in first}]
     if job.post_mortem:
         known = {found.summary for found in job.findings}
-        used = {gpu for n in job.attempts[-2].nodes if n.name == node.name for gpu in n.gpus}
+        before = [n for n in job.attempts[-2].nodes if n.name == node.name]
+        used = {gpu for n in before for gpu in n.gpus}
+        pairs = {pair for n in before for pair in _direct_pairs(job, n)}
         for found in step.findings:
             # A fault that has only now appeared, under the job, is what ended it.
-            under = used & set(found.gpus) or any({p.a, p.b} <= used for p in found.pairs)
+            under = used & set(found.gpus) or any((p.a, p.b) in pairs for p in found.pairs)
             if is_hardware(found) and found.summary not in known and under:
                 found.severity = ERROR if found.severity == WARNING else found.severity
     return step.findings
+
+
+def _direct_pairs(job: Job, node: AttemptNode) -> set[tuple[int, int]]:
+    """The pairs between which the attempt may have copied directly."""
+    links = links_among(node.machine.links, node.gpus)
+    if node.ranks >= len(node.gpus):  # or one process drove several, with copies of its own
+        env = users_settings(job.spec, node.machine) | dict(node.env)
+        links = p2p.in_use(node.machine, links, env)
+    return set(map(ends, links))

@@ -24,7 +24,7 @@ from muster_proto.node_pb2 import (
     Rendezvous,
     StopOrder,
 )
-from muster_proto.specs import environment_of
+from muster_proto.specs import environment_of, users_settings
 from muster_proto.state_pb2 import Job
 
 
@@ -98,7 +98,7 @@ def _after_reach(job: Job, now: float) -> None:
         return
     for node, contact, interface in zip(nodes, contacts, interfaces, strict=True):
         users = contact.own_variables if job.team else environment_of(job.spec)
-        node.env.update(span.interface_env(interface, users))
+        node.env.update(span.interface_env(interface, {*users, *node.machine.nccl_conf}))
         node.reason += f"; its peers reach it on {interface.name} ({interface.address})"
     port = job.parts[0].answer.free_port
     job.rendezvous.CopyFrom(Rendezvous(address=interfaces[0].address, port=port, nodes=len(nodes)))
@@ -115,7 +115,9 @@ def _after_spanning_rehearsal(job: Job, now: float) -> None:
     result = span.combine(
         [part.answer.rehearsals[0] for part in job.parts], [n.name for n in nodes]
     )
-    tried = span.strictest([AttemptNode(env=job.parts[0].assignment.rehearse.placement.env)])
+    tried = span.strictest(
+        [AttemptNode(env=p.assignment.rehearse.placement.env) for p in job.parts]
+    )
     _note_spanning(job, result, tried)
     for part in job.parts:
         part.assignment.ClearField("stop")
@@ -133,10 +135,11 @@ def _note_spanning(job: Job, result: hw.Rehearsal, shared: cures.Env) -> None:
 def _span(job: Job, now: float) -> None:
     nodes, planned = job.attempts[-1].nodes, dict(job.shared_env)
     shared_gpus = any(g.holders for n in nodes for g in n.machine.gpus if g.index in n.gpus)
+    users_env = users_settings(job.spec, *(node.machine for node in nodes))
     if job.spec.skip_preflight or shared_gpus:
         search = cures.Search(planned, True, [])
     else:
-        first, users_env = nodes[0], environment_of(job.spec)
+        first = nodes[0]
         search = cures.search(
             first.machine, first.gpus, planned, users_env, job.spanning, spanning=True
         )
@@ -159,6 +162,8 @@ def _span(job: Job, now: float) -> None:
     else:
         if search.env != planned:
             record(job, [_spanning_finding(search.trials, search.env)])
+        if any(span.unused_efa(nodes, trial, users_env | search.env) for trial in search.trials):
+            record(job, [finding("efa-unused", WARNING)])
         for node in nodes:
             env = span.with_shared(node, search.env)
             node.env.clear()

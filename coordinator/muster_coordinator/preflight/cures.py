@@ -15,6 +15,7 @@ from muster_coordinator import signs
 from muster_coordinator.preflight import p2p
 from muster_coordinator.preflight.subset import links_among
 from muster_proto import hardware_pb2 as hw
+from muster_proto.links import has_efa
 
 Env = dict[str, str]
 
@@ -23,19 +24,33 @@ CUMEM_HOST = "NCCL_CUMEM_HOST_ENABLE"
 GPUDIRECT = "NCCL_NET_GDR_LEVEL"
 SHM = "NCCL_SHM_DISABLE"
 INFINIBAND = "NCCL_IB_DISABLE"
+# A network plugin, as EFA's is, ignores NCCL_IB_DISABLE.
+NETWORK = "NCCL_NET"
+MNNVL = "NCCL_MNNVL_ENABLE"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 # Those that cost the most speed come first, and are the first to be taken away again.
-CURES = {SHM: "1", INFINIBAND: "1", p2p.DISABLE: "1", GPUDIRECT: "0", NVLS: "0", CUMEM_HOST: "0"}
+CURES = {
+    SHM: "1",
+    NETWORK: "Socket",
+    INFINIBAND: "1",
+    p2p.DISABLE: "1",
+    MNNVL: "0",
+    GPUDIRECT: "0",
+    NVLS: "0",
+    CUMEM_HOST: "0",
+}
 
 _FOR_SYMPTOM = {
     "nvls-failed": [NVLS],
+    "mnnvl-failed": [MNNVL],
     "cumem-host": [CUMEM_HOST, SHM],
     "shm-too-small": [SHM],
     "p2p-unsupported": [CUMEM_HOST, p2p.DISABLE],
     "ib-gpudirect": [GPUDIRECT, INFINIBAND],
     "ib-memlock": [INFINIBAND],
     "ib-retry-exceeded": [INFINIBAND],
+    "efa-failed": [GPUDIRECT, NETWORK],
 }
 _MAY_BE_P2P = (
     hw.REHEARSAL_OUTCOME_ERROR,
@@ -117,12 +132,13 @@ def _find(
         planned = planned | by_uuid(machine, gpus)
 
     links = links_among(machine.links, gpus)
-    reach = p2p.reach_of({**users_env, **planned})
-    reach = p2p.EVERYWHERE if reach is None else reach
-    in_use = sorted({d for k in links if p2p.offers_p2p(k) and (d := p2p.distance(k)) <= reach})
+    settings = {**users_env, **planned}
+    in_use = sorted({p2p.distance(link) for link in p2p.in_use(machine, links, settings)})
     ours = {name for name in CURES if name not in users_env and name not in planned}
     if p2p.chosen_by_user(users_env):
         ours.discard(p2p.DISABLE)
+    if users_env.get(NETWORK):
+        ours.discard(INFINIBAND)  # NCCL never falls back from a network that was named
 
     def attempt(cures: set[str]) -> hw.Rehearsal:
         return trial(_with(planned, cures))
@@ -130,13 +146,16 @@ def _find(
     first = trial(planned)
     unexplained = first.outcome in _MAY_BE_P2P and not signs.recognise(first.detail)
     # The farthest level in use is the one that failed.
-    levels = [p2p.settings_for(level) for level in reversed(in_use[:-1]) if p2p.DISABLE in ours]
+    nearer = [level for level in in_use[:-1] if level <= p2p.narrowest_default(machine)]
+    levels = [p2p.settings_for(level) for level in reversed(nearer) if p2p.DISABLE in ours]
     for level in levels if unexplained else ():
         if passed(trial(planned | level)):
             return planned | level
 
-    relevant = _could_matter(machine, links, bool(in_use))
-    relevant |= {INFINIBAND, GPUDIRECT} if spanning and gpus else set()
+    # NCCL_TOPO_FILE can bring a pair within NCCL's default, so only a variable rules P2P out.
+    by_default = p2p.reach_of(settings) is None and any(map(p2p.offers_p2p, links))
+    relevant = _could_matter(machine, links, bool(in_use) or by_default)
+    relevant |= _could_matter_across_nodes(machine) if spanning and gpus else set()
     cures = _passing_cures(ours, ours & relevant, attempt, suspect_p2p=not levels)
     if cures is None:
         return None
@@ -168,8 +187,17 @@ def _could_matter(machine: hw.Machine, links: list[hw.Link], uses_p2p: bool) -> 
         names.add(NVLS)
     # Unread ports may exist.
     if any(port.active for port in machine.infiniband) or not machine.infiniband_read:
-        names |= {INFINIBAND, GPUDIRECT}
+        names |= _network_cures(machine)
     return names
+
+
+def _could_matter_across_nodes(machine: hw.Machine) -> set[str]:
+    on_fabric = any(gpu.fabric_ready for gpu in machine.gpus)
+    return _network_cures(machine) | ({MNNVL} if on_fabric else set())
+
+
+def _network_cures(machine: hw.Machine) -> set[str]:
+    return {GPUDIRECT, NETWORK if has_efa(machine) else INFINIBAND}
 
 
 def _passing_cures(

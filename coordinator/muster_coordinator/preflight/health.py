@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from muster_coordinator.codes import CODES, FATAL_XIDS, P2P_CURE
+from muster_coordinator.codes import CODES, FATAL_XIDS, NVLINK_XIDS, P2P_CURE, RECOVERY_XID
 from muster_coordinator.findings import ERROR, NOTE, WARNING, finding
 from muster_coordinator.preflight import p2p
 from muster_proto import hardware_pb2 as hw
 from muster_proto import text
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import Report
-from muster_proto.links import FAULTY, ends
+from muster_proto.links import FAULTY, ends, has_efa
 
 # NCCL takes up to about 55 MiB of /dev/shm for each rank and communicator.
 SHM_PER_GPU = 64 << 20
@@ -35,6 +35,8 @@ def fault_of(gpu: hw.Gpu) -> Finding | None:
         code, what = "gpu-ecc", "failed to replace a bad row of memory"
     elif fatal:
         code, what = FATAL_XIDS[fatal[0]], f"logged Xid {fatal[0]}"
+    elif gpu.recovery_action:
+        code, what = "gpu-xid", f"needs {gpu.recovery_action} after a fault, its driver says"
     elif gpu.quarantine:
         code, what = "gpu-quarantined", f"is quarantined: {gpu.quarantine}"
     elif gpu.HasField("fabric_ready") and not gpu.fabric_ready:
@@ -84,15 +86,20 @@ def gpu_warnings(gpu: hw.Gpu) -> Iterator[Finding]:
     for xid in gpu.xids:
         if xid not in FATAL_XIDS:
             remedy = "This Xid needs no reset. 13, 31 and 43 usually mean a bug in a GPU kernel."
+            if xid in NVLINK_XIDS or xid == RECOVERY_XID:
+                remedy = (
+                    "Its line in dmesg says whether it is fatal. Muster leaves the GPU out if the "
+                    "driver asks for a reset."
+                )
             yield finding("gpu-xid", WARNING, f"{name} logged Xid {xid}", remedy=remedy, gpus=gpus)
 
 
-def link_findings(machine: hw.Machine) -> Iterator[Finding]:
+def link_findings(machine: hw.Machine, among: list[hw.Link] | None = None) -> Iterator[Finding]:
     """One finding for each kind of faulty pair."""
     for state, (code, effect) in _LINK_FAULTS.items():
-        links = [link for link in machine.links if link.state == state]
+        links = [k for k in (machine.links if among is None else among) if k.state == state]
         if links:
-            workaround = text.settings(p2p.settings_for(p2p.safe_reach(machine.links)))
+            workaround = text.settings(p2p.settings_for(p2p.safe_reach(machine, machine.links)))
             yield finding(
                 code,
                 ERROR,
@@ -181,18 +188,26 @@ def setup_notes(machine: hw.Machine) -> Iterator[Finding]:
         )
     limited = machine.HasField("memlock_bytes") and machine.memlock_bytes >= 0
     if limited and any(port.active for port in machine.infiniband):
+        network = "EFA" if has_efa(machine) else "InfiniBand"
         summary = (
-            f"memlock is limited to {machine.memlock_bytes >> 10} KiB, too little for InfiniBand"
+            f"memlock is limited to {machine.memlock_bytes >> 10} KiB, too little for {network}"
         )
         if machine.memlock_bytes < 1 << 30:
             yield finding("ib-memlock", WARNING, summary)
 
 
 def reason_to_drain(report: Report) -> Finding | None:
-    """A fault of the node itself. GPUs that are busy, or a broken interpreter, are none."""
-    findings = examine(report.plan.nodes[0].machine)
+    """A fault of the node itself.
+
+    GPUs that are busy are none, nor is a broken interpreter, nor a link that NCCL would not use.
+    """
+    machine = report.plan.nodes[0].machine
+    findings = examine(machine)
     began = [r for r in report.plan.rehearsals if r.outcome != hw.REHEARSAL_OUTCOME_NOT_STARTED]
     findings += report.findings if began else []
+    of_links = {code for code, _ in _LINK_FAULTS.values()}
+    findings = [found for found in findings if found.code not in of_links]
+    findings += link_findings(machine, p2p.in_use(machine, machine.links, machine.nccl_conf))
     return next((found for found in findings if found.severity == ERROR), None)
 
 

@@ -11,7 +11,7 @@ from muster_proto import job_pb2, text
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.links import FAULTY, cell_of, ends
-from muster_proto.specs import environment_of
+from muster_proto.specs import users_settings
 
 _ASK_THE_SCHEDULER = (
     "Ask the scheduler for GPUs. If it does not manage them and the whole node is yours, name them "
@@ -87,10 +87,10 @@ def make_plan(spec: JobSpec, machine: hw.Machine, ceiling: int | None = None) ->
         return Shortage(reasons, [gpu.index for gpu in busy] if len(healthy) >= fewest else [])
 
     pool = free if len(free) >= count else free + shared
-    gpus = best_subset(pool, machine.links, count)
+    gpus = best_subset(pool, machine.links, count, p2p.likely_default(machine, count))
     links = links_among(machine.links, gpus)
-    users_env = environment_of(spec)
-    env = {} if p2p.chosen_by_user(users_env) else p2p.settings_for(p2p.safe_reach(links))
+    users_env = users_settings(spec, machine)
+    env = {} if p2p.chosen_by_user(users_env) else p2p.settings_for(p2p.safe_reach(machine, links))
     ranks = spec.ranks_per_node or count
 
     worked_around = [*faults.values(), *(health.link_findings(machine) if count > 1 else ())]
@@ -101,7 +101,7 @@ def make_plan(spec: JobSpec, machine: hw.Machine, ceiling: int | None = None) ->
         *(w for gpu in pool if gpu.index in gpus for w in health.gpu_warnings(gpu)),
         *health.unknown_links(links),
         *health.host_warnings(machine, count),
-        *_unsafe_settings(links, users_env),
+        *_unsafe_settings(machine, links, users_env),
         *_unsafe_copies(spec, links, ranks, count),
     ]
     if machine.visibility_error:
@@ -140,12 +140,16 @@ def _too_few(fewest: int, machine: hw.Machine) -> Finding:
     return finding("too-few-gpus", ERROR, summary, remedy=remedy)
 
 
-def _unsafe_settings(links: list[hw.Link], env: Mapping[str, str]) -> Iterator[Finding]:
+def _unsafe_settings(
+    machine: hw.Machine, links: list[hw.Link], env: Mapping[str, str]
+) -> Iterator[Finding]:
     if not p2p.chosen_by_user(env):
         return
     own = text.printable(text.settings({n: env[n] for n in (p2p.DISABLE, p2p.LEVEL) if n in env}))
-    if exposed := p2p.exposed(links, env):
-        safe = text.settings(p2p.settings_for(p2p.safe_reach(links)))
+    if p2p.chosen_by_user(machine.nccl_conf):
+        own += " (see ~/.nccl.conf, NCCL_CONF_FILE and /etc/nccl.conf)"
+    if exposed := p2p.exposed(machine, links, env):
+        safe = text.settings(p2p.settings_for(p2p.safe_reach(machine, links)))
         yield finding(
             "unsafe-setting",
             WARNING,
@@ -178,10 +182,13 @@ def _reason(
         if p2p.LEVEL in env:
             parts.append("P2P stays on for the nearer pairs")
     elif links:
-        slowest = min(links, key=speed)
+        reach = p2p.likely_default(machine, len(gpus))
+        slowest = min(links, key=lambda link: speed(link, reach))
         facts = [cell_of(slowest)] if slowest.path else []
         if not p2p.offers_p2p(slowest):
             facts.append("without P2P")
+        elif p2p.distance(slowest) > p2p.widest_default(machine):
+            facts.append("where NCCL's default is to copy through the host")
         elif slowest.HasField("direct_gbps"):
             facts.append(f"{slowest.direct_gbps:.1f} GB/s")
             facts += ["bytes checked"] if slowest.HasField("probed_at") else []

@@ -8,6 +8,7 @@ from muster_coordinator import signs
 from muster_coordinator.preflight import cures, p2p
 from muster_proto import hardware_pb2 as hw
 from muster_proto.job_pb2 import AttemptNode
+from muster_proto.links import has_efa
 from muster_proto.node_pb2 import Contact, Reached
 
 LOOPBACK = hw.Interface(name="lo", address="127.0.0.1")
@@ -75,7 +76,19 @@ def strictest(nodes: Sequence[AttemptNode]) -> dict[str, str]:
 
 
 def with_shared(node: AttemptNode, shared: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in node.env.items() if name in _OWN} | dict(shared)
+    """What the node's own NCCL configuration files set stays as it is there."""
+    kept = set(node.machine.nccl_conf)
+    if p2p.chosen_by_user(node.machine.nccl_conf):
+        kept |= {p2p.DISABLE, p2p.LEVEL}
+    own = {name: value for name, value in node.env.items() if name in _OWN}
+    return own | {name: value for name, value in shared.items() if name not in kept}
+
+
+def unused_efa(nodes: Sequence[AttemptNode], trial: hw.Rehearsal, env: Container[str]) -> bool:
+    """Without its plugin, or if that cannot start, NCCL takes sockets without an error."""
+    by_choice = cures.NETWORK in env
+    everywhere = all(has_efa(node.machine) for node in nodes)
+    return everywhere and "NET/Socket" in trial.transports and not by_choice
 
 
 def without_gpus(nodes: Sequence[AttemptNode]) -> list[int]:

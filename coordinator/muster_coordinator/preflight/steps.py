@@ -12,7 +12,7 @@ from muster_proto import job_pb2, text
 from muster_proto.finding_pb2 import Finding, Severity
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.node_pb2 import Placement, ProbeOrder, RehearseOrder, SurveyOrder
-from muster_proto.specs import environment_of
+from muster_proto.specs import users_settings
 from muster_proto.state_pb2 import Job
 
 SURVEY_AGAIN_S = 2.0
@@ -84,7 +84,7 @@ def _rehearse(job: Job, index: int, plan: Plan, now: float) -> Next | Ready | Un
     env, findings = plan.env, list(plan.findings)
     shared = any(gpu.holders for gpu in node.machine.gpus if gpu.index in plan.gpus)
     if plan.gpus and not shared and not job.spec.skip_preflight:
-        users_env = environment_of(job.spec)
+        users_env = users_settings(job.spec, node.machine)
         search = cures.search(node.machine, plan.gpus, plan.env, users_env, part.remembered)
         attempt.rehearsals.extend(t for t in search.trials if t not in attempt.rehearsals)
         if search.env is None and (

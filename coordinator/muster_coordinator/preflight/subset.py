@@ -42,25 +42,29 @@ def host_speed(link: hw.Link) -> float:
     return link.host_gbps or nominal_host_gbps(link)
 
 
-def speed(link: hw.Link) -> float:
-    """The best that the pair does safely."""
-    if link.state in FAULTY or not p2p.offers_p2p(link):
+def speed(link: hw.Link, reach: int) -> float:
+    """The best that the pair does safely, if NCCL uses P2P as far as `reach`."""
+    if link.state in FAULTY or not p2p.offers_p2p(link) or p2p.distance(link) > reach:
         return host_speed(link)
     return link.direct_gbps or nominal_gbps(link)
 
 
-def best_subset(gpus: Sequence[hw.Gpu], links: Iterable[hw.Link], count: int) -> list[int]:
-    kinds = _kinds(gpus, links_among(links, (gpu.index for gpu in gpus)))
+def best_subset(
+    gpus: Sequence[hw.Gpu], links: Iterable[hw.Link], count: int, reach: int
+) -> list[int]:
+    kinds = _kinds(gpus, links_among(links, (gpu.index for gpu in gpus)), reach)
     pool = sorted(gpu.index for gpu in gpus)
     while math.comb(len(pool), count) > EXACT_SETS:
         pool.remove(_worst_connected(pool, kinds))
     return _search(pool, kinds, count)
 
 
-def _kinds(gpus: Sequence[hw.Gpu], links: list[hw.Link]) -> dict[tuple[int, int], _Kind]:
+def _kinds(
+    gpus: Sequence[hw.Gpu], links: list[hw.Link], reach: int
+) -> dict[tuple[int, int], _Kind]:
     models = {gpu.index: gpu.model for gpu in gpus}
     rounded, top = {}, math.inf
-    for value in sorted({f(k) for k in links for f in (speed, host_speed)}, reverse=True):
+    for value in sorted({s for k in links for s in (speed(k, reach), host_speed(k))}, reverse=True):
         top = top if value >= SAME_SPEED * top else value
         rounded[value] = top
     kinds = {}
@@ -70,7 +74,7 @@ def _kinds(gpus: Sequence[hw.Gpu], links: list[hw.Link]) -> dict[tuple[int, int]
             link.state in FAULTY,
             models[a] != models[b],
             p2p.distance(link),
-            rounded[speed(link)],
+            rounded[speed(link, reach)],
             rounded[host_speed(link)],
         )
     return kinds

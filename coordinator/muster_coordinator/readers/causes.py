@@ -28,7 +28,10 @@ EVIDENCE_LINES = 3
 # A log that runs on quietly for this many lines has survived its traceback.
 SURVIVED_LINES = 500
 # NVIDIA's catalogue asks for no action on these, or they only accompany another.
-MILD_XIDS = (43, 45, 63, 92, 121, 154)
+MILD_XIDS = (
+    14, 37, 38, 43, 44, 45, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 154, 157,
+    160, 161,
+)  # fmt: skip
 
 # A launcher's account of its ranks' end, or of its own.
 _LAUNCHER = re.compile(
@@ -306,7 +309,8 @@ def _asides(logs: Sequence[Log], causes: list[Finding]) -> Iterator[Finding]:
             NOTE if xids.keys() <= set(MILD_XIDS) else WARNING,
             f"the driver logged {text.numbered('Xid', xids)}",
             remedy="These need no reset by themselves. 13, 31 and 43 usually mean a bug in a GPU "
-            "kernel; 63, 92 and 94 mean failing memory if they recur.",
+            "kernel; 63, 92 and 94 mean failing memory if they recur; 144 to 149 are NVLink "
+            "errors, which need a reset only if their line says Fatal.",
             evidence=[str(xids[xid]) for xid in sorted(xids)],
         )
     for code in CODES:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from muster_coordinator import signs
-from muster_coordinator.codes import CODES, CONSEQUENCES, FATAL_XIDS
+from muster_coordinator.codes import CODES, CONSEQUENCES, FATAL_XID_MESSAGES, FATAL_XIDS
 from muster_coordinator.readers.lines import Found, Text
 from muster_coordinator.readers.tracebacks import HEADING, Traceback, read_tracebacks
 
@@ -131,9 +131,10 @@ class Log:
     def _read_signs(self, text: Text) -> None:
         for code, found, hint in signs.sightings(text):
             self._keep((self.hints if hint else self.signs).setdefault(code, []), text, found)
+        fatal = {found.match.start() for found in _find_all(text, FATAL_XID_MESSAGES)}
         for found in text.find(_XID):
             xid = int(found.match[1])
-            if xid not in FATAL_XIDS and xid not in self.xids:
+            if xid not in FATAL_XIDS and xid not in self.xids and found.match.start() not in fatal:
                 self.xids[xid] = self._seen(text, found)
         for found in text.find(rf"collective operation timeout: {_WORK}"):
             if len(self.collectives) < MAX_KEPT:

@@ -30,6 +30,8 @@ class Nvidia:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
+        # NVML also counts the GPUs that this process may not open.
+        self._nvml_indices: list[int] = []
 
     async def inventory(self, *, patient: bool = True) -> Machine:
         limit_s = INVENTORY_S if patient else IMPATIENT_S
@@ -42,6 +44,7 @@ class Nvidia:
                 fields = {"driver_error": "the process that reads NVML crashed"}
         if fields.pop("no_library", False) and sysfs.has_unserved_gpu(self._root):
             fields["driver_error"] = "there is an NVIDIA GPU, but no libnvidia-ml.so.1"
+        self._nvml_indices = fields.pop("nvml_indices", self._nvml_indices)
         machine = json_format.ParseDict(fields, Machine())
         for gpu in machine.gpus:
             for holder in gpu.holders:
@@ -50,11 +53,16 @@ class Nvidia:
         return machine
 
     async def health(self, indices: Sequence[int]) -> AsyncGenerator[list[Gpu], None]:
-        async with contextlib.aclosing(_read_nvml(*map(str, indices))) as lines:
+        if not self._nvml_indices:  # a restarted worker adopts its jobs first
+            await self.inventory()
+        known = dict(enumerate(self._nvml_indices))
+        ours = {known.get(index, index): index for index in indices}
+        async with contextlib.aclosing(_read_nvml(*map(str, ours))) as lines:
             async for fields in lines:
-                yield list(
-                    json_format.ParseDict(fields, Machine(), ignore_unknown_fields=True).gpus
-                )
+                gpus = json_format.ParseDict(fields, Machine(), ignore_unknown_fields=True).gpus
+                for gpu in gpus:
+                    gpu.index = ours[gpu.index]
+                yield list(gpus)
 
 
 async def _read_nvml(*arguments: str) -> AsyncGenerator[dict[str, Any], None]:

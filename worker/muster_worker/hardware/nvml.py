@@ -2,7 +2,7 @@
 
     python -m muster_worker.hardware.nvml              one line of JSON: a Machine
     python -m muster_worker.hardware.nvml 0 2          a line now and then: a Machine with only
-                                                       the health of these GPUs
+                                                       the health of these GPUs, by NVML's indices
 
 A field that cannot be read is left out, which means unknown. MUSTER_NVML_TIMEOUT is how many
 seconds of silence make a GPU lost.
@@ -29,6 +29,8 @@ Fields = dict[str, Any]
 
 SILENCE_S = 10.0
 HEALTH_PERIOD_S = 2.0
+# After an Xid, until the driver is asked what it makes of it.
+VERDICT_DELAY_S = 0.2
 # A faulty kernel logs an Xid for each of its warps, and a fatal one may be queued behind them.
 EVENTS_AT_ONCE = 1000
 # One reading may be a spike.
@@ -42,6 +44,16 @@ _LOST = (15, 16, 999)  # GPU is lost, reset required, unknown error
 _PATHS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
 _COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _THROTTLES = {0x08: "a hardware slowdown", 0x60: "heat", 0x80: "the power supply's brake"}
+_RECOVERY_FIELD = 230
+# 5 asks for the IMEX domain to be mended, which is no fault of this GPU.
+_RECOVERY_ACTIONS = {
+    1: "a reset",
+    2: "a reboot",
+    3: "a reset",
+    4: "a reset",
+    6: "a reset",
+    7: "a reboot",
+}
 _SWITCH = 2
 _NOT_SUPPORTED = 3
 _WORDS = {
@@ -92,6 +104,10 @@ def _health(handle: Any) -> Fields:
         reasons = _ask("nvmlDeviceGetCurrentClocksThrottleReasons", handle)
     fields["throttling"] = [words for bits, words in _THROTTLES.items() if (reasons or 0) & bits]
     fields["pcie_max_width"] = _ask("nvmlDeviceGetMaxPcieLinkWidth", handle)
+    # NVML tells an Xid without its message. This is the driver's own verdict on it.
+    for answer in _ask("nvmlDeviceGetFieldValues", handle, [_RECOVERY_FIELD]) or ():
+        if answer.nvmlReturn == pynvml.NVML_SUCCESS:
+            fields["recovery_action"] = _RECOVERY_ACTIONS.get(answer.value.uiVal, "")
     return fields
 
 
@@ -110,6 +126,20 @@ def _memory(handle: Any) -> Any:
     return memory or _ask("nvmlDeviceGetMemoryInfo", handle)
 
 
+def _lends_memory_to_host(handle: Any) -> bool:
+    """The memory of a GH200 or GB200 is a NUMA node, and the kernel's own pages count as used."""
+    # The GH200's first drivers have no call for this.
+    by_name = "GH200" in (_ask("nvmlDeviceGetName", handle) or "")
+    return by_name or _ask("nvmlDeviceGetNumaNodeId", handle) is not None
+
+
+def _used_bytes(handle: Any) -> int | None:
+    if _lends_memory_to_host(handle):
+        return sum(filter(None, _processes(handle, "Compute").values())) or None
+    memory = _memory(handle)
+    return int(memory.used) if memory else None
+
+
 def _holders(handle: Any) -> list[Fields]:
     computing = _processes(handle, "Compute") | _processes(handle, "MPSCompute")
     drawing = _processes(handle, "Graphics")
@@ -118,7 +148,7 @@ def _holders(handle: Any) -> list[Fields]:
         for pid, size in computing.items()
         if pid not in drawing or (size or 0) >= DESKTOP_BYTES
     ]
-    memory = _memory(handle)
+    memory = None if _lends_memory_to_host(handle) else _memory(handle)
     if memory and not holders and None not in drawing.values():
         unexplained = memory.used - sum(filter(None, drawing.values()))
         if unexplained > max(UNEXPLAINED_BYTES, memory.total // 20):
@@ -225,6 +255,9 @@ def inventory() -> Fields:
     errors = _within_deadline(functools.partial(_read_gpu, gpu) for gpu in gpus)
     # A GPU outside this job's device cgroup is not this job's concern.
     gpus = [dict(g, lost=e) for g, e in zip(gpus, errors, strict=True) if e != "no permission"]
+    # CUDA, and so CUDA_VISIBLE_DEVICES, numbers the rest without gaps.
+    nvml_indices = [gpu["index"] for gpu in gpus]
+    gpus = [dict(gpu, index=place) for place, gpu in enumerate(gpus)]
     bus_ids = {str(gpu["bus_id"]) for gpu in gpus if "bus_id" in gpu}
     links = [
         (a, b, {"pair": {"a": a["index"], "b": b["index"]}})
@@ -237,6 +270,7 @@ def inventory() -> Fields:
     )
     return {
         "driver": driver,
+        "nvml_indices": nvml_indices,
         "gpus": [_public(gpu) for gpu in gpus],
         "links": [dict(link) for _, _, link in links],
     }
@@ -258,8 +292,7 @@ def _read_in_use(gpu: Fields, events: Any) -> None:
     gpu["_throttled"] = gpu.get("_throttled", 0) + 1 if health["throttling"] else 0
     gpu.update(health if gpu["_throttled"] >= THROTTLED_READINGS else dict(health, throttling=[]))
     use = _ask("nvmlDeviceGetUtilizationRates", handle)
-    memory = _memory(handle)
-    gpu.update(utilisation_percent=use and use.gpu, used_bytes=memory and memory.used)
+    gpu.update(utilisation_percent=use and use.gpu, used_bytes=_used_bytes(handle))
     if use and use.gpu > 50 and (width := _ask("nvmlDeviceGetCurrPcieLinkWidth", handle)):
         gpu["pcie_loaded_width"] = max(width, gpu.get("pcie_loaded_width", 0))
 
@@ -299,6 +332,7 @@ def follow_health(indices: list[int]) -> None:
         while (left_s := due - time.monotonic()) > 0:
             if events and _await_xids(gpus, events, left_s):
                 tell()  # at once, since the job is probably about to end
+                due = min(due, time.monotonic() + VERDICT_DELAY_S)
             # A storm of events, or a wait that fails at once, must not make this spin.
             time.sleep(0.05)
 

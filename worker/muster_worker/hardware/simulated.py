@@ -46,6 +46,7 @@ class Simulated:
     async def inventory(self, *, patient: bool = True) -> hw.Machine:
         machine = hw.Machine(simulated=True, driver="simulated", links=self._file.pairs())
         machine.cpus = len(os.sched_getaffinity(0))
+        machine.nccl_p2p_default = hw.PATH_SYS  # its collectives use every pair that offers P2P
         memory = int(self._file.memory_gib * 2**30)
         for index, name in enumerate(self._uuids):
             machine.gpus.add(index=index, uuid=name, model=self._file.model, memory_bytes=memory)

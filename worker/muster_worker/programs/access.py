@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import os
 import shutil
 import sys
-from typing import Any, Mapping
+from typing import Any
 
+from . import nccl_conf
 from .channel import Channel, take_order
-
-
-def settings_files(env: Mapping[str, str]) -> list[tuple[str, float]]:
-    """NCCL's configuration files, with the times of their last changes."""
-    found = []
-    for path in (env.get("NCCL_CONF_FILE") or f"{env.get('HOME')}/.nccl.conf", "/etc/nccl.conf"):
-        with contextlib.suppress(OSError):
-            found.append((path, os.stat(path).st_mtime))
-    return found
 
 
 def _problem(order: dict[str, Any]) -> str:
@@ -36,11 +27,13 @@ def _problem(order: dict[str, Any]) -> str:
 
 
 def main(channel: Channel) -> int:
-    problem, files = _problem(take_order(channel)), settings_files(os.environ)
+    order = take_order(channel)
+    problem, installed = _problem(order), ""
     torch = importlib.util.find_spec("torch")
     if torch and torch.origin:
-        files.append((torch.origin, os.stat(torch.origin).st_mtime))
+        installed = f"{torch.origin} {os.stat(torch.origin).st_mtime}"
     else:
         problem = problem or f"finds no torch in {sys.executable}"
-    channel.send({"event": "result", "problem": problem, "files": files})
+    conf = nccl_conf.read(os.environ, os.getcwd(), order["torch_build"])
+    channel.send({"event": "result", "problem": problem, "torch": installed, "nccl_conf": conf})
     return 0

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
+from . import nccl_conf
 from .devices import HostDevices
 
 # NCCL's levels with the paths that each admits, and its old numbers for them.
 _LEVELS = {"LOC": 0, "NVL": 1, "PIX": 2, "PXB": 3, "PHB": 5, "SYS": 6}
-_LEVELS.update({"0": 0, "1": 2, "2": 3, "3": 5, "4": 6})
+_LEVELS.update({"NVB": 1, "C2C": 1, "P2C": 3, "PXN": 3, "0": 0, "1": 2, "2": 3, "3": 5, "4": 6})
 
 
 class SimulatedDevices(HostDevices):
@@ -53,16 +54,17 @@ class SimulatedDevices(HostDevices):
 
     def finish_collective(self, gpu: int, result: torch.Tensor) -> None:
         size = result.numel() * result.element_size()
+        env = {**nccl_conf.read(os.environ, "."), **os.environ}
         for fault in self._faults("collective-error", "collective-hang"):
             cure = fault["cured_by"]
-            cured = cure and all(os.environ.get(name) == value for name, value in cure.items())
+            cured = cure and all(env.get(name) == value for name, value in cure.items())
             if not cured and self._world_size >= fault["min_gpus"] and size >= fault["min_bytes"]:
                 if fault["kind"] == "collective-hang":
                     print(fault["message"], flush=True)
                     threading.Event().wait()
                 raise RuntimeError(fault["message"] or "NCCL error: unhandled system error")
-        disabled = os.environ.get("NCCL_P2P_DISABLE") == "1"
-        reach = 0 if disabled else _LEVELS.get(os.environ.get("NCCL_P2P_LEVEL", ""), _LEVELS["SYS"])
+        disabled = env.get("NCCL_P2P_DISABLE") == "1"
+        reach = 0 if disabled else _LEVELS.get(env.get("NCCL_P2P_LEVEL", ""), _LEVELS["SYS"])
         for pair in itertools.combinations(range(len(self._gpus)), 2):
             if gpu in pair and self.offers_p2p(*pair) and self._link(*pair)["path"] <= reach:
                 self._carry(pair, result, size)
