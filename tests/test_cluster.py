@@ -3,6 +3,8 @@
 import signal
 import time
 
+import psutil
+
 from harness import wait_for
 from lab import is_alive, kill, kill_node
 from muster import Client
@@ -127,6 +129,20 @@ def test_a_job_outlives_both_daemons_and_is_adopted_with_its_log_and_its_code(la
     assert "code 9" in result.findings[0]["summary"]
     assert follower.result().out == "before\nafter\n"
     assert lab.wait(queued).code == 7
+
+
+def test_a_node_whose_kernel_alone_answers_is_given_up_at_the_busy_timeout(lab, muster):
+    lab.start_worker("a")
+    job = lab.hold("--busy-timeout", 1)
+    lab.started(job)
+    frozen = [psutil.Process(lab.workers["a"].process.pid)]
+    frozen += frozen[0].children(recursive=True)
+    for process in frozen:
+        process.suspend()
+    result = lab.wait(job)
+    for process in frozen:
+        process.resume()
+    assert "though its kernel answers" in result.finding("node-lost")["summary"]
 
 
 def test_a_stop_waits_for_a_dead_worker_whose_shim_lives_and_takes_the_real_result(lab, muster):

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 
+import psutil
 import pytest
 
 from harness import wait_for
@@ -142,6 +143,23 @@ def test_losing_any_node_leaves_nothing_running(muster, node, victim):
         assert (survivor.code, survivor.finding("node-lost")["ranks"]) == (1, [1])
     else:
         assert survivor.code == 6 and "node 0 at 127.0.0.1" in survivor.err
+
+
+@pytest.mark.parametrize("wedged", [0, 1])
+def test_a_wedged_node_is_given_up_at_the_busy_timeout(muster, node, wedged):
+    script = muster.script("join()\nmark('up')\nuntil('never')")
+    nodes = [node(rank, *CPU, "--busy-timeout", 1, script) for rank in (0, 1)]
+    muster.wait_for_file("up.0", "up.1")
+    frozen = [psutil.Process(nodes[wedged].process.pid)]
+    frozen += frozen[0].children(recursive=True)
+    for process in frozen:
+        process.suspend()
+    result = nodes[1 - wedged].result()
+    for process in frozen:
+        process.resume()
+    assert result.code == (1 if wedged else 6) and nodes[wedged].result().code
+    assert "though its kernel answers" in " ".join(result.err.split())
+    nothing_is_left(muster)
 
 
 def test_signals_to_every_node_reach_each_rank_once(muster, node):

@@ -354,6 +354,7 @@ class Cluster:
                 and not job.parts[index].assignment.stop.grace_s,
                 can_restart_elsewhere=attempt.number <= job.spec.max_restarts
                 and self._fits_without_the_silent(job, now),
+                wedged_s=specs.wedged_timeout_s(job.spec),
             )
             if why:
                 lifecycle.lose_node(job, index, why, watch, now)

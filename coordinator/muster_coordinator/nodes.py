@@ -20,6 +20,8 @@ class Beacon(Enum):
     """What came of calling a silent node's shim."""
 
     ALIVE = "alive"
+    # The node's kernel takes the call, and the shim does not.
+    WEDGED = "wedged"
     REFUSED = "refused"
     UNREACHABLE = "unreachable"
 

@@ -196,8 +196,11 @@ async def _call_beacon(node: LiveNode, attempt_id: str, port: int) -> None:
     heard_at, result = node.heard_at, Beacon.UNREACHABLE
     try:
         if port and node.record.address:
-            _, writer = await within(asyncio.open_connection(node.record.address, port), BEACON_S)
-            writer.close()
+            call = asyncio.open_connection(node.record.address, port)
+            reader, writer = await within(call, BEACON_S)
+            result = Beacon.WEDGED
+            with contextlib.closing(writer):
+                await within(reader.read(1), BEACON_S)  # the shim answers by hanging up
             result = Beacon.ALIVE
     except ConnectionRefusedError:
         result = Beacon.REFUSED

@@ -20,16 +20,22 @@ def reason_to_give_up(
     stopping: bool,
     forced: bool,
     can_restart_elsewhere: bool,
+    wedged_s: float,
 ) -> str | None:
-    """`forced` is a second cancel, by which the owner stops waiting."""
+    """`forced` is a second cancel, by which the owner stops waiting.
+
+    `wedged_s` is how long a node may do nothing but answer calls, as a suspended one does.
+    """
     if silent_s < timeout_s:
         return None
     silent = f"has been silent for {text.duration(silent_s)}"
-    if forced or (stopping and beacon in (Beacon.REFUSED, Beacon.UNREACHABLE)):
+    if forced or (stopping and beacon not in (None, Beacon.ALIVE)):
         return silent
     # While its shim answers, a successor would run beside it, and its result is there to be had.
     if beacon in (None, Beacon.ALIVE) or peers_progress:
         return None
+    if beacon is Beacon.WEDGED:
+        return f"{silent}, though its kernel answers" if silent_s >= wedged_s else None
     if beacon is Beacon.REFUSED:
         return f"{silent}, and the job's processes there have gone"
     return (

@@ -1,11 +1,15 @@
 """The meaning of a job's fields."""
 
+import math
 import signal
 
 from muster_proto import job_pb2
 from muster_proto.hardware_pb2 import Machine
 
 MAX_SPEC_BYTES = 1 << 20
+
+HANG_TIMEOUT_S = 120.0
+BUSY_TIMEOUT_S = 1800.0
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # Schedulers warn with these, so that a script can save its state and go on.
@@ -29,6 +33,17 @@ def has_ended(job: job_pb2.JobInfo) -> bool:
 
 def exit_code(job: job_pb2.JobInfo) -> int:
     return 128 + job.signal if job.HasField("signal") else EXIT_CODES[job.state]
+
+
+def hang_timeout_s(spec: job_pb2.JobSpec) -> float:
+    return spec.hang_timeout_s if spec.HasField("hang_timeout_s") else HANG_TIMEOUT_S
+
+
+def wedged_timeout_s(spec: job_pb2.JobSpec) -> float:
+    """How long a job waits for a node whose kernel answers and whose processes do not."""
+    if spec.only_warn:
+        return math.inf
+    return spec.busy_timeout_s if spec.HasField("busy_timeout_s") else BUSY_TIMEOUT_S
 
 
 def environment_of(spec: job_pb2.JobSpec) -> dict[str, str]:

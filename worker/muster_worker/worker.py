@@ -73,6 +73,12 @@ class Worker:
     def is_stopping(self) -> bool:
         return any(runner.is_stopping for runner in self._runners.values())
 
+    @property
+    def progress(self) -> list[tuple[int, int]]:
+        """Changes while any rank here goes on."""
+        beats = (rank.heartbeat for r in self._runners.values() for rank in r.status.ranks)
+        return [(beat.progress, beat.steps) for beat in beats]
+
     async def wind_down(self, grace_s: float) -> None:
         await asyncio.gather(*(runner.wind_down(grace_s) for runner in self._runners.values()))
 

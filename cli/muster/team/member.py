@@ -11,8 +11,9 @@ from muster.errors import Denied, Unreachable
 from muster.foreground import Foreground
 from muster.render.terminal import say
 from muster.team.calling import Admission
-from muster_proto import meeting, specs, tokens
+from muster_proto import meeting, specs, text, tokens
 from muster_proto.channels import grpc
+from muster_proto.job_pb2 import JobSpec
 from muster_proto.service_pb2 import Ending
 from muster_proto.timeouts import within
 from muster_worker.settings import Settings
@@ -24,6 +25,7 @@ ORPHAN_GRACE_S = 2.0
 LEAVING_GRACE_S = 30.0
 # A signal for the whole job reaches node 0 within this time.
 WHOLE_JOB_S = 1.0
+PING_S = 2.0
 
 
 class Member:
@@ -88,10 +90,29 @@ class Member:
             say(f"port {port} of node 0 is closed, so a cut network would go unnoticed here")
             return await asyncio.Future[str]()
         writer.write(meeting.tag(self._admission.response.secret))
-        if await meeting.hold_lifeline(reader, writer):
-            await asyncio.sleep(1)  # its last message may still be on its way
-            return ""
-        return f"it has not answered for {meeting.LOST_AFTER_S} s"
+        answered = asyncio.Event()
+
+        async def hold() -> str:
+            if await meeting.hold_lifeline(reader, writer, answered.set):
+                await asyncio.sleep(1)  # its last message may still be on its way
+                return ""
+            return f"it has not answered for {meeting.LOST_AFTER_S} s"
+
+        return str(await _first_of(hold(), self._until_wedged(writer, answered)))
+
+    async def _until_wedged(self, lifeline: asyncio.StreamWriter, answered: asyncio.Event) -> str:
+        """Time is counted in steps, so that a suspension of this node too does not count."""
+        limit_s = max(specs.wedged_timeout_s(self._spec or JobSpec()), meeting.LOST_AFTER_S)
+        silent_s, progress = 0.0, self._worker.progress
+        answered.set()
+        while silent_s < limit_s:
+            if answered.is_set():
+                answered.clear()
+                lifeline.write(meeting.PING)
+            await asyncio.sleep(PING_S)
+            alive = answered.is_set() or progress != self._worker.progress
+            silent_s, progress = 0.0 if alive else silent_s + PING_S, self._worker.progress
+        return f"it has been silent for {text.duration(silent_s)}, though its kernel answers"
 
 
 async def _first_of(*calls: Coroutine[Any, Any, Any]) -> Any:

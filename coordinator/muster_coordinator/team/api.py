@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import secrets
 from collections.abc import AsyncIterator
@@ -58,7 +59,8 @@ class TeamCoordinator(Coordinator):
         with contextlib.closing(writer), contextlib.suppress(*ended):
             shown = await within(reader.readexactly(meeting.TAG_BYTES), FIRST_REPORT_S)
             for bearer in [known for known in self.members if meeting.tag(known) == shown]:
-                closed = await meeting.hold_lifeline(reader, writer)
+                answer = functools.partial(writer.write, meeting.PING)
+                closed = await meeting.hold_lifeline(reader, writer, answer)
                 self.drop(bearer, _GONE if closed else _CUT_OFF)
 
     def _drop_if_silent(self, bearer: str) -> None:

@@ -3,9 +3,10 @@
 import math
 import signal
 
-from muster_coordinator import lifecycle
+from muster_coordinator import lifecycle, silence
 from muster_coordinator.cluster import Cluster
 from muster_coordinator.findings import WARNING, finding
+from muster_coordinator.nodes import Beacon
 from muster_coordinator.store import Store
 from muster_coordinator.team.roster import Begin, Roster, Wait
 from muster_proto import job_pb2, specs
@@ -63,6 +64,24 @@ class TeamCluster(Cluster):
         for assignment in response.assignments:
             assignment.ClearField("spec")  # each node has its own, and this one holds secrets
         return response
+
+    def pass_time(self, now: float) -> None:
+        """A silent member's kernel answers, or its lifeline would have ended."""
+        super().pass_time(now)
+        for name in set(self.roster.members) & set(self.nodes):
+            for job in list(self.nodes[name].jobs.values()):
+                why = silence.reason_to_give_up(
+                    silent_s=now - self.nodes[name].heard_at,
+                    timeout_s=self._timeout_s,
+                    beacon=Beacon.WEDGED,
+                    peers_progress=now - self._watches[self.job_id].progress_at < self._timeout_s,
+                    stopping=bool(job.attempts[-1].outcome),
+                    forced=False,
+                    can_restart_elsewhere=False,
+                    wedged_s=specs.wedged_timeout_s(job.spec),
+                )
+                if why:
+                    self.lose(name, why, now)
 
     def excuse(self, gap_s: float) -> None:
         super().excuse(gap_s)
