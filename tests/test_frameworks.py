@@ -70,7 +70,7 @@ def test_hugging_face_trainer_hang_is_named_and_the_restart_trains(muster):
     assert (muster.folder / "trained/checkpoint-6").exists()
 
 
-def test_fsdp_and_tensor_parallelism_survive_a_busy_rank(muster):
+def test_fsdp_tensor_parallelism_pipelines_and_async_saves_survive_a_busy_rank(muster):
     result = muster.run(*TWO_RANKS, "sharded_job.py", env={"WORK_S": "5"})
     assert (result.code, result.alarms) == (0, []), result.err
     assert (muster.folder / "trained/.metadata").exists()

@@ -213,6 +213,45 @@ def test_a_flood_of_invalid_text_does_not_hide_a_hang(muster):
     verdict(job.result(), "collective-mismatch")
 
 
+def test_whatever_blinds_the_watch_is_reported_and_kills_nothing(muster):
+    result = muster.job(
+        """
+        join()
+        native, c10d = torch._C._distributed_c10d, dist.distributed_c10d
+        if RANK == 0:
+            native._dump_fr_trace_json = lambda *_: '{"version": "3.0"}'
+        else:
+            names = c10d._pg_names
+            del c10d._pg_names
+            time.sleep(5)
+            c10d._pg_names = names
+        leave()
+        """,
+        *SOON,
+    )
+    assert (result.code, result.alarms) == (0, ["rank-unwatched"] * 2), result.err
+    reasons = {found["ranks"][0]: found["summary"] for found in result.findings}
+    assert "version 3.0" in reasons[0] and "_pg_names" in reasons[1]
+
+
+def test_a_servers_own_ranks_are_not_taken_for_the_jobs(muster):
+    result = muster.job(
+        """
+        # Its second rank waits for requests, as a tensor-parallel inference server's does.
+        for place in range(2 * (RANK == 0)):
+            if not os.fork():
+                dist.init_process_group("gloo", f"file://{os.getcwd()}/s", rank=place, world_size=2)
+                dist.broadcast(torch.ones(1), 0) if place else time.sleep(600)
+        join()
+        burn(2 * RANK)
+        dist.barrier() if RANK else dist.all_reduce(torch.ones(1))
+        """,
+        *NEVER,
+    )
+    assert verdict(result, "collective-mismatch")["ranks"] == [0, 1]
+    assert result.alarms == ["collective-mismatch"]
+
+
 def test_a_rank_that_never_checks_in_is_reported_as_unwatched(muster):
     script = muster.script("import time, torch\ntime.sleep(3)", prelude="")
     result = muster.run("--gpus", 0, "--no-python", "python", "-I", script)

@@ -77,6 +77,25 @@ PAUSES = {
         dist.barrier(savers) if RANK else saver.start()
         dist.all_reduce(torch.ones(1))
         """,
+    "a hook on autograd's own thread, with a collective pending": """
+        import _thread, ctypes
+
+        def hook():
+            ctypes.CDLL(None).prctl(15, b"pt_autograd_0")
+            for _ in range(25):
+                time.sleep(0.2)
+            done.release()
+
+        # The CPU has no such thread, so this stands in for the native wait for a GPU's.
+        source = "def run_backward(): _thread.start_new_thread(hook, ()); done.acquire()"
+        exec(compile(source, "/torch/autograd/graph.py", "exec"))
+        done, groups = threading.Lock(), [dist.new_group() for _ in range(2)]
+        done.acquire()
+        first = dist.all_reduce(torch.ones(1), group=groups[RANK], async_op=True)
+        RANK or run_backward()
+        RANK and first.wait()
+        dist.all_reduce(torch.ones(1), group=groups[1 - RANK])
+        """,
     "groups made again": """
         for _ in range(3):
             dist.all_reduce(torch.ones(3))

@@ -95,7 +95,8 @@ def test_a_cycle_blames_its_members_and_not_who_waits_behind_them(nccl):
     programs = [[sync(group=name), WAIT] for name in "abc0"]
     verdict, _, seconds = Model(groups, programs, nccl).run()
     assert (verdict.code, list(verdict.ranks)) == ("collective-cycle", [0, 1, 2])
-    assert seconds < 2
+    # A host that waits for its GPU may be waiting for its own kernels.
+    assert 120 <= seconds <= 121 if nccl else seconds < 2
 
 
 @backends

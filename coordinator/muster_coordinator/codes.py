@@ -445,6 +445,12 @@ CODES: dict[str, Code] = {
         "ranks are waiting for one that has not arrived yet",
         "Nothing, if that is intended, as in evaluation or a checkpoint.",
     ),
+    "no-progress": Code(
+        Kind.NOTICE,
+        "no rank has finished a step or a collective for far longer than usual",
+        "Muster sees no wait, so it does not kill the job. If these lines should be quick, look "
+        "for a rank that skipped a CUDA graph, a library's own collective, or a polled one.",
+    ),
     "job-idle": Code(
         Kind.NOTICE,
         "no rank has done anything for a long time, and none waits in communication",

@@ -57,8 +57,10 @@ class Collective(google.protobuf.message.Message):
     PENDING_FIELD_NUMBER: builtins.int
     P2P_FIELD_NUMBER: builtins.int
     NCCL_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
+    PEERS_FIELD_NUMBER: builtins.int
     group: builtins.str
-    """The group's name, the same on every member. Empty if the entry could not be read."""
+    """The `name` of its Group. Empty if the entry could not be read."""
     sequence: builtins.int
     """Its place among the group's collectives, from 1."""
     op: builtins.str
@@ -73,6 +75,12 @@ class Collective(google.protobuf.message.Message):
     """A send or receive, whose sequence says nothing of other ranks."""
     nccl: builtins.bool
     """On NCCL the host runs on past the call, and spins when it waits."""
+    queued: builtins.bool
+    """Pending behind other work on the GPU. Known only where NCCL's operations are timed."""
+    @property
+    def peers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The other ends of a send, a receive or a batch of them."""
+
     def __init__(
         self,
         *,
@@ -84,9 +92,11 @@ class Collective(google.protobuf.message.Message):
         pending: builtins.bool = ...,
         p2p: builtins.bool = ...,
         nccl: builtins.bool = ...,
+        queued: builtins.bool = ...,
+        peers: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_bytes", b"_bytes", "bytes", b"bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bytes", b"_bytes", "bytes", b"bytes", "group", b"group", "nccl", b"nccl", "op", b"op", "p2p", b"p2p", "pending", b"pending", "sequence", b"sequence", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_bytes", b"_bytes", "bytes", b"bytes", "group", b"group", "nccl", b"nccl", "op", b"op", "p2p", b"p2p", "peers", b"peers", "pending", b"pending", "queued", b"queued", "sequence", b"sequence", "shape", b"shape"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_bytes", b"_bytes"]) -> typing.Literal["bytes"] | None: ...
 
 global___Collective = Collective
@@ -99,12 +109,26 @@ class Group(google.protobuf.message.Message):
     RANKS_FIELD_NUMBER: builtins.int
     ENTERED_FIELD_NUMBER: builtins.int
     TIMEOUT_S_FIELD_NUMBER: builtins.int
+    OUTSIDE_FIELD_NUMBER: builtins.int
+    UNNUMBERED_FIELD_NUMBER: builtins.int
+    GRAPH_REPLAYS_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """torch's name, then "@" and a checksum of the members unless it is the default group, then
+    "/nccl" for that backend's part of it.
+    """
     entered: builtins.int
     """How many collectives this rank has entered in the group."""
     timeout_s: builtins.float
+    outside: builtins.bool
+    """It has members that are not known to be the job's ranks."""
+    unnumbered: builtins.bool
+    """Batches or CUDA graphs may have made its members give one collective different numbers."""
+    graph_replays: builtins.int
+    """Of CUDA graphs that hold one of its collectives."""
     @property
-    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Given while the rank waits in it."""
+
     def __init__(
         self,
         *,
@@ -112,10 +136,72 @@ class Group(google.protobuf.message.Message):
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
         entered: builtins.int = ...,
         timeout_s: builtins.float = ...,
+        outside: builtins.bool = ...,
+        unnumbered: builtins.bool = ...,
+        graph_replays: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["entered", b"entered", "name", b"name", "ranks", b"ranks", "timeout_s", b"timeout_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entered", b"entered", "graph_replays", b"graph_replays", "name", b"name", "outside", b"outside", "ranks", b"ranks", "timeout_s", b"timeout_s", "unnumbered", b"unnumbered"]) -> None: ...
 
 global___Group = Group
+
+@typing.final
+class BlindSpot(google.protobuf.message.Message):
+    """Something that keeps hangs from being seen or proven."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[BlindSpot._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: BlindSpot._Kind.ValueType  # 0
+        KIND_NO_RECORDER: BlindSpot._Kind.ValueType  # 1
+        """This torch records nothing of the backend in `detail`."""
+        KIND_UNREADABLE_RECORDER: BlindSpot._Kind.ValueType  # 2
+        """`detail` is the error."""
+        KIND_UNREADABLE_TORCH: BlindSpot._Kind.ValueType  # 3
+        """Not even the process groups can be read. `detail` is the error."""
+        KIND_UNKNOWN_BACKEND: BlindSpot._Kind.ValueType  # 4
+        """Neither Gloo nor NCCL. `detail` is its class."""
+        KIND_OUTSIDERS: BlindSpot._Kind.ValueType  # 5
+        """The group in `detail` reaches outside the job."""
+        KIND_RIVAL_WORLDS: BlindSpot._Kind.ValueType  # 6
+        """Several processes claim one rank."""
+        KIND_UNKNOWN_OPERATION: BlindSpot._Kind.ValueType  # 7
+        """`detail` is the operation's name."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNSPECIFIED: BlindSpot.Kind.ValueType  # 0
+    KIND_NO_RECORDER: BlindSpot.Kind.ValueType  # 1
+    """This torch records nothing of the backend in `detail`."""
+    KIND_UNREADABLE_RECORDER: BlindSpot.Kind.ValueType  # 2
+    """`detail` is the error."""
+    KIND_UNREADABLE_TORCH: BlindSpot.Kind.ValueType  # 3
+    """Not even the process groups can be read. `detail` is the error."""
+    KIND_UNKNOWN_BACKEND: BlindSpot.Kind.ValueType  # 4
+    """Neither Gloo nor NCCL. `detail` is its class."""
+    KIND_OUTSIDERS: BlindSpot.Kind.ValueType  # 5
+    """The group in `detail` reaches outside the job."""
+    KIND_RIVAL_WORLDS: BlindSpot.Kind.ValueType  # 6
+    """Several processes claim one rank."""
+    KIND_UNKNOWN_OPERATION: BlindSpot.Kind.ValueType  # 7
+    """`detail` is the operation's name."""
+
+    KIND_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    kind: global___BlindSpot.Kind.ValueType
+    detail: builtins.str
+    def __init__(
+        self,
+        *,
+        kind: global___BlindSpot.Kind.ValueType = ...,
+        detail: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "kind", b"kind"]) -> None: ...
+
+global___BlindSpot = BlindSpot
 
 @typing.final
 class Call(google.protobuf.message.Message):
@@ -127,11 +213,20 @@ class Call(google.protobuf.message.Message):
     COMMUNICATES_FIELD_NUMBER: builtins.int
     PEERS_FIELD_NUMBER: builtins.int
     TIMEOUT_S_FIELD_NUMBER: builtins.int
+    OUTSIDE_FIELD_NUMBER: builtins.int
+    OPAQUE_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
     name: builtins.str
     """"recv", "new_group", "backward", "item"."""
     communicates: builtins.bool
     """Whether it is a wait in itself, even with no entry in the recorder."""
     timeout_s: builtins.float
+    outside: builtins.bool
+    """It may wait for a process that is not one of the job's ranks."""
+    opaque: builtins.bool
+    """In a backend whose progress cannot be seen, so a call that lasts may be many calls."""
+    group: builtins.str
+    """The `name` of its Group, without the backend. Empty if unknown."""
     @property
     def peers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Whom it may wait for; empty means anyone."""
@@ -143,8 +238,11 @@ class Call(google.protobuf.message.Message):
         communicates: builtins.bool = ...,
         peers: collections.abc.Iterable[builtins.int] | None = ...,
         timeout_s: builtins.float = ...,
+        outside: builtins.bool = ...,
+        opaque: builtins.bool = ...,
+        group: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["communicates", b"communicates", "name", b"name", "peers", b"peers", "timeout_s", b"timeout_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["communicates", b"communicates", "group", b"group", "name", b"name", "opaque", b"opaque", "outside", b"outside", "peers", b"peers", "timeout_s", b"timeout_s"]) -> None: ...
 
 global___Call = Call
 
@@ -189,6 +287,8 @@ class Heartbeat(google.protobuf.message.Message):
     RECORDER_FIELD_NUMBER: builtins.int
     NCCL_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    BLIND_SPOTS_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     CALL_FIELD_NUMBER: builtins.int
@@ -207,6 +307,8 @@ class Heartbeat(google.protobuf.message.Message):
     HANDLING_FIELD_NUMBER: builtins.int
     OTHER_THREADS_FIELD_NUMBER: builtins.int
     AWAITED_PROCESSES_FIELD_NUMBER: builtins.int
+    AWAITS_AUTOGRAD_FIELD_NUMBER: builtins.int
+    EXCHANGES_FIELD_NUMBER: builtins.int
     beat: builtins.int
     """Grows with every heartbeat."""
     rank: builtins.int
@@ -223,6 +325,8 @@ class Heartbeat(google.protobuf.message.Message):
     nccl: builtins.bool
     progress: builtins.int
     """Changes whenever a collective, send or receive begins or ends."""
+    steps: builtins.int
+    """Optimizer steps and replays of CUDA graphs."""
     still: builtins.bool
     """The main thread has not moved since the last heartbeat."""
     sleeping: builtins.bool
@@ -237,9 +341,15 @@ class Heartbeat(google.protobuf.message.Message):
     """Unix time at which the script's main thread ended."""
     other_threads: builtins.bool
     """Another thread is at work, and could still enter a collective."""
+    awaits_autograd: builtins.bool
+    """The main thread is in a backward pass, which autograd's own threads run for a GPU."""
+    exchanges: builtins.bool
+    """It has sent or received on Gloo, which records neither, so a wait() may be for one of those."""
+    @property
+    def blind_spots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlindSpot]: ...
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]:
-        """The rest is filled only while progress stands still."""
+        """The rest is filled only while progress stands still. A rank that leaves gives its groups."""
 
     @property
     def collectives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Collective]:
@@ -284,6 +394,8 @@ class Heartbeat(google.protobuf.message.Message):
         recorder: builtins.bool = ...,
         nccl: builtins.bool = ...,
         progress: builtins.int = ...,
+        steps: builtins.int = ...,
+        blind_spots: collections.abc.Iterable[global___BlindSpot] | None = ...,
         groups: collections.abc.Iterable[global___Group] | None = ...,
         collectives: collections.abc.Iterable[global___Collective] | None = ...,
         call: global___Call | None = ...,
@@ -302,9 +414,11 @@ class Heartbeat(google.protobuf.message.Message):
         handling: global___Failure | None = ...,
         other_threads: builtins.bool = ...,
         awaited_processes: collections.abc.Iterable[builtins.int] | None = ...,
+        awaits_autograd: builtins.bool = ...,
+        exchanges: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "call", b"call", "failure", b"failure", "finished_at", b"finished_at", "handling", b"handling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_processes", b"awaited_processes", "awaited_threads", b"awaited_threads", "awaits_children", b"awaits_children", "beat", b"beat", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "handling", b"handling", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "left_at", b"left_at", "nccl", b"nccl", "other_threads", b"other_threads", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "still", b"still", "torch", b"torch", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_processes", b"awaited_processes", "awaited_threads", b"awaited_threads", "awaits_autograd", b"awaits_autograd", "awaits_children", b"awaits_children", "beat", b"beat", "blind_spots", b"blind_spots", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "exchanges", b"exchanges", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "handling", b"handling", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "left_at", b"left_at", "nccl", b"nccl", "other_threads", b"other_threads", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "steps", b"steps", "still", b"still", "torch", b"torch", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_finished_at", b"_finished_at"]) -> typing.Literal["finished_at"] | None: ...
 
 global___Heartbeat = Heartbeat

@@ -287,7 +287,9 @@ class AttemptRunner:
 
     async def _watch(self, shim: Supervised) -> None:
         self._changed()
-        watcher = Watcher(shim, self.status, lambda: self._assignment, self._changed)
+        watcher = Watcher(
+            shim, self.status, lambda: self._assignment, self._changed, self._settings.recording
+        )
         if not self._settings.ships_logs:
             await watcher.watch(self._settings.hardware)
             return

@@ -7,7 +7,7 @@ from pathlib import Path
 from muster_proto import job_pb2
 from muster_proto.job_pb2 import JobSpec
 from muster_proto.node_pb2 import Assignment, Placement, Rendezvous
-from muster_proto.specs import environment_of
+from muster_proto.specs import environment_of, hang_timeout_s
 from muster_worker import sentinel
 from muster_worker.sentinel.muster_sentinel import FOLDER, NO_AUDIT, OWNER
 from muster_worker.sentinel.muster_sentinel.arming import STOP_NOTICE, STORE
@@ -16,6 +16,8 @@ from muster_worker.supervised import Event
 
 # Reading the recorder holds the GIL in proportion to its size.
 RECORDER_ENTRIES = "256"
+# Honest work that is queued on a GPU can outlast a hang timeout shorter than this.
+SHORT_TIMEOUT_S = 60.0
 
 
 def placement_env(placement: Placement) -> dict[str, str]:
@@ -78,6 +80,11 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
     # A torch that knows the first name warns, in every rank, if it finds the second.
     release = tuple(map(int, re.findall(r"\d+", spec.torch_build)[:2]))
     env.update({sizes[0]: size, sizes[1]: size if release < (2, 8) else None})
+    # Start events tell such work from a stuck collective. They cost time, and with
+    # CUDA_DEVICE_MAX_CONNECTIONS=1 they keep communication from overlapping with compute.
+    untuned = not {"TORCH_NCCL_ENABLE_TIMING", "CUDA_DEVICE_MAX_CONNECTIONS"} & set(users)
+    if assignment.launch.placement.gpus and untuned and hang_timeout_s(spec) < SHORT_TIMEOUT_S:
+        env["TORCH_NCCL_ENABLE_TIMING"] = "1"
     rank_env = {
         "TORCHELASTIC_RESTART_COUNT": str(assignment.attempt_number - 1),
         "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),

@@ -8,6 +8,7 @@ from pathlib import Path
 from muster_proto.job_pb2 import JobSpec
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.visibility import Allotment
+from muster_worker.observe import recording
 from muster_worker.supervised import Context
 
 
@@ -34,6 +35,12 @@ class Settings:
     @property
     def ships_logs(self) -> bool:
         return self.is_service or self.own_spec is not None
+
+    @property
+    def recording(self) -> Path | None:
+        """Only a run on one node sees all ranks here, and writes as their owner."""
+        path = os.environ.get(recording.VARIABLE)
+        return Path(path) if path and not self.ships_logs else None
 
     def own_context(self, scratch: Path) -> Context:
         """A service probes with its own interpreter, since the results are everyone's."""

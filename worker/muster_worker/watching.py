@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from muster_proto.node_pb2 import Assignment, AttemptStatus
 from muster_proto.watch_pb2 import RankObservation
 from muster_worker.hardware import Hardware
+from muster_worker.observe import recording
 from muster_worker.observe.measures import MeasuresReader
 from muster_worker.observe.ranks import SILENT_S, RankObserver
 from muster_worker.supervised import Supervised
@@ -17,6 +20,8 @@ SAMPLE_S = 0.25
 CALM_REPORT_S = 1.0
 LONGEST_MEASURES_GAP_S = 30.0
 MAX_STATUS_BYTES = 2 << 20
+
+log = logging.getLogger("muster")
 
 
 class Watcher:
@@ -28,7 +33,9 @@ class Watcher:
         status: AttemptStatus,
         assignment: Callable[[], Assignment],
         changed: Callable[[], None],
+        record_in: Path | None,
     ) -> None:
+        self._record_in = record_in
         self._shim, self._status, self._assignment, self._changed = (
             shim,
             status,
@@ -71,11 +78,20 @@ class Watcher:
                 if any(map(_may_be_stalled, ranks)) or due - self._reported_at > CALM_REPORT_S:
                     self._offer_measures()
                     self._report(ranks)
+                    self._record(ranks)
         ranks, end = observer.conclude(shim.end)
         self._measures.refresh(observer.reporters)
         status.measures.CopyFrom(self._measures.measures())
         self._report(ranks)
         status.exit.MergeFrom(end)
+
+    def _record(self, ranks: list[RankObservation]) -> None:
+        try:
+            if self._record_in and not self._observer.is_stopping:
+                recording.append(self._record_in, time.monotonic(), ranks)
+        except OSError as error:
+            log.warning("the watch is no longer recorded: %s", error)
+            self._record_in = None
 
     def _offer_measures(self) -> None:
         """They are large, so few reports carry them. The next makes up for one that is lost."""

@@ -49,12 +49,16 @@ def record(job: Job, findings: Iterable[Finding], index: int | None = None) -> N
         if index is not None and names_nodes(job):
             found.node = job.attempts[-1].nodes[index].name
         error = found.severity == ERROR
-        repeated = any(
-            (old.code, old.summary, old.node) == (found.code, found.summary, found.node)
-            and (not error or (old.attempt == number and old.severity == ERROR))
+        repeated = [
+            old
             for old in job.findings
-        )
-        if not repeated and len(job.findings) < MAX_FINDINGS * (5 if error else 1):
+            if (old.code, old.summary, old.node) == (found.code, found.summary, found.node)
+            and (not error or (old.attempt == number and old.severity == ERROR))
+        ]
+        if repeated:  # ranks do not all show a thing at once
+            repeated[0].ranks.extend(sorted(set(found.ranks) - set(repeated[0].ranks)))
+            repeated[0].ranks.sort()
+        elif len(job.findings) < MAX_FINDINGS * (5 if error else 1):
             job.findings.append(found)
             job.findings[-1].attempt = number
 

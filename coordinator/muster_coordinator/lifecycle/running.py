@@ -15,7 +15,7 @@ from muster_coordinator.lifecycle.records import (
 )
 from muster_coordinator.lifecycle.setbacks import start_again
 from muster_coordinator.preflight import health
-from muster_coordinator.watch import crashes, hangs, verdicts
+from muster_coordinator.watch import blind_spots, crashes, hangs, verdicts
 from muster_proto import job_pb2, specs, text
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import Attempt, JobState
@@ -71,7 +71,7 @@ def judge(job: Job, statuses: Sequence[AttemptStatus], watch: hangs.Watch, now: 
         if watch.all_blocked_for(ranks) >= _grace(job, BLOCKED_GRACE_S):
             _hurry(job)
         return
-    record(job, [*hangs.unwatched(ranks, ended=False), *assessment.notes])
+    record(job, [*blind_spots.unwatched(ranks, ended=False), *assessment.notes])
     if assessment.verdict is None:
         return
     if assessment.verdict.code == "rank-exited" and any(map(crashes.has_failed, ranks)):
@@ -194,7 +194,7 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
     if job.HasField("verdict"):
         _publish_verdict(job, ranks)
     if attempt.outcome == job_pb2.JOB_STATE_SUCCEEDED:
-        record(job, hangs.unwatched(ranks, ended=True))
+        record(job, blind_spots.unwatched(ranks, ended=True))
     elif attempt.outcome == job_pb2.JOB_STATE_FAILED:
         _explain_failure(job, ranks, watch)
     for index, part in enumerate(job.parts):

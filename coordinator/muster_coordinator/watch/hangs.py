@@ -3,7 +3,7 @@
 | Evidence                                                  | Action                       |
 | Proof: a mismatch, a cycle, or a member that has exited   | kill at once                 |
 | Idle: nothing that could end the wait shows any activity  | kill at the hang timeout     |
-| Busy: something does                                      | kill at the busy timeout     |
+| Busy: something does, or Muster cannot tell               | kill at the busy timeout     |
 | Nobody waits; a debugger; a suspended job; stale samples  | never kill                   |
 """
 
@@ -13,17 +13,17 @@ from dataclasses import dataclass, field
 
 from muster_coordinator import frames
 from muster_coordinator.audit import Audit
-from muster_coordinator.findings import ERROR, NOTE, WARNING, finding
+from muster_coordinator.findings import ERROR, WARNING, finding
 from muster_coordinator.watch import verdicts
+from muster_coordinator.watch.no_progress import Standstill
 from muster_coordinator.watch.stalls import Stall, find_stall
-from muster_coordinator.watch.waits import QUIET_S, has_gone, is_fresh, is_waiting
+from muster_coordinator.watch.waits import QUIET_S, Ranks, has_gone, is_fresh, is_waiting
 from muster_proto import text, watch_pb2
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import JobSpec
+from muster_proto.specs import BUSY_TIMEOUT_S, HANG_TIMEOUT_S, hang_timeout_s
 from muster_proto.watch_pb2 import RankObservation
 
-HANG_TIMEOUT_S = 120.0
-BUSY_TIMEOUT_S = 1800.0
 NAME_AFTER_S = 10.0
 JOB_IDLE_S = 600.0
 # A longer gap between samples means that Muster did not run, and counts as no more than this.
@@ -42,7 +42,7 @@ class Watch:
     """One attempt's stopwatches. Losing them only delays a verdict, so they are not stored."""
 
     def __init__(self, spec: JobSpec) -> None:
-        self._hang_s = spec.hang_timeout_s if spec.HasField("hang_timeout_s") else HANG_TIMEOUT_S
+        self._hang_s = hang_timeout_s(spec)
         self._busy_s = spec.busy_timeout_s if spec.HasField("busy_timeout_s") else None
         self._only_warn = spec.only_warn
         self.observed_at = -math.inf
@@ -52,6 +52,7 @@ class Watch:
         self._progress: dict[int, tuple[int, int]] = {}
         self._frozen: dict[int, float] = {}
         self._waited: dict[int, float] = {}
+        self._standstill = Standstill(HANG_TIMEOUT_S if math.isinf(self._hang_s) else self._hang_s)
         self._said: set[tuple[str, str]] = set()
         # The longest recent stall, for when PyTorch's own timeout ends it first.
         self.last_stall: Stall | None = None
@@ -66,16 +67,17 @@ class Watch:
         if _is_paused(live):
             self.pause()
             return Assessment()
-        self._count(observations, step)
+        self._count(ranks, step)
+        self._standstill.count(live, min(self._frozen[number] for number in ranks))
         stall = find_stall(ranks, self._waited, self._frozen)
         if stall is None:
-            return Assessment(self._idle_job(live))
+            return Assessment([*self._standstill.warnings(live), *self._idle_job(live)])
         if self.last_stall is None or len(live) == len(observations):
             self.last_stall = self._longer(stall)
         return self._assess(stall)
 
     def note_progress(self, observations: Sequence[RankObservation], now: float) -> None:
-        latest = {rank.rank: rank.heartbeat.progress for rank in observations}
+        latest = {rank.rank: _progress_of(rank) for rank in observations}
         if any(self._latest.get(rank, progress) != progress for rank, progress in latest.items()):
             self.progress_at = now
         self._latest |= latest
@@ -95,14 +97,14 @@ class Watch:
         fewer = old is not None and set(stall.waits) < set(old.waits) and stall.waited_s >= QUIET_S
         return old if old and fewer else stall
 
-    def _count(self, observations: Sequence[RankObservation], step: float) -> None:
+    def _count(self, ranks: Ranks, step: float) -> None:
         waited = {}
-        for rank in observations:
-            progress = rank.pid, rank.heartbeat.progress
+        for rank in ranks.values():
+            progress = rank.pid, _progress_of(rank)
             moved = self._progress.get(rank.rank) != progress
             self._progress[rank.rank] = progress
             self._frozen[rank.rank] = 0.0 if moved else self._frozen[rank.rank] + step
-            if is_waiting(rank):
+            if is_waiting(rank, ranks):
                 waited[rank.rank] = 0.0 if moved else self._waited.get(rank.rank, -step) + step
         self._waited = waited
 
@@ -156,6 +158,10 @@ class Watch:
         return [finding("job-idle", WARNING, summary, stacks=verdicts.stacks(live))]
 
 
+def _progress_of(rank: RankObservation) -> int:
+    return rank.heartbeat.progress + rank.heartbeat.steps
+
+
 def _is_paused(live: list[RankObservation]) -> bool:
     debugged = any(
         rank.state == watch_pb2.PROCESS_STATE_TRACED
@@ -163,30 +169,3 @@ def _is_paused(live: list[RankObservation]) -> bool:
         for rank in live
     )
     return debugged or all(rank.state == watch_pb2.PROCESS_STATE_STOPPED for rank in live)
-
-
-def unwatched(observations: Sequence[RankObservation], *, ended: bool) -> list[Finding]:
-    """Ranks that use torch out of the sentinel's sight; at the end, those that never used it."""
-    hidden = [r.rank for r in observations if r.has_torch and not r.HasField("heartbeat")]
-    blind = [r for r in observations if r.heartbeat.joined and not r.heartbeat.recorder]
-    plain = [r.rank for r in observations if not r.has_torch and not r.heartbeat.torch]
-    findings = []
-    if hidden:
-        summary = f"{text.numbered('rank', hidden)} never checked in, so hangs there go unseen"
-        findings.append(finding("rank-unwatched", WARNING, summary, ranks=hidden))
-    if blind and ended:
-        findings.append(
-            finding(
-                "rank-unwatched",
-                NOTE,
-                f"torch {blind[0].heartbeat.torch} has no flight recorder for this backend, so "
-                "hangs are found from stacks at the hang timeout, and none is proven",
-                remedy="Use torch 2.5 or newer with NCCL, or 2.8 or newer with Gloo.",
-                ranks=[rank.rank for rank in blind],
-            )
-        )
-    if plain and ended:
-        summary = f"{text.numbered('rank', plain)} never imported torch, so had nothing to watch"
-        remedy = "Nothing, if that is intended."
-        findings.append(finding("rank-unwatched", NOTE, summary, remedy=remedy, ranks=plain))
-    return findings

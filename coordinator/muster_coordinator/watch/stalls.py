@@ -1,19 +1,28 @@
 """What kind of stall a job is in: proven, idle or busy."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from muster_coordinator.watch import operations
 from muster_coordinator.watch.waits import (
+    Groups,
     Ranks,
     Wait,
     awaited,
+    group_of,
     has_gone,
     is_blocked,
     is_fresh,
+    is_held,
+    is_opaque,
+    may_be_working,
     on_cycles,
     pending,
+    spins,
     waits_of,
+    works_on_gpu,
 )
 from muster_proto.watch_pb2 import Collective
 
@@ -21,17 +30,6 @@ from muster_proto.watch_pb2 import Collective
 PROOF_S = 0.5
 # Latecomers to a mismatch get this long to arrive, since they decide who is the minority.
 LATECOMERS_S = 1.5
-
-# These can finish on one rank before all others have entered.
-_ROOTED = {"broadcast", "reduce", "gather", "scatter"}
-_EQUAL_SIZES = {
-    "all_reduce",
-    "broadcast",
-    "reduce",
-    "_all_gather_base",
-    "_reduce_scatter_base",
-    "all_gather",
-}
 
 
 @dataclass(frozen=True)
@@ -55,41 +53,41 @@ def find_stall(
     """`waited` is how long each waiting rank has waited; `frozen`, since any rank progressed."""
     if not waited:
         return None
-    waits = {rank: waits_of(ranks[rank], ranks, set(waited)) for rank in waited}
+    groups, waiting = Groups(ranks), set(waited)
+    waits = {rank: waits_of(ranks[rank], ranks, waiting, groups) for rank in waited}
     settled = {rank for rank, seconds in waited.items() if seconds >= PROOF_S}
     return (
-        _mismatch(ranks, waits, settled, waited)
+        _mismatch(ranks, waits, settled, waited, groups)
         or _deserted(ranks, waits, settled)
         or _cycle(ranks, waits, settled)
         or _unproven(ranks, waits, waited, frozen)
     )
 
 
-def signature(entry: Collective) -> tuple[str, int]:
-    """What must be equal on all ranks."""
-    sized = entry.op in _EQUAL_SIZES and not (entry.op == "all_gather" and entry.nccl)
-    return entry.op, entry.bytes if sized else 0
-
-
 def _mismatch(
-    ranks: Ranks, waits: Mapping[int, list[Wait]], settled: set[int], waited: Mapping[int, float]
+    ranks: Ranks,
+    waits: Mapping[int, list[Wait]],
+    settled: set[int],
+    waited: Mapping[int, float],
+    groups: Groups,
 ) -> Stall | None:
     places: dict[tuple[int, str], dict[int, Collective]] = defaultdict(dict)
     for number, rank in ranks.items():
         if number in waited and is_fresh(rank):
             for entry in rank.heartbeat.collectives:
-                # A coalesced entry stands for several operations of any kind.
-                if entry.group and not entry.p2p and "coalesced" not in entry.op:
+                if not entry.p2p and operations.kind_of(entry):
                     places[entry.sequence, entry.group][number] = entry
     for (_, name), entries in sorted(places.items()):
         sides = defaultdict(set)
-        for number, entry in entries.items():
-            sides[signature(entry)].add(number)
+        for number, signature in operations.signatures(entries).items():
+            sides[signature].add(number)
         stuck = [number for number, entry in entries.items() if entry.pending]
         if len(sides) < 2 or not stuck or not set(entries) <= settled:
             continue
-        members = {r for g in ranks[stuck[0]].heartbeat.groups if g.name == name for r in g.ranks}
-        if members - set(entries) and min(waited[number] for number in entries) < LATECOMERS_S:
+        group = group_of(ranks[stuck[0]], name)
+        if group is None or not groups.can_prove(group) or not set(entries) <= set(group.ranks):
+            continue
+        if set(group.ranks) - set(entries) and min(waited[n] for n in entries) < LATECOMERS_S:
             continue
         largest, second, *_ = sorted(sides.values(), key=len, reverse=True)
         culprits = set(entries) - (largest if len(largest) > len(second) else set())
@@ -109,12 +107,12 @@ def _deserted(ranks: Ranks, waits: Mapping[int, list[Wait]], settled: set[int]) 
             return set()
         # A rank that has gone cannot say for sure what it entered last. It may have done its
         # part in a rooted collective that now waits for someone else.
-        return set() if wait.op in _ROOTED and gone != wait.on else gone
+        return set() if operations.is_rooted(wait.op) and gone != wait.on else gone
 
     culprits: set[int] = set()
     for number in settled:
         found = [deserters(number, wait) for wait in waits[number]]
-        if all(found) and is_blocked(ranks[number]):
+        if all(found) and is_held(ranks[number]):
             culprits.update(*found)
     return Stall("rank-exited", culprits, waits, ranks, True) if culprits else None
 
@@ -128,9 +126,9 @@ def _cycle(ranks: Ranks, waits: Mapping[int, list[Wait]], settled: set[int]) -> 
     def hopeless(wait: Wait, among: set[int]) -> bool:
         if wait.entry is None or not wait.on:
             return False
-        return wait.on <= among if wait.op in _ROOTED else bool(wait.on & among)
+        return wait.on <= among if operations.is_rooted(wait.op) else bool(wait.on & among)
 
-    knot = {n for n in settled if is_blocked(ranks[n]) and not ranks[n].heartbeat.other_threads}
+    knot = {n for n in settled if is_blocked(ranks[n])}
     while (kept := {n for n in knot if all(hopeless(w, knot) for w in waits[n])}) != knot:
         knot = kept
     return Stall("collective-cycle", on_cycles(waits, knot), waits, ranks, True) if knot else None
@@ -144,22 +142,39 @@ def _unproven(
 ) -> Stall:
     """Follow the waits from the rank that has waited longest."""
     first = max(waited, key=lambda number: (waited[number], -number))
-    involved = awaited(waits, {first}) | {first}
+    # Stacks alone can show that all have arrived when they stand in different calls of one name.
+    unsure = all(not wait.on and not wait.entry for wait in waits[first])
+    start = set(waited) if unsure else {first}
+    involved = awaited(waits, start) | start
     absent = involved - set(waited)
     if not absent:
         # Those who arrived at the same collective share its fate.
         involved |= {n for n in waited if not awaited(waits, {n}) - set(waited)}
+    own = [(number, wait) for number in involved & set(waited) for wait in waits[number]]
+    outsiders = {number for number, wait in own if wait.outside}
+    # A rank that has destroyed its groups can enter none of their collectives.
+    left = {r for _, wait in own if wait.entry for r in wait.on if ranks[r].heartbeat.left}
     live = {number for number in involved if not has_gone(ranks[number])}
+    expected = absent & live - left
+    needed = {r for _, wait in own for r in wait.on}
+
+    def activity_counts(number: int) -> bool:
+        rank = ranks[number]
+        if number not in waited:
+            return number in expected
+        if spins(rank):
+            return not expected and number in needed and may_be_working(rank)
+        # A waiter's work matters where nobody is absent, since it may be the transfer itself.
+        return not expected or rank.heartbeat.call.name == "backward"
 
     def quiet_for(number: int) -> float:
-        spins = number in waited and ranks[number].heartbeat.nccl
-        # A waiter's own work matters only where nobody is absent: it may be the transfer itself.
-        ignored = spins or (number in waited and absent & live)
-        return frozen[number] if ignored else min(frozen[number], ranks[number].idle_s)
+        if number in outsiders or is_opaque(ranks[number]) or works_on_gpu(ranks[number]):
+            return 0
+        return min(frozen[number], ranks[number].idle_s if activity_counts(number) else math.inf)
 
     idle_s = min(waited[first], *map(quiet_for, live))
-    if absent & live:
-        code, culprits = "rank-stuck", absent & live
+    if outsiders or expected:
+        code, culprits = "rank-stuck", outsiders or expected
     elif absent:
         code, culprits = "rank-exited", absent
     elif cycle := on_cycles(waits, involved) or _opposite_orders(ranks, involved):

@@ -5,8 +5,17 @@ from collections.abc import Iterable
 
 from muster_coordinator import frames
 from muster_coordinator.findings import NOTE, finding
-from muster_coordinator.watch.stalls import Stall, signature
-from muster_coordinator.watch.waits import QUIET_S, has_gone, is_fresh, pending
+from muster_coordinator.watch import operations
+from muster_coordinator.watch.stalls import Stall
+from muster_coordinator.watch.waits import (
+    QUIET_S,
+    group_of,
+    has_gone,
+    is_fresh,
+    is_opaque,
+    pending,
+    works_on_gpu,
+)
 from muster_proto import text, watch_pb2
 from muster_proto.finding_pb2 import Finding, Frame, Severity, Stack
 from muster_proto.watch_pb2 import Collective, RankObservation
@@ -84,6 +93,16 @@ def stacks(ranks: Iterable[RankObservation], stall: Stall | None = None) -> list
     )
 
 
+def places(ranks: Iterable[RankObservation]) -> str:
+    return _clauses(
+        {r.rank: frames.at(stack_of(r)).strip() or "unseen" for r in ranks}, "is", "are"
+    )
+
+
+def unfinished(ranks: Iterable[RankObservation]) -> list[str]:
+    return _entered([(rank, entry) for rank in ranks for entry in pending(rank)[:1]])
+
+
 def stack_of(rank: RankObservation) -> list[Frame]:
     beat = rank.heartbeat
     if beat.HasField("failure"):
@@ -108,6 +127,10 @@ def _state(rank: RankObservation) -> str:
         return "gone"
     if rank.state == watch_pb2.PROCESS_STATE_STOPPED:
         return "stopped by a signal"
+    if works_on_gpu(rank):
+        return "busy on its GPU"
+    if is_opaque(rank):
+        return "in a call that Muster cannot see into"
     activity = "idle" if rank.idle_s >= QUIET_S else "busy"
     if not rank.HasField("heartbeat"):
         return f"{activity} and unwatched"
@@ -144,7 +167,8 @@ def _at(stall: Stall, number: int) -> str:
 
 
 def _waiting(stall: Stall) -> str:
-    said = {n: f"in {waits[-1].op}{_at(stall, n)}" for n, waits in stall.waits.items()}
+    victims = set(stall.waits) - stall.culprits
+    said = {n: f"in {stall.waits[n][-1].op}{_at(stall, n)}" for n in victims}
     return _clauses(said, "waits", "wait")
 
 
@@ -156,7 +180,7 @@ def _in_ddp(rank: RankObservation, function: str) -> bool:
 
 
 def _mismatch(stall: Stall) -> tuple[str, str]:
-    same_op = len({signature(entry)[0] for entry in stall.entries.values()}) == 1
+    same_op = len({operations.kind_of(entry) for entry in stall.entries.values()}) == 1
 
     def phrase(number: int, entry: Collective) -> str:
         what = f"{entry.op} of {entry.shape}" if same_op else entry.op
@@ -212,14 +236,26 @@ def _stalled(stall: Stall) -> tuple[str, str]:
 
 
 def _exited(stall: Stall) -> tuple[str, str]:
-    return f"{text.numbered('rank', stall.culprits)} exited, while {_waiting(stall)}", ""
+    gone = all(has_gone(stall.ranks[number]) for number in stall.culprits)
+    how = "exited" if gone else "called destroy_process_group"
+    return f"{text.numbered('rank', stall.culprits)} {how}, while {_waiting(stall)}", ""
 
 
 def _stuck(stall: Stall) -> tuple[str, str]:
     culprits = [stall.ranks[number] for number in sorted(stall.culprits)]
-    said = {rank.rank: _state(rank) + _at(stall, rank.rank) for rank in culprits}
-    summary = f"{_clauses(said, 'is', 'are')}, while {_waiting(stall)}"
+    outside = stall.culprits <= set(stall.waits)
+    said = {
+        rank.rank: ("waiting in a group that reaches outside the job" if outside else _state(rank))
+        + _at(stall, rank.rank)
+        for rank in culprits
+    }
+    summary = ", while ".join(filter(None, [_clauses(said, "is", "are"), _waiting(stall)]))
     summary += f" ({text.duration(stall.waited_s)} so far)"
+    if outside:
+        return summary, (
+            "Look at the group's other members, such as an inference server, which Muster cannot "
+            "see. If they need this long, raise --busy-timeout and the group's timeout."
+        )
     if any(rank.state == watch_pb2.PROCESS_STATE_STOPPED for rank in culprits):
         return summary, "Find what sent SIGSTOP to this rank alone; SIGCONT would have resumed it."
     if stall.idle_s < QUIET_S:
@@ -241,15 +277,21 @@ def _stuck(stall: Stall) -> tuple[str, str]:
 
 
 def _evidence(stall: Stall) -> list[str]:
-    entries = stall.entries or {
-        number: wait.entry for number, waits in stall.waits.items() for wait in waits if wait.entry
-    }
-    places = defaultdict(list)
-    for number, entry in entries.items():
-        group = "the default group" if entry.group == "0" else f"group {entry.group}"
-        shape = f" of {entry.shape}" if entry.shape else ""
-        places[f"collective {entry.sequence} of {group} is {entry.op}{shape}"].append(number)
-    lines = [f"{text.numbered('rank', numbers)}: {place}" for place, numbers in places.items()]
-    if any(entry.nccl for entry in entries.values()):
+    entries = [(stall.ranks[number], entry) for number, entry in stall.entries.items()]
+    lines = _entered(entries) or unfinished(stall.ranks[number] for number in stall.waits)
+    if any(entry.nccl for number in stall.waits for entry in pending(stall.ranks[number])):
         lines.append("NCCL is asynchronous: a waiting rank's line can lie after its collective.")
     return lines
+
+
+def _entered(entries: list[tuple[RankObservation, Collective]]) -> list[str]:
+    places = defaultdict(list)
+    for rank, entry in entries:
+        name, marked, _ = entry.group.partition("/")[0].partition("@")
+        group = "the default group" if name == "0" else f"group {name}"
+        if marked and (own := group_of(rank, entry.group)) and own.ranks and not own.outside:
+            group += f" ({text.numbered('rank', own.ranks)})"
+        what = "an exchange in" if entry.p2p else f"collective {entry.sequence} of"
+        shape = f" of {entry.shape}" if entry.shape else ""
+        places[f"{what} {group} is {entry.op}{shape}"].append(rank.rank)
+    return [f"{text.numbered('rank', numbers)}: {place}" for place, numbers in places.items()]

@@ -7,6 +7,7 @@ of these.
 """
 
 import collections
+import glob
 import os
 import re
 from collections.abc import Sequence
@@ -52,6 +53,8 @@ class ActivityMeter:
         # Waiting for other ranks has wake-ups and sockets of its own.
         threads = [] if main is None or beat.HasField("call") else [(main, main)]
         threads += [(main, thread) for thread in beat.awaited_threads if main]
+        if beat.awaits_autograd and main and not beat.HasField("call"):
+            threads += [(main, thread) for thread in _autograd_threads(main)]
         if beat.awaits_children:
             # A loader's workers are known, so a logger's process beside them is not taken for one.
             known = set(beat.awaited_processes).intersection(family)
@@ -115,6 +118,11 @@ def _read_counters(
             on_storage = stat_fields(pid, thread)[:1] == [b"D"]
             blocked |= on_storage or bool(_BLOCKED_ON_IO.search(read_proc(f"{folder}/wchan")))
     return counters, blocked
+
+
+def _autograd_threads(pid: int) -> list[int]:
+    names = glob.glob(f"/proc/{pid}/task/*/comm")
+    return [int(name.split("/")[4]) for name in names if read_proc(name).startswith(b"pt_autograd")]
 
 
 def _io_bytes(path: str) -> int:

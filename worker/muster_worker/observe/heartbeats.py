@@ -71,6 +71,16 @@ class Heartbeats:
         reporter.number, reporter.heard_at = number, now
 
 
+def without_outsiders(
+    reporters: Collection[Reporter], launched: Mapping[int, int], *, alone: bool
+) -> Collection[Reporter]:
+    """Once torchrun's own ranks make up the world, any other belongs to a helper or a server."""
+    own = [r for r in reporters if r.beat.joined and launched.get(r.beat.rank) == r.pid]
+    # On one node, a rank with a larger world may start the others itself, as Lightning's does.
+    whole = all(r.beat.world_size == len(launched) or not alone for r in own)
+    return own if whole and 0 < len(own) == len(launched) else reporters
+
+
 def speakers(reporters: Collection[Reporter], launched: Mapping[int, int]) -> dict[int, Reporter]:
     """Each rank's reporter. A rank may have several: a wrapper, a helper, an earlier program."""
     joined = [r for r in reporters if r.beat.joining]

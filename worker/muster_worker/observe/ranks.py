@@ -10,11 +10,17 @@ from pathlib import Path
 
 from muster_proto import text, watch_pb2
 from muster_proto.finding_pb2 import Stack
-from muster_proto.watch_pb2 import Exit, Heartbeat, RankObservation
+from muster_proto.watch_pb2 import BlindSpot, Exit, Heartbeat, RankObservation
 from muster_worker.observe import dumps
 from muster_worker.observe.activity import ActivityMeter
 from muster_worker.observe.clock import RunningClock
-from muster_worker.observe.heartbeats import Heartbeats, Reporter, has_rival_worlds, speakers
+from muster_worker.observe.heartbeats import (
+    Heartbeats,
+    Reporter,
+    has_rival_worlds,
+    speakers,
+    without_outsiders,
+)
 from muster_worker.observe.oom import OomCounter
 from muster_worker.sentinel.muster_sentinel import WANT_STACKS
 from muster_worker.shim.processes import Tree, is_alive, read_proc, stat_fields
@@ -83,8 +89,11 @@ class RankObserver:
             self._heartbeats.read(now, set(self._below(self._shim_pid, now)))
         else:
             self._heartbeats.read(now, ())
-        reporters = self._heartbeats.reporters.values()
-        speaking = speakers(reporters, {rank: own.pid for rank, own in self._launched.items()})
+        launched = {rank: own.pid for rank, own in self._launched.items()}
+        reporters = without_outsiders(
+            self._heartbeats.reporters.values(), launched, alone=self._alone
+        )
+        speaking = speakers(reporters, launched)
         if len(self._launched) == 1 < len(speaking):
             [(number, own)] = self._launched.items()
             if all(reporter.pid != own.pid for reporter in speaking.values()):
@@ -98,6 +107,7 @@ class RankObserver:
         if has_rival_worlds(reporters):
             for rank in ranks:
                 rank.heartbeat.still = False
+                rank.heartbeat.blind_spots.add(kind=BlindSpot.KIND_RIVAL_WORLDS)
         return ranks
 
     async def sample_with_stacks(self) -> list[RankObservation]:

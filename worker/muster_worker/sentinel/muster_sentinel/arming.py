@@ -42,6 +42,8 @@ def arm() -> None:
         _AfterImport(
             {
                 "torch": _hook_training,
+                "torch.accelerator.graphs": lambda module: _hook_graphs(module.Graph),
+                "torch.cuda.graphs": lambda module: _hook_graphs(module.CUDAGraph),
                 "torch.distributed.distributed_c10d": _hook_c10d,
                 "torch.distributed.rendezvous": _hook_rendezvous,
                 "torch.multiprocessing": _hook_kill,
@@ -120,6 +122,18 @@ def _hook_c10d(c10d: Any) -> None:
         return destroy(group)
 
     c10d.init_process_group, c10d.destroy_process_group = init_process_group, destroy_process_group
+    make, groups = c10d._new_process_group_helper, importlib.import_module(".groups", __package__)
+
+    @functools.wraps(make)
+    def _new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
+        _safely(lambda: groups.note_making(make, args, kwargs))
+        return make(*args, **kwargs)
+
+    c10d._new_process_group_helper = _new_process_group_helper
+
+
+def _hook_graphs(graph_class: type) -> None:
+    importlib.import_module(".graphs", __package__).GRAPHS.hook(graph_class)
 
 
 def _hook_rendezvous(rendezvous: Any) -> None:

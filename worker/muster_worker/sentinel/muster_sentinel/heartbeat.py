@@ -17,11 +17,15 @@ from types import FrameType
 from typing import Any
 
 from . import DUMP_SIGNAL, WANT_STACKS, main_thread, record, threads
+from .graphs import GRAPHS
 from .recorder import Recorder
 
 TICK_S = 0.25
 # Reading entries holds the GIL for a few milliseconds, so ordinary long steps are spared it.
 TICKS_BEFORE_DUMP = 3
+# A tick can fail once because the script makes or destroys a group in the middle of it.
+FAILURES_BEFORE_BLIND = 3
+MAX_BLIND_SPOTS = 8
 
 
 class Sentinel:
@@ -40,7 +44,7 @@ class Sentinel:
         self._beat = 0
         self._recorder = Recorder()
         self._position: object = None
-        self._frozen_ticks = 0
+        self._frozen_ticks = self._failures = 0
         self._main_ident = threading.main_thread().ident or 0
         self._handled: tuple[int, dict[str, Any]] = 0, {}
         self._over = False
@@ -65,7 +69,9 @@ class Sentinel:
             if not isinstance(value, int) or value < 0:
                 value = int(os.environ.get(variable, self._lasting.get(field, 0)))
             self._lasting[field] = value
-        self._lasting.pop("handling", None)
+        for field in ("handling", "groups"):
+            self._lasting.pop(field, None)
+        self._recorder = Recorder()
         self._change(joining=True, joined=False, left=False)
         if self._measures:
             self._measures.joining()
@@ -73,10 +79,13 @@ class Sentinel:
     def joined(self, rank: int, world_size: int) -> None:
         self._change(joined=True, rank=rank, world_size=world_size)
         # A short job ends before the first tick, and would seem to have had no recorder.
-        self._change(**Recorder.probe())
+        self._note_groups()
+        self._lasting.pop("groups", None)
+        self._write()
 
     def leaving(self, caller: FrameType) -> None:
         place = main_thread.describe(main_thread.walk(caller))
+        self._note_groups()
         self._change(left=True, left_at=place, **self._handling(sys.exc_info()[1]))
         if self._measures:
             self._measures.flush()
@@ -87,9 +96,31 @@ class Sentinel:
             self._lasting["failure"] = _describe_failure(error)
         first = "finished_at" not in self._lasting
         self._lasting.setdefault("finished_at", time.time())
+        if first and self._is_in_group():
+            self._note_groups()
+            self._latest = {}
         self._write()
         if self._measures and first:
             self._measures.flush()
+
+    def _is_in_group(self) -> bool:
+        return bool(self._lasting.get("joined") and not self._lasting.get("left"))
+
+    def _note_groups(self) -> None:
+        try:
+            self._learn(Recorder.last_words())
+        except Exception as error:
+            self._go_blind(error)
+
+    def _learn(self, fields: dict[str, Any]) -> None:
+        """What could not be seen stays on record, though its group has gone."""
+        known = self._lasting.get("blind_spots", [])
+        news = [spot for spot in fields.get("blind_spots", ()) if spot not in known]
+        self._lasting.update(fields, blind_spots=(known + news)[:MAX_BLIND_SPOTS])
+
+    def _go_blind(self, error: Exception) -> None:
+        detail = main_thread.clean(f"{type(error).__name__}: {error}"[:200])
+        self._learn({"blind_spots": [{"kind": "KIND_UNREADABLE_TORCH", "detail": detail}]})
 
     def _change(self, **fields: Any) -> None:
         self._lasting.update(fields, progress=self._lasting["progress"] + 1)
@@ -120,9 +151,22 @@ class Sentinel:
             with self._ticking, contextlib.suppress(Exception):
                 if self._over:
                     return
-                self._tick()
+                try:
+                    self._tick()
+                    self._failures = 0
+                except Exception as error:
+                    self._fail(error)
                 if self._measures:
                     self._measures.tick()
+
+    def _fail(self, error: Exception) -> None:
+        """The stack is all that is left, and the rank may be waiting in it for all one knows."""
+        self._failures += 1
+        if self._failures >= FAILURES_BEFORE_BLIND:
+            self._go_blind(error)
+        stack = main_thread.describe(main_thread.walk(sys._current_frames().get(self._main_ident)))
+        self._latest = {"stack": stack, "call": {"opaque": True}}
+        self._write()
 
     def _look_at_threads(self) -> dict[str, Any]:
         innermost = sys._current_frames()
@@ -138,9 +182,13 @@ class Sentinel:
                 if main_thread.is_communicating(stacks[thread], self._lasting):
                     frames, ident, awaited = stacks[thread], thread.ident or 0, []
                     break
+        in_backward = main_thread.is_in_backward(frames)
+        if in_backward:
+            frames += threads.in_autograd(innermost)
         position = [(frame.f_code, frame.f_lasti) for frame in frames]
         still, self._position = position == self._position, position
         fields = main_thread.observe(frames, still, self._lasting)
+        fields["awaits_autograd"] = in_backward
         fields["awaited_threads"] = [thread.native_id for thread in awaited]
         if still and "call" in fields:
             stacks = {
@@ -160,9 +208,13 @@ class Sentinel:
         return {"handling": self._handled[1]}
 
     def _tick(self) -> None:
-        in_group = self._lasting.get("joined") and not self._lasting.get("left")
-        if in_group and self._recorder.poll():
-            self._lasting.update(self._recorder.abilities(), progress=self._lasting["progress"] + 1)
+        self._lasting["steps"] = GRAPHS.replays + (self._measures.steps if self._measures else 0)
+        in_group, recorder = self._is_in_group(), self._recorder
+        if not self._lasting.get("joining") and _is_initialized():
+            raise LookupError("the rank has joined a process group by an unknown way")
+        if in_group and recorder.poll():
+            self._lasting["progress"] += 1
+            self._learn(recorder.abilities())
             self._frozen_ticks, self._position = 0, None
             if not os.path.exists(self._want_stacks):
                 self._latest = {}
@@ -171,22 +223,31 @@ class Sentinel:
         self._frozen_ticks += 1
 
         fields = self._look_at_threads()
-        if in_group:
+        if GRAPHS.capturing:
+            fields["still"] = False  # nothing that it enters now is run
+        elif in_group:
             # Until the entries are in, a wait would be taken for one that the recorder misses.
-            calling = "call" in fields
-            if self._recorder.needs_dump(calling):
+            call = fields.get("call", {})
+            if recorder.needs_dump(call):
                 if self._frozen_ticks < TICKS_BEFORE_DUMP:
                     fields["still"] = False
                 else:
-                    self._latest = dict(fields, dumping=self._recorder.nccl, still=False)
+                    self._latest = dict(fields, **recorder.observe(), dumping=recorder.nccl)
+                    self._latest["still"] &= bool(self._latest["collectives"])
                     self._write()
-                    self._recorder.dump(calling)
-            fields.update(self._recorder.observe(calling))
+                    recorder.dump(call)
+                    self._learn(recorder.abilities())
+            fields.update(recorder.observe())
         self._latest = fields
         error = None if fields.get("interactive") else _uncaught()
         if error is not None:
             self.finish(error)
         self._write()
+
+
+def _is_initialized() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and vars(distributed).get("is_initialized", bool)())
 
 
 def _uncaught() -> BaseException | None:

@@ -8,7 +8,7 @@ import os
 from types import CodeType, FrameType
 from typing import Any
 
-from .recorder import c10d, members
+from . import groups
 
 MAX_FRAMES = 80
 
@@ -66,6 +66,10 @@ def walk(frame: FrameType | None) -> list[FrameType]:
     return frames[::-1]
 
 
+def is_installed(file: str) -> bool:
+    return file.startswith((_STDLIB, "<frozen")) or "-packages/" in file
+
+
 def clean(text: str) -> str:
     return text.encode(errors="replace").decode()
 
@@ -92,6 +96,7 @@ def observe(frames: list[FrameType], still: bool, rank: dict[str, Any]) -> dict[
         sleeping=callee == "sleep",
         interactive=_is_interactive(frames, owner, callee),
         in_network_call=(callee in _NETWORK_CALLS and "/torch/" not in files[-1])
+        or _is_store_call(owner, callee)
         or any(file.endswith(_NETWORK_FILES) for file in files[-3:]),
         awaits_children=owner == "os"
         or any(file.endswith(_CHILD_FILES) or "/multiprocessing/" in file for file in files[-8:]),
@@ -101,6 +106,16 @@ def observe(frames: list[FrameType], still: bool, rank: dict[str, Any]) -> dict[
     if call:
         fields["call"] = call
     return fields
+
+
+def _is_store_call(owner: str, callee: str) -> bool:
+    """Whoever sets the key may be no rank at all."""
+    return owner.lower().endswith("store") and callee in ("get", "wait", "multi_get", "queue_pop")
+
+
+def is_in_backward(frames: list[FrameType]) -> bool:
+    code = frames[-1].f_code if frames else None
+    return bool(code and "/torch/autograd/" in code.co_filename and "backward" in code.co_name)
 
 
 def _is_interactive(frames: list[FrameType], owner: str, callee: str) -> bool:
@@ -139,46 +154,49 @@ def _call(
                 return _collective_call(frame, rank)
     if inner.co_name in _DDP_COLLECTIVES:
         return {"name": "broadcast", "communicates": True}
-    if "/torch/autograd/" in inner.co_filename and "backward" in inner.co_name:
-        # With no recorder, a backward pass that stands still is the only sign of DDP's wait.
-        blind = not rank.get("recorder") and rank.get("world_size", 0) > 1
-        return {"name": "backward", "communicates": blind}
+    if is_in_backward(frames):
+        return {"name": "backward"}
     in_stdlib = inner.co_filename.startswith(_STDLIB) and "-packages/" not in inner.co_filename
-    if callee in _BLOCKING and owner != "os" and not in_stdlib:
-        # Gloo records nothing of the isend or irecv that a wait() may be for.
-        for_work = callee == "wait" and "/torch/futures/" not in inner.co_filename
-        return {"name": callee, "communicates": for_work and not rank.get("left")}
-    return None
+    if callee not in _BLOCKING or owner == "os" or in_stdlib or _is_store_call(owner, callee):
+        return None
+    if callee == "wait" and "/torch/futures/" not in inner.co_filename and not rank.get("left"):
+        # Gloo records nothing of the isend or irecv that it may be for, in whichever group.
+        return {"name": callee, "communicates": True, **_doubts(groups.live())}
+    return {"name": callee}
+
+
+def _doubts(candidates: list[groups.Group]) -> dict[str, Any]:
+    return {
+        "outside": any(group.outside for group in candidates),
+        "opaque": any(group.backends - groups.UNDERSTOOD for group in candidates),
+    }
 
 
 def _collective_call(frame: FrameType, rank: dict[str, Any]) -> dict[str, Any]:
     name, arguments = frame.f_code.co_name, dict(frame.f_locals)
     name = {"send_object_list": "send", "recv_object_list": "recv"}.get(name, name)
-    group = arguments.get("group") or c10d().GroupMember.WORLD
-    timeout = arguments.get("timeout")
+    if name == "batch_isend_irecv":
+        arguments["group"] = arguments["p2p_op_list"][0].group
+    group = arguments.get("group") or groups.c10d().GroupMember.WORLD
+    timeout, doubts = arguments.get("timeout"), {}
     if name == "init_process_group":
         peers = list(range(rank.get("world_size", 0)))
     elif name == "new_group":
         peers = [r for r in arguments.get("ranks") or () if isinstance(r, int)]
+    elif hasattr(group, "size"):
+        described = groups.describe(group)
+        peers, doubts = described.ranks, dict(_doubts([described]), group=described.key)
+        timeout = timeout or groups.timeout_of(group)
     else:
-        peers = members(group)
-        timeout = timeout or _timeout_of(group)
+        peers = []  # the rank is no member, and is on its way out of the call
     if name in ("send", "recv"):
         side = "dst" if name == "send" else "src"
         if isinstance(arguments.get(side), int):
             peers = [arguments[side]]
         elif isinstance(arguments.get(f"group_{side}"), int):
-            places = c10d()._pg_group_ranks.get(group, {})
-            peers = [r for r, place in places.items() if place == arguments[f"group_{side}"]]
+            peers = peers[arguments[f"group_{side}"] :][:1]
     seconds = timeout.total_seconds() if timeout and hasattr(timeout, "total_seconds") else 0
-    return {"name": name, "communicates": True, "peers": peers, "timeout_s": seconds}
-
-
-def _timeout_of(group: Any) -> Any:
-    try:
-        return group._get_backend(group._device_types[0]).options._timeout
-    except (AttributeError, IndexError, RuntimeError):
-        return None
+    return {"name": name, "communicates": True, "peers": peers, "timeout_s": seconds, **doubts}
 
 
 @functools.lru_cache(maxsize=16)

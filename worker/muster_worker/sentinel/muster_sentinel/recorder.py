@@ -3,176 +3,171 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import sys
 from typing import Any, Callable
 
-# Of each group.
-MAX_PENDING = 4
-MAX_FINISHED = 6
+from . import entries, groups
+from .graphs import GRAPHS
 
-_ITEM_BYTES = {
-    **dict.fromkeys(("Double", "Long", "ComplexFloat"), 8),
-    **dict.fromkeys(("Float", "Int"), 4),
-    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
-}
+# The major version of the recorder's format, from torch 2.5 on.
+FORMAT = "2"
+# The counters do not show every start of a queued operation.
+LOOKS_BETWEEN_DUMPS = 8
 
-
-def c10d() -> Any:
-    return sys.modules["torch.distributed.distributed_c10d"]
+_READERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 class Recorder:
     def __init__(self) -> None:
-        self.nccl = False
-        self._covered = False
+        self._groups: list[groups.Group] = []
+        self._identity: object = None
+        self._backends: set[str] = set()
         self._counters: object = None
-        self._sequences: dict[str, int] = {}
-        self._behind = {False: False, True: False}
-        self._entries: list[dict[str, Any]] | None = None
-        self._dumped_in_call = False
+        self._counts: dict[str, int] = {}
+        # By backend, the ids of the groups that have begun more than they have finished.
+        self._behind: dict[str, frozenset[int]] = {}
+        self._summaries: list[entries.Summary] | None = None
+        self._dumped_in: dict[str, Any] = {}
+        self._looks = 0
+        # Why the recorders are no longer read.
+        self._error = ""
+
+    @property
+    def nccl(self) -> bool:
+        return "nccl" in self._backends
 
     def poll(self) -> bool:
         """Whether anything began or ended since the last poll. It touches no CUDA event."""
-        statuses = {nccl: _status(nccl) for nccl in (False, True)}
-        # These also count Gloo's sends and receives, which its recorder misses.
-        sequences = {name: _sequence(group) for group, name in list(c10d()._pg_names.items())}
-        if (statuses, sequences) == self._counters:
+        self._counts = groups.counts()
+        identity = [id(group) for group in list(groups.c10d()._pg_group_ranks)], list(self._counts)
+        if identity != self._identity:
+            self._identity, self._groups = identity, groups.live()
+            self._backends = {backend for group in self._groups for backend in group.backends}
+        statuses = {backend: self._status(backend) for backend in _READERS}
+        counters = statuses, self._counts, identity
+        if counters == self._counters:
             return False
-        self._counters, self._sequences, self._entries = (statuses, sequences), sequences, None
-        backends = " ".join(str(info[0]) for info in list(c10d()._pg_map.values()))
-        self.nccl = "nccl" in backends or bool(statuses[True])
-        self._covered = _reader(self.nccl) is not None
-        for nccl, status in statuses.items():
-            self._behind[nccl] = any(
-                s.get("last_enqueued_collective") != s.get("last_completed_collective")
-                for s in status.values()
-            )
+        self._counters, self._summaries = counters, None
+        self._behind = {
+            backend: frozenset(int(key) for key, (begun, done) in status.items() if begun != done)
+            for backend, status in statuses.items()
+        }
         return True
 
-    @staticmethod
-    def probe() -> dict[str, bool]:
-        """The abilities before the first poll."""
-        nccl = "nccl" in " ".join(str(info[0]) for info in list(c10d()._pg_map.values()))
-        return {"nccl": nccl, "recorder": _reader(nccl) is not None}
+    def abilities(self) -> dict[str, Any]:
+        """The heartbeat's fields that say what can be seen."""
+        used = self._backends & groups.UNDERSTOOD
+        spots = [("UNKNOWN_BACKEND", backend) for backend in sorted(self._backends - used)]
+        spots += [("NO_RECORDER", backend) for backend in sorted(used) if not _reader(backend)]
+        spots += [("OUTSIDERS", group.name) for group in self._groups if group.outside][:4]
+        spots += [("UNREADABLE_RECORDER", self._error)] if self._error else []
+        return {
+            "nccl": self.nccl,
+            "recorder": not self._error and bool(_reader("nccl" if self.nccl else "gloo")),
+            "blind_spots": [{"kind": f"KIND_{kind}", "detail": detail} for kind, detail in spots],
+        }
 
-    def abilities(self) -> dict[str, bool]:
-        return {"nccl": self.nccl, "recorder": self._covered}
-
-    def needs_dump(self, calling: bool) -> bool:
+    def needs_dump(self, call: dict[str, Any]) -> bool:
         """Once for each stall. The counters only hint: Gloo's can be level with work pending."""
-        if self._entries is not None and (self._dumped_in_call or not calling):
-            return False
-        return self._covered and (calling or any(self._behind.values()))
+        self._looks += 1
+        if self._summaries is None:
+            return bool(call) or any(self._behind.values())
+        queued = any(e.get("queued") for one in self._summaries for e in one.collectives)
+        moved = call.get("communicates") != self._dumped_in.get("communicates")
+        return moved or (queued and self._looks >= LOOKS_BETWEEN_DUMPS)
 
-    def dump(self, calling: bool) -> None:
-        self._entries, self._dumped_in_call = [], calling
-        for nccl in (False, True):
-            read = _reader(nccl)
-            # NCCL's unfinished entries query CUDA events, which must not happen during graph
-            # capture. torch lets pending work finish before a capture, so there are none then.
-            if read and (not nccl or self._behind[True] or calling):
-                entries = json.loads(read(True, False)).get("entries", [])
-                if nccl and calling and entries and not entries[-1]["retired"]:
-                    # A call that is still connecting has recorded no event, which reads as done.
-                    entries[-1]["state"] = "scheduled"
-                self._entries += summarise(entries, nccl, self._sequences, _blocking_wait())
-
-    def observe(self, calling: bool) -> dict[str, Any]:
-        entries = self._entries or []
-        if self.nccl and _blocking_wait() and not calling:
-            entries = [dict(entry, pending=False) for entry in entries]
-        groups = []
-        for group, name in list(c10d()._pg_names.items()):
-            for key in (name, f"{name}/nccl") if self.nccl else (name,):
-                own = [entry for entry in entries if entry["group"] == key]
-                seen = [entry["entered"] for entry in own]
-                fields = {"name": key, "entered": max(seen or [self._sequences.get(name, 0)])}
-                if any(entry["pending"] for entry in own):
-                    fields.update(ranks=members(group), timeout_s=own[-1]["timeout_s"])
-                groups.append(fields)
-        return {"groups": groups, "collectives": entries}
-
-
-def members(group: Any) -> list[int]:
-    return sorted(c10d()._pg_group_ranks.get(group, ()))
-
-
-def _reader(nccl: bool) -> Callable[[bool, bool], bytes] | None:
-    name = "_dump_nccl_trace_json" if nccl else "_dump_fr_trace_json"
-    return getattr(sys.modules.get("torch._C._distributed_c10d"), name, None)
-
-
-def _status(nccl: bool) -> dict[str, Any]:
-    read = _reader(nccl)
-    return dict(json.loads(read(False, False)).get("pg_status") or {}) if read else {}
-
-
-def _sequence(group: Any) -> int:
-    try:
-        return int(group._get_sequence_number_for_group())
-    except (AttributeError, RuntimeError):
-        return 0  # a backend that does not count
-
-
-def _blocking_wait() -> bool:
-    names = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
-    return any(os.environ.get(name, "0").lower() in ("1", "y", "yes", "true") for name in names)
-
-
-def summarise(
-    entries: list[dict[str, Any]], nccl: bool, sequences: dict[str, int], blocking_wait: bool
-) -> list[dict[str, Any]]:
-    """Each live group's first pending entries and last finished ones, in the order entered."""
-    by_group: dict[str, list[tuple[int, dict[str, Any]]]] = {}
-    for place, entry in enumerate(entries):
-        own = by_group.setdefault(entry["process_group"][0], [])
-        if "coalesced" in entry["profiling_name"] and own and own[-1][1]["is_p2p"]:
-            # The entry that closes batch_isend_irecv is not marked as what it is.
-            entry = dict(entry, is_p2p=entry["is_p2p"] or not own[-1][1]["retired"])
-        own.append((place, entry))
-    kept = []
-    for name, own in by_group.items():
-        # A group made again takes its old name, and a new pg_id once it has an entry.
-        if name not in sequences or (sequences[name] == 0 and not nccl):
-            continue
-        newest = max(entry["pg_id"] for _, entry in own)
-        own = [(place, entry) for place, entry in own if entry["pg_id"] == newest]
-        # With blocking wait nothing retires, and only the call in progress can be unfinished.
-        unfinished = {len(entries) - 1} if nccl and blocking_wait else _unfinished(own, nccl)
-        entered = max((e["collective_seq_id"] for _, e in own if not e["is_p2p"]), default=0)
-        pending = [item for item in own if item[0] in unfinished][:MAX_PENDING]
-        finished = [item for item in own if item[0] not in unfinished][-MAX_FINISHED:]
-        for place, entry in pending + finished:
-            fields = _describe(entry, f"{name}/nccl" if nccl else name)
-            kept.append(
-                (place, dict(fields, pending=place in unfinished, nccl=nccl, entered=entered))
+    def dump(self, call: dict[str, Any]) -> None:
+        self._dumped_in, self._looks = call, 0
+        self._summaries = self._summarise("gloo", None)
+        in_call = bool(call.get("communicates"))
+        # Reading queries the CUDA event of every entry that has not retired, so it needs a reason.
+        if self._behind["nccl"] or in_call:
+            facts = entries.Nccl(
+                self._behind["nccl"],
+                list(GRAPHS.captures),
+                in_call,
+                blocking_wait=_is_set("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"),
+                timed=_is_set("TORCH_NCCL_ENABLE_TIMING", "TORCH_NCCL_DESYNC_DEBUG"),
             )
-    return [fields for _, fields in sorted(kept, key=lambda item: item[0])]
+            with GRAPHS.held_off() as safe:
+                self._summaries += self._summarise("nccl", facts) if safe else []
+
+    def observe(self) -> dict[str, Any]:
+        summaries = self._summaries or []
+        collectives = [entry for one in summaries for entry in one.collectives]
+        read = {key: facts for one in summaries for key, facts in one.groups.items()}
+        awaited = {entry["group"] for entry in collectives if entry.get("pending")}
+        described, exchanges = [], False
+        for group in self._groups:
+            count, replays = self._counts.get(group.name, 0), GRAPHS.replays_in[group.name]
+            for backend in sorted(group.backends):
+                key = entries.key_of(group, backend == "nccl")
+                fields = {"name": key, "entered": count, "outside": group.outside}
+                fields.update(read.get(key, {}))
+                if backend == "nccl" and group.name in GRAPHS.replays_in:
+                    # A capture takes numbers, and a replay takes none.
+                    fields.update(graph_replays=replays, unnumbered=True)
+                if key in awaited or replays:
+                    fields["ranks"] = group.ranks
+                described.append(fields)
+                if backend == "gloo":
+                    # The count of a group with two backends is NCCL's.
+                    surplus = count > read.get(key, {}).get("entered", 0)
+                    exchanges |= surplus or len(group.backends) > 1
+        described += [
+            dict(read[key], name=key, outside=True)
+            for key in awaited
+            if key.startswith(entries.UNREGISTERED)
+        ]
+        return {"groups": described, "collectives": collectives, "exchanges": exchanges}
+
+    @classmethod
+    def last_words(cls) -> dict[str, Any]:
+        """How far a rank that leaves has got. A slower peer may not have finished what it did."""
+        recorder = cls()
+        recorder.poll()
+        recorder._summaries = recorder._summarise("gloo", None)
+        return dict(recorder.abilities(), groups=recorder.observe()["groups"])
+
+    def _status(self, backend: str) -> dict[str, tuple[str, str]]:
+        def counters(trace: dict[str, Any]) -> dict[str, tuple[str, str]]:
+            return {
+                key: (status["last_enqueued_collective"], status["last_completed_collective"])
+                for key, status in (trace["pg_status"] or {}).items()
+            }
+
+        return dict(self._read(backend, False, counters) or {})
+
+    def _summarise(self, backend: str, nccl: entries.Nccl | None) -> list[entries.Summary]:
+        def summary(trace: dict[str, Any]) -> entries.Summary:
+            # The key is left out while there are none.
+            found = trace["entries"] if trace["pg_status"] else trace.get("entries", [])
+            return entries.summarise(found, self._groups, nccl)
+
+        found = self._read(backend, True, summary)
+        return [found] if found else []
+
+    def _read(self, backend: str, whole: bool, use: Callable[[dict[str, Any]], Any]) -> Any:
+        read = _reader(backend)
+        if read is None or self._error:
+            return None
+        try:
+            trace = json.loads(read(whole, False))
+            if str(trace["version"]).partition(".")[0] != FORMAT:
+                raise ValueError(f"its format is version {trace['version']}")
+            return use(trace)
+        except Exception as error:
+            self._error = f"{type(error).__name__}: {error}"[:200]
+            return None
 
 
-def _unfinished(own: list[tuple[int, dict[str, Any]]], nccl: bool) -> set[int]:
-    places: dict[int, bool] = {}
-    for place, entry in own:
-        if not (entry["retired"] or (nccl and entry["state"] == "completed")):
-            places[place] = entry["is_p2p"]
-        elif nccl and "coalesced" in entry["profiling_name"]:
-            places.clear()  # its parts have no events of their own, and never retire
-        elif nccl and not entry["is_p2p"]:
-            # Collectives finish in order. Sends and receives can have another communicator.
-            places = {earlier: p2p for earlier, p2p in places.items() if p2p}
-    return set(places)
+def _reader(backend: str) -> Callable[[bool, bool], bytes] | None:
+    if next(filter(None, map(os.environ.get, _SIZES)), "") == "0":
+        return None  # the script has switched it off
+    return getattr(sys.modules.get("torch._C._distributed_c10d"), _READERS[backend], None)
 
 
-def _describe(entry: dict[str, Any], group: str) -> dict[str, Any]:
-    inputs = list(zip(entry.get("input_dtypes") or (), entry.get("input_sizes") or ()))
-    return {
-        "group": group,
-        "sequence": entry["collective_seq_id"],
-        "op": entry["profiling_name"].partition(":")[2].partition(" ")[0],
-        "p2p": entry["is_p2p"],
-        "bytes": sum(_ITEM_BYTES.get(kind, 1) * math.prod(size) for kind, size in inputs),
-        "shape": ", ".join(f"{kind.lower()}{size}" for kind, size in inputs[:2]),
-        "timeout_s": entry.get("timeout_ms", 0) / 1000,
-    }
+def _is_set(*names: str) -> bool:
+    return any(os.environ.get(name, "0").lower() in ("1", "y", "yes", "true") for name in names)

@@ -6,7 +6,7 @@ import threading
 from types import FrameType
 from typing import Dict, List
 
-from .main_thread import walk
+from .main_thread import is_installed, walk
 
 Stacks = Dict[threading.Thread, List[FrameType]]
 
@@ -39,10 +39,31 @@ def awaited(main: list[FrameType], stacks: Stacks) -> list[threading.Thread]:
     return [t for t, frames in stacks.items() if any(_knows(f, waited_on) for f in frames[:12])]
 
 
+def in_autograd(innermost: dict[int, FrameType]) -> list[FrameType]:
+    """The stack of a hook, a checkpoint or a compilation that autograd runs on its own thread."""
+    started = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
+    return next((walk(frame) for ident, frame in innermost.items() if ident not in started), [])
+
+
 def any_at_work(stacks: Stacks) -> bool:
-    """Libraries' background threads are daemons, and an idle pool's thread has no task."""
+    """Whether one could still enter a collective.
+
+    An idle pool's thread has no task, and a library's daemon that is not in torch.distributed has
+    its own affairs.
+    """
+
+    def may_communicate(frame: FrameType) -> bool:
+        file = frame.f_code.co_filename
+        return "/torch/distributed/" in file or not is_installed(file)
+
     return any(
-        frames and not thread.daemon and not _is_in(frames[-1], _POOLS)
+        frames
+        and not _is_in(frames[-1], _POOLS)
+        and (
+            not thread.daemon
+            or isinstance(thread, threading.Timer)
+            or any(map(may_communicate, frames))
+        )
         for thread, frames in stacks.items()
     )
 

@@ -39,6 +39,10 @@ def begin() -> Audit:
     return audit
 
 
+def steps() -> int:
+    return _tally.steps
+
+
 def forget() -> None:
     global audit
     audit = None

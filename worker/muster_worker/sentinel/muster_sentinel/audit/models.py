@@ -8,7 +8,7 @@ import math
 import weakref
 from typing import Any
 
-from ..recorder import members
+from ..groups import members
 from . import places, sampling
 from .devices import Values
 

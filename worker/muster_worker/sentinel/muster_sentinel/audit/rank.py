@@ -12,8 +12,8 @@ import time
 import weakref
 from typing import Any, Callable
 
+from ..groups import c10d, members
 from ..main_thread import clean
-from ..recorder import c10d, members
 from . import batches, devices, models, places, sampling, timing
 from .collectives import Source, Sources
 from .feeding import Feeding

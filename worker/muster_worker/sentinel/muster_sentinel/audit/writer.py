@@ -23,6 +23,10 @@ class Writer:
         self._writing = threading.Lock()
         self._born = self._due = time.monotonic()
 
+    @property
+    def steps(self) -> int:
+        return hooks.steps()
+
     def joining(self) -> None:
         """At once, since ranks with the wrong numbers may not live long."""
         self._audit.joining(self._rank["rank"], self._rank["world_size"])
