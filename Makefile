@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The protobuf compiler pins an old protobuf, so it has an environment of its own.
 PROTOC := .venv/protoc
 
-.PHONY: demo test lint test-gpu test-system bench proto docs
+.PHONY: demo test lint test-gpu test-generated test-system recordings bench proto docs
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -33,6 +33,12 @@ test: lint
 
 test-gpu: $(BIN)/.installed
 	$(BIN)/pytest -m gpu -rs
+
+test-generated: $(BIN)/.installed
+	GENERATED=500 $(BIN)/pytest --numprocesses 6 --dist worksteal tests/test_generated.py
+
+recordings: $(BIN)/.installed
+	$(BIN)/pytest -m record --numprocesses 4
 
 test-system: $(BIN)/.installed
 	sh scripts/system_packages.sh

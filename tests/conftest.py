@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "lab")
+pytest.register_assert_rewrite("harness", "lab", "watch_cases")
 
 from harness import Muster  # noqa: E402
 from lab import Lab  # noqa: E402

@@ -9,6 +9,8 @@ import textwrap
 
 import pytest
 
+import watch_cases
+
 pytestmark = pytest.mark.gpu
 
 # The first collective connects the ranks, so that what follows meets a working group.
@@ -122,6 +124,11 @@ def test_every_pair_is_judged_and_nccl_names_its_transports(muster, two_gpus):
     assert report["plan"], report["findings"]
     passed = [r for r in report["rehearsals"] if r["outcome"] == "passed"]
     assert passed and all(r["transports"] and r["bus_gbps"] > 0 for r in passed)
+
+
+@pytest.mark.parametrize("name", watch_cases.CASES)
+def test_two_nccl_ranks_on_one_gpu_get_the_right_verdict(muster, name):
+    watch_cases.run_and_record(muster, name, "nccl")
 
 
 def test_ranks_in_different_nccl_collectives_are_a_mismatch(muster, two_gpus):
