@@ -35,7 +35,7 @@ test-gpu: $(BIN)/.installed
 	$(BIN)/pytest -m gpu -rs
 
 test-generated: $(BIN)/.installed
-	GENERATED=500 $(BIN)/pytest --numprocesses 6 --dist worksteal tests/test_generated.py
+	GENERATED=500 $(BIN)/pytest --numprocesses 6 --dist worksteal tests/end_to_end/test_generated.py
 
 recordings: $(BIN)/.installed
 	$(BIN)/pytest -m record --numprocesses 4

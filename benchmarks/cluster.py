@@ -18,17 +18,19 @@ from pathlib import Path
 import psutil
 
 from common import MUSTER, Row, cpu_s, megabytes, spread, start, workplace
-from muster_coordinator import issuing, store
-from muster_coordinator.credentials import Identity
+from muster_coordinator.auth import issuing
+from muster_coordinator.auth.credentials import Identity
+from muster_coordinator.storage import store
 from muster_proto import hardware_pb2 as hw
-from muster_proto import job_pb2, tokens
+from muster_proto import job_pb2
 from muster_proto import service_pb2 as api
-from muster_proto.channels import grpc
 from muster_proto.node_pb2 import AttemptStatus
+from muster_proto.rpc import tokens
+from muster_proto.rpc.channels import grpc
 from muster_proto.service_pb2_grpc import JobsStub, NodesStub
-from muster_proto.timeouts import within
+from muster_proto.util.timeouts import within
 from muster_proto.watch_pb2 import RankObservation
-from muster_worker.watching import CALM_REPORT_S, SAMPLE_S
+from muster_worker.attempt.watching import CALM_REPORT_S, SAMPLE_S
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from common import Row, spread, timed, workplace, write
-from muster_coordinator.preflight.plan import make_plan
+from muster_analysis.planning.plan import make_plan
 from muster_proto import hardware_pb2 as hw
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.links import link_from_cell

@@ -1,6 +1,6 @@
 """Prints docs/findings.md from the table in the code."""
 
-from muster_coordinator.codes import CODES, Kind
+from muster_analysis.findings.codes import CODES, Kind
 
 INTRODUCTION = """\
 # Findings

@@ -11,7 +11,7 @@ from muster_proto import hardware_pb2 as hw
 from muster_proto.node_pb2 import Assignment, AttemptStatus, Contact, Reached
 from muster_proto.service_pb2 import SyncRequest
 from muster_proto.watch_pb2 import Exit
-from muster_worker import reconcile
+from muster_worker.attempt import reconcile
 
 FATAL_XID = 79
 

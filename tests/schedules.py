@@ -8,7 +8,7 @@ On NCCL a "sync" returns at once, and the host blocks, spinning, at the next "wa
 
 from collections import Counter
 
-from muster_coordinator.watch.hangs import Watch
+from muster_analysis.watch.hangs import Watch
 from muster_proto import watch_pb2
 from muster_proto.job_pb2 import JobSpec
 

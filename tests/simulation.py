@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from model_worker import FATAL_XID, ModelNode
 from muster_coordinator import lifecycle
-from muster_coordinator.cluster import Cluster
-from muster_coordinator.nodes import Beacon
-from muster_coordinator.queueing import NeverFits
-from muster_coordinator.store import Store, StoreError
+from muster_coordinator.lifecycle.lost_nodes import Beacon
+from muster_coordinator.scheduling.admission import NeverFits
+from muster_coordinator.state.cluster import Cluster
+from muster_coordinator.storage.store import Store, StoreError
 from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 

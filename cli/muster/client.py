@@ -11,13 +11,14 @@ import tenacity
 
 from muster import places
 from muster.errors import BadInput, Denied, MusterError, Rejected, Unreachable
-from muster_proto import channels, service_pb2_grpc, specs
 from muster_proto import service_pb2 as api
-from muster_proto.channels import grpc
+from muster_proto import service_pb2_grpc, specs
 from muster_proto.finding_pb2 import Stack
 from muster_proto.job_pb2 import JobInfo, JobSpec, Report
+from muster_proto.rpc import channels
+from muster_proto.rpc.channels import grpc
+from muster_proto.rpc.tokens import BadToken, NoAnswer, Token, find_route
 from muster_proto.service_pb2 import LogChunk, NodeInfo
-from muster_proto.tokens import BadToken, NoAnswer, Token, find_route
 
 T = TypeVar("T")
 Stub = service_pb2_grpc.JobsStub
@@ -79,7 +80,7 @@ class Client:
 
     def submit(self, script: str | os.PathLike[str], *args: object, **options: Any) -> str:
         """Queue a script or a spec file, and return the id. `options` has a spec's other keys."""
-        from muster.submission import spec_for_queue
+        from muster.spec.submission import spec_for_queue
 
         paths = {name: os.fspath(v) for name, v in options.items() if isinstance(v, os.PathLike)}
         return self.submit_spec(

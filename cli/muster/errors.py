@@ -2,7 +2,7 @@
 
 import click
 
-from muster_proto.text import printable
+from muster_proto.util.text import printable
 
 FOUND_ERROR = 3
 

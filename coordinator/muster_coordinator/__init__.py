@@ -1,1 +1,1 @@
-"""Decides: plans, verdicts and the life of each job."""
+"""Decides: the life of each job, and which node does what."""

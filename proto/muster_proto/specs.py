@@ -5,6 +5,7 @@ import signal
 
 from muster_proto import job_pb2
 from muster_proto.hardware_pb2 import Machine
+from muster_proto.node_pb2 import Placement
 
 MAX_SPEC_BYTES = 1 << 20
 
@@ -44,6 +45,12 @@ def wedged_timeout_s(spec: job_pb2.JobSpec) -> float:
     if spec.only_warn:
         return math.inf
     return spec.busy_timeout_s if spec.HasField("busy_timeout_s") else BUSY_TIMEOUT_S
+
+
+def placement_env(placement: Placement) -> dict[str, str]:
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, placement.gpus))}
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if placement.gpus else {}
+    return visible | order | dict(placement.env)
 
 
 def environment_of(spec: job_pb2.JobSpec) -> dict[str, str]:

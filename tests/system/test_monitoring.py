@@ -17,8 +17,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness import wait_for
-from muster_coordinator.store import FILE, Store
-from muster_proto.channels import CHANNEL_OPTIONS, grpc
+from muster_coordinator.storage.store import FILE, Store
+from muster_proto.rpc.channels import CHANNEL_OPTIONS, grpc
 
 pytestmark = pytest.mark.system
 

@@ -7,8 +7,8 @@ import pytest
 
 from machines import machine
 from made_reports import report, step_time
-from muster.report_file import read_report, write_report
-from muster_coordinator.findings import ERROR, WARNING, finding
+from muster.runs.report_file import read_report, write_report
+from muster_analysis.findings import ERROR, WARNING, finding
 from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Frame, Site, Stack

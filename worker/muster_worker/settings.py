@@ -9,7 +9,7 @@ from muster_proto.job_pb2 import JobSpec
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.visibility import Allotment
 from muster_worker.observe import recording
-from muster_worker.supervised import Context
+from muster_worker.shim_client import Context
 
 
 @dataclass(frozen=True)

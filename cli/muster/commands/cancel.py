@@ -1,18 +1,18 @@
 import click
 
-from muster import jobs
-from muster.render.report import headline
-from muster.render.terminal import say
+from muster.console.output import say
+from muster.runs import lookup
+from muster_analysis.report.terminal.job import headline
 from muster_proto import specs
 
 
 @click.command()
 @click.argument(
-    "names", metavar="JOB...", nargs=-1, required=True, shell_complete=jobs.complete_job
+    "names", metavar="JOB...", nargs=-1, required=True, shell_complete=lookup.complete_job
 )
 def cancel(names: tuple[str, ...]) -> None:
     """Stop each JOB, and wait until it has gone. A second cancel ends the grace period."""
-    found = [jobs.find(name) for name in names]
+    found = [lookup.find(name) for name in names]
     for job in found:
         if not specs.has_ended(job.report().job):
             job.client().cancel(job.id)

@@ -1,15 +1,15 @@
 import click
 
-from muster import jobs
 from muster.commands.report import find_report
-from muster.render.comparison import comparison_json, comparison_lines
-from muster.render.terminal import show, show_json
-from muster_coordinator import comparing
+from muster.console.output import show, show_json
+from muster.runs import lookup
+from muster_analysis.report import comparing
+from muster_analysis.report.terminal.comparison import comparison_json, comparison_lines
 
 
 @click.command()
-@click.argument("a", shell_complete=jobs.complete_job)
-@click.argument("b", shell_complete=jobs.complete_job)
+@click.argument("a", shell_complete=lookup.complete_job)
+@click.argument("b", shell_complete=lookup.complete_job)
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 def compare(a: str, b: str, as_json: bool) -> None:
     """Show how run B differs from run A: in speed, in its plan, and in what it learnt.

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import click
 
-from muster import services
 from muster.errors import BadInput
-from muster.options import parse_duration
-from muster_coordinator import daemon
-from muster_coordinator.cluster import NODE_TIMEOUT_S
-from muster_coordinator.store import StoreError
-from muster_proto.tokens import split_address
+from muster.runtime import daemons
+from muster.spec.options import parse_duration
+from muster_coordinator.server import daemon
+from muster_coordinator.state.cluster import NODE_TIMEOUT_S
+from muster_coordinator.storage.store import StoreError
+from muster_proto.rpc.tokens import split_address
 
 # Workers report each second.
 SHORTEST_NODE_TIMEOUT_S = 3
@@ -49,15 +49,15 @@ def coordinator(
         raise BadInput(str(error)) from error
     if timeout_s < SHORTEST_NODE_TIMEOUT_S:
         raise BadInput(f"--node-timeout must be at least {SHORTEST_NODE_TIMEOUT_S} s")
-    state = services.take_state_folder(state_dir, 0o700, "coordinator")
+    state = daemons.take_state_folder(state_dir, 0o700, "coordinator")
     os.umask(0o077)
-    services.start_logging()
+    daemons.start_logging()
 
     async def serve() -> None:
         async with daemon.serving(
             daemon.Options(state, host, port, advertise, metrics_at, timeout_s)
         ) as clock:
-            await services.serve_until_stopped(clock)
+            await daemons.serve_until_stopped(clock)
 
     try:
         asyncio.run(serve())

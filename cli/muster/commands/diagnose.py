@@ -14,18 +14,19 @@ from typing import Any
 
 import click
 
+from muster.console.output import say, show, show_json
 from muster.errors import FOUND_ERROR, BadInput
-from muster.render.checkup import checkup_json
-from muster.render.findings import finding_lines
-from muster.render.machine import matrix_lines, plan_lines
-from muster.render.terminal import say, show, show_json, styled
-from muster_coordinator.findings import ERROR, NOTE
-from muster_coordinator.readers import diagnosis
-from muster_coordinator.readers.diagnosis import Diagnosis, Saved
-from muster_coordinator.readers.machines import Described
-from muster_coordinator.readers.sieve import PAGE
-from muster_proto import text
+from muster_analysis.diagnose import diagnosis
+from muster_analysis.diagnose.diagnosis import Diagnosis, Saved
+from muster_analysis.diagnose.machines import Described
+from muster_analysis.diagnose.passages import PAGE
+from muster_analysis.findings import ERROR, NOTE
+from muster_analysis.report.checkup import checkup_json
+from muster_analysis.report.terminal.findings import finding_lines
+from muster_analysis.report.terminal.machine import matrix_lines, plan_lines
+from muster_analysis.report.terminal.style import styled
 from muster_proto.job_pb2 import Attempt
+from muster_proto.util import text
 
 # By their first bytes, since standard input has no name.
 _UNPACKERS: dict[bytes, Callable[[io.BufferedReader], io.BufferedIOBase]] = {

@@ -7,24 +7,25 @@ from pathlib import Path
 import click
 
 from muster import places
+from muster.console.output import show, show_json, tell
+from muster.console.progress import ActivityLine
 from muster.errors import FOUND_ERROR, BadInput
-from muster.flags import options_from
-from muster.job_spec import build_spec
-from muster.local import hardware_for, run_alone, scratch_folder
-from muster.options import JobOptions
-from muster.render.checkup import checkup_json
-from muster.render.findings import findings_lines
-from muster.render.machine import gpu_lines, host_lines, matrix_lines, plan_lines
-from muster.render.progress import ActivityLine
-from muster.render.terminal import show, show_json, styled, tell
-from muster.situation import this_node, with_granted_gpus
-from muster_coordinator.findings import ERROR
-from muster_coordinator.preflight import health
+from muster.runtime.single_node import hardware_for, run_alone, scratch_folder
+from muster.runtime.this_node import this_node, with_granted_gpus
+from muster.spec.flags import options_from
+from muster.spec.job_spec import build_spec
+from muster.spec.options import JobOptions
+from muster_analysis.findings import ERROR
+from muster_analysis.planning import health
+from muster_analysis.report.checkup import checkup_json
+from muster_analysis.report.terminal.findings import findings_lines
+from muster_analysis.report.terminal.machine import gpu_lines, host_lines, matrix_lines, plan_lines
+from muster_analysis.report.terminal.style import styled
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import to_json
 from muster_proto.job_pb2 import Report
 from muster_proto.node_pb2 import Placement
-from muster_worker.launching import placement_env
+from muster_proto.specs import placement_env
 from muster_worker.settings import Settings
 
 

@@ -2,11 +2,11 @@ import re
 
 import click
 
-from muster import jobs
 from muster.client import Client
+from muster.console.output import say
 from muster.errors import BadInput
-from muster.render.terminal import say
-from muster_proto.text import printable
+from muster.runs import lookup
+from muster_proto.util.text import printable
 
 
 def parse_place(place: str) -> tuple[str, int | None]:
@@ -17,7 +17,7 @@ def parse_place(place: str) -> tuple[str, int | None]:
 
 
 @click.command()
-@click.argument("place", metavar="NODE[:GPU]", shell_complete=jobs.complete_node)
+@click.argument("place", metavar="NODE[:GPU]", shell_complete=lookup.complete_node)
 @click.option("--reason", default="", help="Shown by `muster nodes`.")
 def drain(place: str, reason: str) -> None:
     """Keep new jobs off a node or one of its GPUs. Running jobs go on."""

@@ -6,11 +6,11 @@ import click
 
 from muster import places
 from muster.client import Client
+from muster.console.output import say
 from muster.errors import BadInput, Denied, Unreachable
-from muster.render.terminal import say
-from muster_proto.files import replace_whole
-from muster_proto.sockets import peer_of
-from muster_proto.tokens import BadToken, Token, login_socket
+from muster_proto.rpc.sockets import peer_of
+from muster_proto.rpc.tokens import BadToken, Token, login_socket
+from muster_proto.util.files import replace_whole
 from muster_worker.accounts import FIRST_ORDINARY_UID
 
 

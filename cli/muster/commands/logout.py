@@ -3,8 +3,8 @@ import os
 import click
 
 from muster import places
+from muster.console.output import say
 from muster.errors import BadInput
-from muster.render.terminal import say
 
 
 @click.command()

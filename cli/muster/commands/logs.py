@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 import click
 
-from muster import jobs
-from muster.render.terminal import say
-from muster_proto import text
+from muster.console.output import say
+from muster.runs import lookup
 from muster_proto.job_pb2 import Report
+from muster_proto.util import text
 from muster_worker.shim.logfile import Chunk
 
 
 @click.command()
-@click.argument("job", default="last", shell_complete=jobs.complete_job)
+@click.argument("job", default="last", shell_complete=lookup.complete_job)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
 @click.option(
     "--rank", type=click.IntRange(0, 2**31 - 1), metavar="N", help="Only this rank's output."
@@ -20,7 +20,7 @@ from muster_worker.shim.logfile import Chunk
 @click.option("--tail", type=click.IntRange(0), metavar="N", help="Begin with the last N lines.")
 def logs(job: str, follow: bool, rank: int | None, tail: int | None) -> None:
     """Print JOB's output, each stream to its own. `last`, the default, means the newest job."""
-    found = jobs.find(job)
+    found = lookup.find(job)
     if rank is not None:
         _check_rank(found.report(), rank)
     if tail is not None:

@@ -3,12 +3,13 @@ import collections
 import click
 
 from muster.client import Client
-from muster.render.findings import findings_lines
-from muster.render.table import Cell, show_table
-from muster.render.terminal import say, show, show_json
-from muster_proto import finding_pb2, text
+from muster.console.output import say, show, show_json
+from muster.console.table import Cell, show_table
+from muster_analysis.report.terminal.findings import findings_lines
+from muster_proto import finding_pb2
 from muster_proto.contract_json import SCHEMA, to_json
 from muster_proto.service_pb2 import NodeInfo
+from muster_proto.util import text
 
 _COLOURS = {"idle": "green", "busy": "cyan", "drained": "yellow", "down": "red"}
 

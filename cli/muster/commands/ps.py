@@ -2,11 +2,11 @@ import time
 
 import click
 
-from muster import history, jobs
+from muster.console.output import say, show_json
+from muster.console.table import Cell, show_table
 from muster.errors import BadInput, MusterError
-from muster.render.report import age, state_colour
-from muster.render.table import Cell, show_table
-from muster.render.terminal import say, show_json
+from muster.runs import history, lookup
+from muster_analysis.report.terminal.job import age, state_colour
 from muster_proto import job_pb2
 from muster_proto.contract_json import SCHEMA, to_json, word
 from muster_proto.job_pb2 import JobInfo
@@ -24,7 +24,7 @@ def ps(everything: bool, mine: bool, as_json: bool) -> None:
     """List your runs and the cluster's jobs, newest first."""
     found, failure = _runs(everything), None
     try:
-        if client := jobs.cluster():
+        if client := lookup.cluster():
             found += client.jobs(mine=mine)
             found += client.jobs(ended=True, mine=mine, limit=None if everything else RECENT)
     except MusterError as error:

@@ -3,18 +3,18 @@ from pathlib import Path
 
 import click
 
-from muster import jobs
+from muster.console.output import show, show_json
 from muster.errors import BadInput
-from muster.render.report import report_lines
-from muster.render.terminal import show, show_json
-from muster.report_file import check_destination, read_report, write_report
+from muster.runs import lookup
+from muster.runs.report_file import check_destination, read_report, write_report
+from muster_analysis.report.terminal.job import report_lines
 from muster_proto.contract_json import to_json
 from muster_proto.job_pb2 import Report
 
 
 def find_report(job_or_file: str) -> Report:
     is_file = os.path.isfile(job_or_file) or "." in job_or_file or "/" in job_or_file
-    return read_report(Path(job_or_file)) if is_file else jobs.find(job_or_file).report()
+    return read_report(Path(job_or_file)) if is_file else lookup.find(job_or_file).report()
 
 
 @click.command()

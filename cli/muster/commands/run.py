@@ -10,15 +10,16 @@ import click
 
 from muster import places
 from muster.errors import BadInput
-from muster.flags import ARGUMENTS, JobCommand, job_flags, options_from
-from muster.job_spec import build_spec
-from muster.local import hardware_for, run_alone, scratch_folder
-from muster.options import RunOptions
-from muster.recording import Recording
-from muster.report_file import check_destination
-from muster.situation import Arrival, role_of, this_node, with_granted_gpus
-from muster.team.seating import Seat, Start
-from muster_proto import job_pb2, meeting, specs
+from muster.runs.recording import Recording
+from muster.runs.report_file import check_destination
+from muster.runtime.roles import Seat, Start
+from muster.runtime.single_node import hardware_for, run_alone, scratch_folder
+from muster.runtime.this_node import Arrival, role_of, this_node, with_granted_gpus
+from muster.spec.flags import ARGUMENTS, JobCommand, job_flags, options_from
+from muster.spec.job_spec import build_spec
+from muster.spec.options import RunOptions
+from muster_proto import job_pb2, specs
+from muster_proto.rpc import meeting
 from muster_worker.settings import Settings
 
 
@@ -63,7 +64,7 @@ def run(
     role, options = role_of(options, arguments, node, arrival)
     teammate = None
     if isinstance(role, Seat):
-        from muster.team.running import Teammate  # a job on one node does not pay for TLS
+        from muster.runtime.multinode.running import Teammate
 
         teammate = Teammate(role, node, secret, tether)
     try:
@@ -83,7 +84,7 @@ def run(
     record = functools.partial(Recording, report_path, dry_run=dry_run, as_json=as_json)
 
     if isinstance(role, Start):
-        from muster.team.starting import start_nodes
+        from muster.runtime.multinode.starting import start_nodes
 
         sys.exit(start_nodes(role, options, arguments, node.allocation, secret))
     if teammate:

@@ -2,8 +2,8 @@ from typing import Any
 
 import click
 
-from muster.options import JobFile
-from muster.render.terminal import show_json
+from muster.console.output import show_json
+from muster.spec.options import JobFile
 
 _SCALAR = {"type": ["string", "number", "boolean"]}
 # Values that people write in more ways than the model's own type says.

@@ -9,16 +9,16 @@ import click
 
 from muster.client import Client
 from muster.commands.logs import print_chunks
+from muster.console.output import say, show, show_json
+from muster.console.progress import Progress
 from muster.errors import BadInput, MusterError
-from muster.flags import JobCommand, job_flags
-from muster.jobs import ClusterJob
-from muster.options import QueueOptions
-from muster.render.progress import Progress
-from muster.render.report import headline
-from muster.render.terminal import say, show, show_json
-from muster.render.training import closing_words
-from muster.report_file import check_destination, save_report
-from muster.submission import spec_for_queue
+from muster.runs.lookup import ClusterJob
+from muster.runs.report_file import check_destination, save_report
+from muster.spec.flags import JobCommand, job_flags
+from muster.spec.options import QueueOptions
+from muster.spec.submission import spec_for_queue
+from muster_analysis.report.terminal.job import headline
+from muster_analysis.report.terminal.training import closing_words
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import SCHEMA
 from muster_proto.job_pb2 import Report

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import click
 
+from muster.console.output import say, show, show_json
+from muster.console.table import show_table
 from muster.errors import BadInput
-from muster.options import parse_duration
-from muster.render.table import show_table
-from muster.render.terminal import say, show, show_json
-from muster_coordinator import credentials, issuing, store
-from muster_coordinator.credentials import Identity
-from muster_proto import text
+from muster.spec.options import parse_duration
+from muster_coordinator.auth import credentials, issuing
+from muster_coordinator.auth.credentials import Identity
+from muster_coordinator.storage import store
 from muster_proto.contract_json import SCHEMA
+from muster_proto.util import text
 
 state_option = click.option(
     "--state-dir",

@@ -2,20 +2,20 @@ import sys
 
 import click
 
-from muster import jobs
-from muster.render.findings import finding_lines
-from muster.render.report import headline
-from muster.render.terminal import say, show_json, tell
+from muster.console.output import say, show_json, tell
+from muster.runs import lookup
+from muster_analysis.report.terminal.findings import finding_lines
+from muster_analysis.report.terminal.job import headline
 from muster_proto import specs
 from muster_proto.contract_json import to_json
 
 
 @click.command()
-@click.argument("job", shell_complete=jobs.complete_job)
+@click.argument("job", shell_complete=lookup.complete_job)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def wait(job: str, as_json: bool) -> None:
     """Wait for JOB to end, and exit with its code."""
-    report = jobs.find(job).wait()
+    report = lookup.find(job).wait()
     if as_json:
         show_json(to_json(report))
     if cause := next((f for f in report.findings if f.code == report.job.cause), None):

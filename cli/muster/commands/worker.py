@@ -4,14 +4,16 @@ from pathlib import Path
 
 import click
 
-from muster import places, services
+from muster import places
 from muster.errors import BadInput, Denied, MusterError, Unreachable
-from muster.local import hardware_for
-from muster_proto.tokens import BadToken, NoAnswer, Token
-from muster_worker import claims, daemon
+from muster.runtime import daemons
+from muster.runtime.single_node import hardware_for
+from muster_proto.rpc.tokens import BadToken, NoAnswer, Token
 from muster_worker.hardware import Hardware
+from muster_worker.preflight import claims
+from muster_worker.service import daemon
+from muster_worker.service.worker import Worker
 from muster_worker.settings import Settings
-from muster_worker.worker import Worker
 
 
 @click.command()
@@ -31,8 +33,8 @@ def worker(
 ) -> None:
     """Run a node's worker. Its jobs outlive it, and the next worker adopts them."""
     # Jobs' owners must pass through it to their own attempt's folder.
-    state = services.take_state_folder(state_dir, 0o711, "worker")
-    services.start_logging()
+    state = daemons.take_state_folder(state_dir, 0o711, "worker")
+    daemons.start_logging()
     try:
         member = _membership(state, token, join_file, name)
         for folder, mode in (("attempts", 0o711), ("cache", 0o700)):
@@ -95,12 +97,12 @@ def _membership(
 
 async def _serve(settings: Settings, token: Token) -> None:
     node = Worker(settings)
-    services.log.info("%s starts, with %d jobs from before", settings.name, node.adopt())
+    daemons.log.info("%s starts, with %d jobs from before", settings.name, node.adopt())
     try:
         await node.upkeep.refresh()
         tasks = map(
             asyncio.create_task, (daemon.stay_connected(node, token), node.upkeep.keep_up())
         )
-        await services.serve_until_stopped(*tasks)
+        await daemons.serve_until_stopped(*tasks)
     finally:
         await node.close()

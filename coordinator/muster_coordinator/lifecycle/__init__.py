@@ -7,13 +7,15 @@
       └───────────────────────────┘   a restart, or a look for the cause with no restart left
 
 `records` holds the steps that all transitions are made of. `preparing` takes each node to its own
-plan, `together` takes them all to the launch, and `running` from there to the end; `setbacks` ends
-a preflight early. A running attempt ends only when each worker has confirmed that its processes are
-gone, or has been given up. Why it is being stopped is recorded when the order is given, never
-guessed afterwards.
+plan, `launching` takes them all to the launch, and `running` from there to the end;
+`preflight_failures` ends a preflight early. A running attempt ends only when each worker has
+confirmed that its processes are gone, or has been given up. Why it is being stopped is recorded
+when the order is given, never guessed afterwards.
 """
 
+from muster_analysis.watch.hangs import Watch
 from muster_coordinator.lifecycle import preparing, running
+from muster_coordinator.lifecycle.preflight_failures import requeue
 from muster_coordinator.lifecycle.preparing import begin_attempt
 from muster_coordinator.lifecycle.records import create, end, is_launching, record, refuse
 from muster_coordinator.lifecycle.running import (
@@ -25,8 +27,6 @@ from muster_coordinator.lifecycle.running import (
     pass_signal,
     pass_time,
 )
-from muster_coordinator.lifecycle.setbacks import requeue
-from muster_coordinator.watch.hangs import Watch
 from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.state_pb2 import Job
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from muster_coordinator.findings import ERROR, NOTE, WARNING, finding, is_hardware
-from muster_coordinator.lifecycle.records import give, names_nodes, record
-from muster_coordinator.lifecycle.setbacks import (
+from muster_analysis.findings import ERROR, NOTE, WARNING, finding, is_hardware
+from muster_analysis.planning import health, p2p, steps
+from muster_analysis.planning.subset import links_among
+from muster_coordinator.lifecycle.launching import hear_shared_step
+from muster_coordinator.lifecycle.preflight_failures import (
     end_unlaunched,
     give_up_if_again,
     give_up_on,
@@ -12,9 +14,7 @@ from muster_coordinator.lifecycle.setbacks import (
     requeue,
     start_again,
 )
-from muster_coordinator.lifecycle.together import hear_shared_step
-from muster_coordinator.preflight import health, p2p, steps
-from muster_coordinator.preflight.subset import links_among
+from muster_coordinator.lifecycle.records import give, names_nodes, record
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import AttemptNode, GpuRequest

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from muster_coordinator.audit import Audit
-from muster_coordinator.findings import ERROR, cause_first
+from muster_analysis.audit import Audit
+from muster_analysis.findings import ERROR, cause_first
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import JobInfo, JobSpec, JobState

@@ -3,8 +3,11 @@
 import signal
 from collections.abc import Iterable, Sequence
 
-from muster_coordinator.codes import CODES, FATAL_XIDS, Kind
-from muster_coordinator.findings import ERROR, WARNING, finding, is_hardware
+from muster_analysis.findings import ERROR, WARNING, finding, is_hardware
+from muster_analysis.findings.codes import CODES, FATAL_XIDS, Kind
+from muster_analysis.planning import health
+from muster_analysis.watch import blind_spots, crashes, hangs, verdicts
+from muster_coordinator.lifecycle.preflight_failures import start_again
 from muster_coordinator.lifecycle.records import (
     end,
     enqueue,
@@ -13,14 +16,12 @@ from muster_coordinator.lifecycle.records import (
     record,
     record_audit,
 )
-from muster_coordinator.lifecycle.setbacks import start_again
-from muster_coordinator.preflight import health
-from muster_coordinator.watch import blind_spots, crashes, hangs, verdicts
-from muster_proto import job_pb2, specs, text
+from muster_proto import job_pb2, specs
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import Attempt, JobState
 from muster_proto.node_pb2 import AttemptStatus, StopOrder
 from muster_proto.state_pb2 import Job
+from muster_proto.util import text
 from muster_proto.watch_pb2 import Exit, RankObservation
 
 # torchrun's own, for a script to save its state.

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from muster_proto import text
 from muster_proto.hardware_pb2 import Holder
+from muster_proto.util import text
 
 
 def describe_process(pid: int) -> Holder:

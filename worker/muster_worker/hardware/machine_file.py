@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto.links import link_from_cell
-from muster_proto.yaml_file import YamlFile
+from muster_proto.util.yaml_file import YamlFile
 
 MAX_GPUS = 64
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from muster_proto import text
 from muster_proto.hardware_pb2 import Gpu, Machine
-from muster_proto.timeouts import within
+from muster_proto.util import text
+from muster_proto.util.timeouts import within
 from muster_worker.hardware import sysfs
 from muster_worker.hardware.holders import describe_process
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto.links import EFA, ends
-from muster_worker import logind
+from muster_worker.hardware import logind
 
 _BRIDGE = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _EXTENDED_CAPABILITIES = 0x100

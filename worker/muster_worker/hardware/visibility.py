@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from muster_proto import hardware_pb2 as hw
-from muster_proto import text
 from muster_proto.links import ends
+from muster_proto.util import text
 
 # How people and schedulers say "none".
 _NONE = ("", "-1", "NoDevFiles", "none", "void")

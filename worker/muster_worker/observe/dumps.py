@@ -6,8 +6,8 @@ import signal
 import time
 from pathlib import Path
 
-from muster_proto import text
 from muster_proto.finding_pb2 import Frame, Stack
+from muster_proto.util import text
 from muster_worker.programs.system import signal_main_thread
 from muster_worker.sentinel.muster_sentinel import DUMP_SIGNAL, record
 from muster_worker.shim.processes import read_proc, send

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from muster_proto import text, watch_pb2
+from muster_proto import watch_pb2
 from muster_proto.finding_pb2 import Stack
+from muster_proto.util import text
 from muster_proto.watch_pb2 import BlindSpot, Exit, Heartbeat, RankObservation
 from muster_worker.observe import dumps
 from muster_worker.observe.activity import ActivityMeter
@@ -24,7 +25,7 @@ from muster_worker.observe.heartbeats import (
 from muster_worker.observe.oom import OomCounter
 from muster_worker.sentinel.muster_sentinel import WANT_STACKS
 from muster_worker.shim.processes import Tree, is_alive, read_proc, stat_fields
-from muster_worker.supervised import Event
+from muster_worker.shim_client import Event
 
 TREE_AGE_S = 1.0
 SILENT_S = 1.5

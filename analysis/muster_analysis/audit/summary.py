@@ -1,0 +1,194 @@
+"""The report's account of the training."""
+
+import collections
+import math
+from collections.abc import Sequence
+
+from muster_analysis.audit.measured import Measured, has_loader, mean, replicas_of, takes_a_share
+from muster_proto.audit_pb2 import (
+    CollectiveSource,
+    GpuUse,
+    LossCurve,
+    RankTraining,
+    StepTime,
+    Training,
+)
+from muster_proto.measures_pb2 import RankMeasures
+
+MAX_SOURCES = 16
+MAX_LOSS_POINTS = 256
+MAX_CURVE_POINTS = 128
+# Of host memory, for all ranks together.
+MAX_MEMORY_POINTS = 2048
+# No true count is larger, and sums of such counts still fit their fields.
+_MOST = 1 << 40
+
+
+def training_of(job: Measured) -> Training:
+    ranks = list(job.training.values())
+    if not ranks:
+        return Training()
+    first = ranks[0]
+    training = Training(
+        world_size=max(len(ranks), *(rank.joining.world_size for rank in ranks)),
+        steps=max(rank.steps for rank in ranks),
+        accumulation=first.backwards_per_step or None,
+        steps_per_epoch=_steps_per_epoch(first),
+        learning_rate=first.learning_rate if first.HasField("learning_rate") else None,
+        optimizer=first.optimizer[:100] or None,
+        parallelism=_parallelism(first),
+        ranks=[_rank(job, rank) for rank in ranks],
+        gpus=_gpus(job),
+    )
+    if batch := _global_batch(ranks, training.world_size):
+        training.global_batch = batch
+    if timed := [rank.step for rank in training.ranks if rank.HasField("step")]:
+        training.step.total_s = mean(step.total_s for step in timed)
+        for part in ("data_s", "compute_s", "peers_s"):
+            if all(step.HasField(part) for step in timed):
+                setattr(training.step, part, mean(getattr(step, part) for step in timed))
+        if batch:
+            training.samples_per_s = batch / training.step.total_s
+    training.collectives.extend(_collectives(ranks))
+    if loss := _loss(ranks, batch):
+        training.loss.CopyFrom(loss)
+    return training
+
+
+def _whole(value: float) -> int | None:
+    return round(value) if 0.5 < value < _MOST else None
+
+
+def _samples_per_step(rank: RankMeasures) -> float:
+    feed = rank.feed
+    # A script may read its loader once, and train on what it kept.
+    reading = feed.batches_per_step >= 0.5 or not feed.given_per_step
+    if has_loader(feed) and reading and not takes_a_share(rank):
+        return feed.loaded_per_step
+    return feed.given_per_step
+
+
+def _global_batch(ranks: Sequence[RankMeasures], world_size: int) -> int | None:
+    if len(ranks) < world_size:
+        return None
+    # Ranks that split the model, and not the data, see the same samples.
+    group = replicas_of(ranks[0])
+    if world_size > 1 and not group:
+        return None
+    counts = [_samples_per_step(rank) for rank in ranks if not group or rank.rank in group]
+    loading = [has_loader(rank.feed) for rank in ranks]
+    if loading[0] and not any(loading[1:]):
+        counts = [ranks[0].feed.loaded_per_step]  # rank 0 loads for all, as Accelerate has it do
+    return _whole(sum(counts)) if all(counts) else None
+
+
+def _steps_per_epoch(rank: RankMeasures) -> int | None:
+    feed = rank.feed
+    if feed.batches_per_step < 0.5:
+        return None
+    return _whole(math.ceil(feed.epoch_batches / feed.batches_per_step))
+
+
+def _parallelism(rank: RankMeasures) -> str | None:
+    if any(source.name == "FSDP" for source in rank.sources):
+        return "FSDP"
+    return "DDP" if rank.replicas else "DataParallel" if rank.HasField("data_parallel") else None
+
+
+def _step(rank: RankMeasures, alone: bool) -> StepTime | None:
+    mean = rank.mean
+    if not 1e-9 < mean.total_s < _MOST:
+        return None
+    step = StepTime(total_s=mean.total_s)
+    failed = {failure.part for failure in rank.failures}
+    if has_loader(rank.feed) and not rank.loads_in_thread and "loaders" not in failed:
+        step.data_s = mean.data_s
+    if alone or (sees_peers(rank) and not failed & {"backward", "collectives"}):
+        step.peers_s = mean.peers_s
+        step.compute_s = max(step.total_s - step.data_s - step.peers_s, 0)
+    return step
+
+
+def sees_peers(rank: RankMeasures) -> bool:
+    """On a GPU, FSDP communicates in streams of its own, where no wait shows."""
+    hidden = rank.on_gpu and any(source.name == "FSDP" for source in rank.sources)
+    return bool(rank.replicas or rank.sources) and not hidden
+
+
+def _rank(job: Measured, rank: RankMeasures) -> RankTraining:
+    feed = rank.feed
+    shapes = feed.loaded if feed.HasField("loaded") and not takes_a_share(rank) else feed.given
+    every = len(rank.host_memory) * len(job.ranks) // MAX_MEMORY_POINTS + 1
+    one = RankTraining(
+        rank=rank.rank,
+        node=job.attempt.nodes[job.node_of[rank.rank]].name,
+        gpu=rank.gpus[0] if rank.gpus else None,
+        steps=rank.steps,
+        step=_step(rank, alone=len(job.ranks) == 1),
+        batch_shape=shapes.usual[:300] or None,
+        largest_batch_shape=shapes.largest[:300] or None,
+        loader_workers=feed.loader.workers if has_loader(feed) else None,
+        cpu_cores=rank.cpu_cores if rank.HasField("cpu_cores") else None,
+        host_memory_bytes=rank.host_memory_bytes or None,
+        host_memory=rank.host_memory[::-every][::-1][:MAX_CURVE_POINTS],
+    )
+    if one.HasField("step") and (samples := _samples_per_step(rank)):
+        one.samples_per_s = samples / one.step.total_s
+    for context in rank.contexts:
+        if context.gpu in rank.gpus[:1]:
+            one.gpu_allocated_bytes = context.allocated_bytes
+            one.gpu_reserved_bytes = context.reserved_bytes
+    return one
+
+
+def _gpus(job: Measured) -> list[GpuUse]:
+    gpus = []
+    for index, node in job.nodes.items():
+        ranks = job.on_node(index).values()
+        began = max((rank.began_s for rank in ranks), default=0)
+        ended = max((rank.ended_s for rank in ranks), default=0)
+        for seen in node.gpus:
+            gpu = GpuUse(node=job.attempt.nodes[index].name)
+            gpu.MergeFrom(seen)
+            if busy := [p.value for p in gpu.utilisation if began <= p.at_s <= ended]:
+                gpu.utilisation_percent = mean(busy)
+            gpus.append(gpu)
+    return gpus
+
+
+def _collectives(ranks: Sequence[RankMeasures]) -> list[CollectiveSource]:
+    by_place = collections.defaultdict(list)
+    for rank in ranks:
+        for source in rank.sources:
+            by_place[source.name[:60], source.file[-400:], source.line].append(source)
+    sources = []
+    for (name, file, line), seen in by_place.items():
+        source = CollectiveSource(name=name, file=file, line=line, inherent=seen[0].inherent)
+        source.calls_per_step = max(one.calls_per_step for one in seen)
+        # The last rank to arrive waits for nobody, so the least time is the collective's own.
+        if len(seen) == len(ranks) and all(one.HasField("time_s") for one in seen):
+            source.time_s = min(one.time_s for one in seen)
+        sources.append(source)
+    return sorted(sources, key=lambda s: (-s.time_s, -s.calls_per_step))[:MAX_SOURCES]
+
+
+def _loss(ranks: Sequence[RankMeasures], batch: int | None) -> LossCurve | None:
+    curves = [rank.loss for rank in ranks if rank.loss.points]
+    if not curves:
+        return None
+    worst = min(curves, key=lambda curve: curve.scaling_known)
+    loss = LossCurve(scaling_known=worst.scaling_known, scaling=worst.scaling[:300])
+    by_step = collections.defaultdict(list)
+    for curve in curves:
+        for point in curve.points[:MAX_LOSS_POINTS]:
+            by_step[point.step].append(point)
+    steps = sorted(step for step in by_step if 0 < step < _MOST)
+    for step in steps[:: (len(steps) - 1) // MAX_LOSS_POINTS + 1] if steps else ():
+        points = by_step[step]
+        finite = all(point.HasField("loss") for point in points)
+        loss.points.add(
+            step=step,
+            samples=min(step * batch, 1 << 62) if batch else None,
+            loss=mean(point.loss for point in points) if finite else None,
+        )
+    return loss

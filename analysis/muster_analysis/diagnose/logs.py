@@ -1,0 +1,199 @@
+"""What a job's log or the kernel's says happened. `causes` decides what it means."""
+
+import re
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from muster_analysis.findings import known_failures
+from muster_analysis.findings.codes import CODES, CONSEQUENCES, FATAL_XID_MESSAGES, FATAL_XIDS
+from muster_analysis.findings.lines import Found, Text
+from muster_analysis.findings.tracebacks import HEADING, Traceback, read_tracebacks
+
+# Enough of each kind of line to name every rank of a large job.
+MAX_KEPT = 4096
+MAX_TRACEBACK_LINES = 20_000
+
+_CODE, _RANK, _PID = r"(?P<code>-?\d{1,3})", r"(?P<rank>\d{1,6})", r"(?P<pid>\d{1,9})"
+_LOCAL, _SIGNAL = r"(?P<local>\d{1,3})", r"(?P<signal>SIG[A-Z]{2,4}|\d\d?)"
+# torchrun's banner and its own line, then mp.spawn, DeepSpeed, accelerate, mpirun and Lightning.
+_EXITS = (
+    rf"(?:rank : {_RANK} \(local_rank: {_LOCAL}\)\n?)?exitcode : {_CODE} \(pid: {_PID}\)",
+    rf"failed \(exitcode: {_CODE}\)(?: local_rank: {_LOCAL})?(?: \(pid: {_PID}\))?",
+    rf"process {_RANK} terminated with (?:signal {_SIGNAL}|exit code {_CODE})",
+    rf"exits with return code = {_CODE}",
+    r"died with <Signals\.(?P<signal>SIG[A-Z]+)",
+    rf"process rank {_RANK} with PID.*exited on signal {_SIGNAL}",
+    rf"Child process with PID {_PID} terminated with code {_CODE}",
+)
+_CLOSED = (
+    r"Sending process (\d{1,9}) closing signal",
+    r"Unable to shutdown process (\d{1,9}) via",
+)
+_STOPS = (
+    r"Received (?:Signals\.)?(?P<signal>SIG[A-Z]+|\d\d?) death signal",
+    r"DUE TO TIME LIMIT",
+)
+_CUDA_ERRORS = (r"Cuda failure", r"CUDA error(?::|at)")
+_XID = r"Xid \((?:PCI:)?[\da-fA-F:.]{1,20}\): (\d{1,3})"
+_WORK = r"WorkNCCL\((?:SeqNum=(\d{1,18}),)? OpType=(\w+)"
+_WORLD_SIZE = re.compile(r"(?i:\bnranks|\bworld[_ ]size)['\"]?\s*[:= ]\s*(\d{1,5})\b")
+_NCCL_RANK = re.compile(r"\brank (\d{1,5}) n[rR]anks \d")
+_JOB = re.compile(r"NCCL (?:INFO|WARN)|torch[./]distributed|ProcessGroup|\[c10d\]|\[Gloo\]")
+_KERNEL = re.compile(r"NVRM: |\bkernel: |Linux version \d|oom-kill|total-vm:")
+
+LANDMARKS = {
+    **{sign: 4 for code in CODES.values() for sign in (*code.signs, *code.hints)},
+    **dict.fromkeys((*CONSEQUENCES, *_STOPS, *_CUDA_ERRORS, *_CLOSED, _XID), 2),
+    **dict.fromkeys(_EXITS, 8),
+    re.escape(HEADING).replace("\\ ", " "): 32,
+    # A timeout that went unread would turn its rank into a suspect.
+    **dict.fromkeys(CODES["watchdog-timeout"].signs, 128),
+}
+
+
+class Seen(NamedTuple):
+    """A line that matters."""
+
+    file: str
+    line: int
+    rank: int | None
+    text: str
+
+    def __str__(self) -> str:
+        rank = "" if self.rank is None else f"[rank {self.rank}] "
+        return f"{self.file}:{self.line}: {rank}{self.text}"
+
+
+class Exit(NamedTuple):
+    seen: Seen
+    # Negative for a signal.
+    code: int
+    rank: int | None
+    pid: int | None
+
+
+@dataclass
+class Log:
+    file: str
+    kinds: set[str] = field(default_factory=set)
+    last_line: int = 0
+    # By code.
+    signs: dict[str, list[Seen]] = field(default_factory=dict)
+    hints: dict[str, list[Seen]] = field(default_factory=dict)
+    # Those that leave the GPU in use, by number.
+    xids: dict[int, Seen] = field(default_factory=dict)
+    tracebacks: list[Traceback] = field(default_factory=list)
+    unfinished: Traceback | None = None
+    exits: list[Exit] = field(default_factory=list)
+    # The processes that the launcher itself ended.
+    closed: set[int] = field(default_factory=set)
+    # The launcher was told to stop: by which signal, or None for a scheduler's time limit.
+    stops: dict[int | None, Seen] = field(default_factory=dict)
+    consequences: list[Seen] = field(default_factory=list)
+    cuda_errors: list[Seen] = field(default_factory=list)
+    # The number and the name of the collective that timed out, by line.
+    collectives: dict[int, tuple[int | None, str]] = field(default_factory=dict)
+    ranks: set[int] = field(default_factory=set)
+    world_size: int = 0
+    # The rank of this node's local rank 0, if a banner shows it.
+    first_rank: int | None = None
+
+    def read(self, text: Text) -> None:
+        if not text.lines:
+            return
+        self.last_line = text.lines[-1].number
+        self.ranks.update(line.rank for line in text.lines if line.rank is not None)
+        self.ranks.update(map(int, _NCCL_RANK.findall(text.plain)))
+        self.world_size = max([self.world_size, *map(int, _WORLD_SIZE.findall(text.plain))])
+        self._read_signs(text)
+        self._read_endings(text)
+        self._read_tracebacks(text)
+        if (
+            self.ranks
+            or self.exits
+            or self.tracebacks
+            or self.unfinished
+            or _JOB.search(text.plain)
+        ):
+            self.kinds.add("job log")
+        if _KERNEL.search(text.plain):
+            self.kinds.add("kernel log")
+
+    def _seen(self, text: Text, found: Found) -> Seen:
+        return Seen(self.file, found.line.number, found.line.rank, text.quote(found))
+
+    def _keep(self, kept: list[Seen], text: Text, found: Found) -> None:
+        if len(kept) < MAX_KEPT:
+            kept.append(self._seen(text, found))
+
+    def _read_signs(self, text: Text) -> None:
+        for code, found, hint in known_failures.sightings(text):
+            self._keep((self.hints if hint else self.signs).setdefault(code, []), text, found)
+        fatal = {found.match.start() for found in _find_all(text, FATAL_XID_MESSAGES)}
+        for found in text.find(_XID):
+            xid = int(found.match[1])
+            if xid not in FATAL_XIDS and xid not in self.xids and found.match.start() not in fatal:
+                self.xids[xid] = self._seen(text, found)
+        for found in text.find(rf"collective operation timeout: {_WORK}"):
+            if len(self.collectives) < MAX_KEPT:
+                number, name = found.match.groups()
+                self.collectives[found.line.number] = int(number) if number else None, name
+        for found in _find_all(text, CONSEQUENCES):
+            self._keep(self.consequences, text, found)
+        for found in _find_all(text, _CUDA_ERRORS):
+            if "NCCL INFO" not in found.line.body:
+                self._keep(self.cuda_errors, text, found)
+
+    def _read_endings(self, text: Text) -> None:
+        self.closed.update(int(found.match[1]) for found in _find_all(text, _CLOSED))
+        for found in _find_all(text, _STOPS):
+            name = found.match.groupdict().get("signal")
+            self.stops.setdefault(_signal(name) if name else None, self._seen(text, found))
+        for found in _find_all(text, _EXITS):
+            parts = found.match.groupdict()
+            code, rank, local, pid = (
+                int(value) if (value := parts.get(name)) else None
+                for name in ("code", "rank", "local", "pid")
+            )
+            if rank is not None and local is not None:
+                self.first_rank = max(rank - local, 0)
+            # The banner comes first, and knows the rank where torchrun's line knows the local one.
+            known = pid is not None and any(pid == other.pid for other in self.exits)
+            code = -_signal(parts["signal"]) if parts.get("signal") else code
+            if code and not known and len(self.exits) < MAX_KEPT:
+                if rank is None and local is not None:
+                    rank = (self.first_rank or 0) + local
+                seen = self._seen(text, found)
+                seen = seen._replace(rank=None, text=" ".join(seen.text.split()))
+                self.exits.append(Exit(seen, code, rank, pid))
+                self.ranks.update(() if rank is None else [rank])
+
+    def _read_tracebacks(self, text: Text) -> None:
+        found = [traceback for traceback in read_tracebacks(text.lines) if not traceback.ignored]
+        known = {(traceback.first.number, traceback.rank) for traceback in self.tracebacks}
+        self.tracebacks += [
+            traceback
+            for traceback in found
+            if traceback.message and (traceback.first.number, traceback.rank) not in known
+        ]
+        # Only the last passage's counts, since the others end where the file goes on.
+        cut = (t for t in found if t.frames and not t.message and HEADING in t.first.body)
+        self.unfinished = next(cut, None)
+        # Of too many, the earliest are those that the job survived.
+        size = sum(len(traceback.lines) for traceback in self.tracebacks)
+        while size > MAX_TRACEBACK_LINES:
+            size -= len(self.tracebacks.pop(0).lines)
+
+
+def _find_all(text: Text, patterns: tuple[str, ...]) -> Iterator[Found]:
+    for pattern in patterns:
+        yield from text.find(pattern)
+
+
+def _signal(name: str) -> int:
+    if name.isdigit():
+        return int(name)
+    # The next line's capitals can run into the name.
+    return next((int(known) for known in signal.Signals if name.startswith(known.name)), 0)

@@ -1,0 +1,42 @@
+"""Making findings, and putting them in order."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from muster_analysis.findings.codes import CODES, Kind
+from muster_proto import finding_pb2
+from muster_proto.finding_pb2 import Finding, Pair, Severity
+from muster_proto.util import text
+
+NOTE = finding_pb2.SEVERITY_NOTE
+WARNING = finding_pb2.SEVERITY_WARNING
+ERROR = finding_pb2.SEVERITY_ERROR
+
+
+def finding(
+    code: str,
+    severity: Severity.ValueType,
+    summary: str = "",
+    *,
+    remedy: str = "",
+    pairs: Iterable[tuple[int, int]] = (),
+    **fields: Any,
+) -> Finding:
+    """A finding whose summary and remedy are the table's, unless better ones are given."""
+    return Finding(
+        code=code,
+        severity=severity,
+        summary=text.sentence(summary or CODES[code].meaning),
+        remedy=remedy or CODES[code].remedy,
+        pairs=[Pair(a=a, b=b) for a, b in sorted(pairs)],
+        **fields,
+    )
+
+
+def is_hardware(found: Finding) -> bool:
+    return CODES[found.code].kind is Kind.HARDWARE
+
+
+def cause_first(findings: Iterable[Finding]) -> list[Finding]:
+    """Errors first, and among them broken hardware before what it broke; otherwise as found."""
+    return sorted(findings, key=lambda f: (-f.severity, not is_hardware(f)))

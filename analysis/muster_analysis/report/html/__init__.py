@@ -1,0 +1,100 @@
+"""A job's report as one HTML file that needs nothing else.
+
+The modules beside this one work out what to draw, and the templates draw it. There is no script
+on the page, so that it survives mail filters and can forbid scripts outright.
+"""
+
+import functools
+import operator
+import time
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from muster_analysis.report.contents import trained_attempt
+from muster_analysis.report.html import charts, curves, findings, pairs, steps, timeline, verdict
+from muster_analysis.report.terminal.findings import describe_frame, short_path
+from muster_analysis.report.terminal.training_tables import settings, tables
+from muster_proto import finding_pb2
+from muster_proto.contract_json import word
+from muster_proto.job_pb2 import Report
+from muster_proto.util import text
+
+
+def page(report: Report) -> str:
+    # The page's head says that a run is simulated.
+    cards = findings.cards(
+        f for f in report.findings if not (f.code == "simulated" and report.job.simulated)
+    )
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            job=report.job,
+            verdict=verdict.verdict(report),
+            cards=cards,
+            several_attempts=len(report.attempts) > 1,
+            matrices=pairs.matrices(report),
+            timeline=timeline.timeline(report, time.time()),
+            training=_training(report),
+            launched=any(attempt.HasField("launched_at") for attempt in report.attempts),
+        )
+    )
+
+
+def _training(report: Report) -> dict[str, object] | None:
+    attempt = trained_attempt(report)
+    if not attempt.HasField("training"):
+        return None
+    training = attempt.training
+    slow = [f for f in report.findings if f.code == "straggler" and f.attempt == attempt.number]
+    return {
+        "which": f", in attempt {attempt.number}" if len(report.attempts) > 1 else "",
+        "steps": steps.steps(training, {rank for found in slow for rank in found.ranks}),
+        "charts": curves.charts(training),
+        "undrawn": curves.undrawn(training, any(node.gpus for node in attempt.nodes)),
+        "settings": settings(training),
+        "tables": tables(training),
+    }
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        BOX=charts.BOX,
+        text=text,
+        describe_frame=describe_frame,
+        short_path=short_path,
+        frame_runs=findings.frame_runs,
+        severity=lambda found: word(finding_pb2.Severity, found.severity),
+    )
+    environment.filters.update(share=_share, with_code=_with_code)
+    environment.tests.update(contains=operator.contains)
+    return environment
+
+
+def _printable(value: object) -> object:
+    """A log's colour codes would show as litter."""
+    return text.printable(value) if type(value) is str else value
+
+
+def _share(value: float) -> str:
+    return f"{round(100 * min(max(value, 0), 1), 2):g}%"
+
+
+def _with_code(sentence: str) -> Markup:
+    """Sets what stands between backticks as code. `format` and `join` escape their arguments."""
+    parts = text.printable(sentence).split("`")
+    if len(parts) % 2 == 0:
+        parts = ["`".join(parts)]
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(p) if place % 2 else p for place, p in enumerate(parts))

@@ -1,0 +1,121 @@
+"""The runs that this user has made: a folder each, with the report and the output.
+
+The home may be on NFS and shared by many hosts, so there is no lock and no database here. Making
+a folder is what takes an id.
+"""
+
+import contextlib
+import itertools
+import json
+import re
+import shutil
+import signal
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from muster import places
+from muster.errors import BadInput
+from muster.runs.report_file import read_report, write_report
+from muster_proto import job_pb2, specs
+from muster_proto.job_pb2 import Report
+
+KEPT_RUNS = 500
+
+_ID = re.compile(r"r([1-9]\d*)")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    def save(self, report: Report, socket_path: str) -> None:
+        """Keep the report, and until the job ends, where its coordinator listens."""
+        live = self.folder / "live.json"
+        if not self._place():
+            live.write_text(json.dumps({"host": socket.gethostname(), "socket": socket_path}))
+        write_report(report, self.folder / "report.json")
+        if specs.has_ended(report.job):
+            live.unlink()
+
+    def other_host(self) -> str | None:
+        host = self._place().get("host")
+        return None if host == socket.gethostname() else host
+
+    def live_socket(self) -> str | None:
+        """Where the run can be reached, if it is still going on this host."""
+        path = self._place().get("socket")
+        if not path or self.other_host():
+            return None
+        with socket.socket(socket.AF_UNIX) as caller:
+            caller.setblocking(False)
+            caller.connect_ex(path)
+            with contextlib.suppress(OSError):
+                caller.getpeername()
+                return path
+        return None
+
+    def report(self, *, only_job: bool = False) -> Report:
+        going = self.live_socket() or self.other_host()  # before reading, in case it ends meanwhile
+        report = read_report(self.folder / "report.json", only_job=only_job)
+        if not going and not specs.has_ended(report.job):
+            # Only SIGKILL, or a crash of the host, ends a run without its last report.
+            report.job.state, report.job.signal = job_pb2.JOB_STATE_CANCELLED, signal.SIGKILL
+            report.job.activity = "its `muster run` got SIGKILL, or its host went down"
+            report.job.ended_at = max(file.stat().st_mtime for file in self.folder.iterdir())
+        return report
+
+    def _place(self) -> dict[str, str]:
+        try:
+            return dict(json.loads((self.folder / "live.json").read_text()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+
+def _root() -> Path:
+    return places.state_folder() / "runs"
+
+
+def _numbers() -> list[int]:
+    """Newest first."""
+    try:
+        matches = [_ID.fullmatch(path.name) for path in _root().iterdir()]
+    except OSError:
+        return []
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+
+def create() -> Run:
+    """Raises OSError."""
+    _root().mkdir(parents=True, exist_ok=True)
+    numbers = _numbers()
+    for old in (Run(_root() / f"r{number}") for number in numbers[KEPT_RUNS - 1 :]):
+        if not old.live_socket() and not old.other_host():
+            shutil.rmtree(old.folder, ignore_errors=True)
+    for number in itertools.count(max(numbers, default=0) + 1):
+        with contextlib.suppress(FileExistsError):
+            (_root() / f"r{number}").mkdir(mode=0o700)  # output can hold secrets
+            break
+    return Run(_root() / f"r{number}")
+
+
+def runs() -> Iterator[Run]:
+    """Newest first."""
+    folders = (_root() / f"r{number}" for number in _numbers())
+    return (Run(folder) for folder in folders if (folder / "report.json").exists())
+
+
+def find(name: str) -> Run:
+    if name == "last":
+        if (newest := next(runs(), None)) is None:
+            raise BadInput("there has been no job yet")
+        return newest
+    if _ID.fullmatch(name) and (_root() / name / "report.json").exists():
+        return Run(_root() / name)
+    hint = f"did you mean r{name}?" if name.isdigit() else "`muster ps` lists them"
+    raise BadInput(f"there is no job {name}; {hint}")

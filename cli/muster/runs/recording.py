@@ -1,0 +1,67 @@
+"""Keeping a run's reports, and telling the user of them, from the first to the last."""
+
+import shlex
+from pathlib import Path
+
+from muster.console.output import say, show, show_json, tell
+from muster.console.progress import Progress
+from muster.runs import history
+from muster.runs.report_file import save_report
+from muster_analysis.report.terminal.job import headline, next_plan_lines
+from muster_analysis.report.terminal.training import closing_words
+from muster_proto import job_pb2
+from muster_proto.contract_json import to_json
+from muster_proto.job_pb2 import Report
+from muster_proto.node_pb2 import Placement
+from muster_proto.specs import placement_env
+
+
+class Recording:
+    def __init__(self, report_path: Path | None, *, dry_run: bool, as_json: bool) -> None:
+        self._report_path, self._dry_run, self._as_json = report_path, dry_run, as_json
+        self._kept = None if dry_run else _keep_run()
+        self.job_id = self._kept.id if self._kept else "r0"
+        self.folder = self._kept.folder if self._kept else None
+        self._progress, self._saved = Progress(), True
+
+    def hear(self, report: Report, socket_path: str) -> None:
+        try:
+            if self._kept:
+                self._kept.save(report, socket_path)
+        except OSError as error:
+            if self._saved:
+                say(f"cannot save this run's report: {error.strerror}")
+            self._saved = False
+        self._progress.update(report)
+
+    def conclude(self, report: Report) -> None:
+        if self._report_path:
+            save_report(report, self._report_path)
+        if self._as_json:
+            show_json(to_json(report))
+        elif not self._dry_run:
+            self._say_end(report)
+        for node in (
+            report.attempts[0].nodes
+            if self._dry_run and not self._as_json and report.attempts
+            else ()
+        ):
+            env = placement_env(Placement(gpus=node.gpus, env=node.env))
+            show([shlex.join([*(f"{name}={value}" for name, value in env.items()), *node.command])])
+
+    def _say_end(self, report: Report) -> None:
+        if lines := list(next_plan_lines(report)):
+            tell(lines)
+        for words in closing_words(report):
+            say(words)
+        troubled = report.job.state in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG)
+        more = f"; `muster report {self.job_id}` has more" if self._kept and troubled else ""
+        say(headline(report) + more)
+
+
+def _keep_run() -> history.Run | None:
+    try:
+        return history.create()
+    except OSError as error:
+        say(f"this run will not be kept: {error.filename}: {error.strerror}")
+        return None

@@ -1,0 +1,112 @@
+"""Reports on disk."""
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from muster.console.output import say
+from muster.errors import BadInput
+from muster.runs.report_check import check_report
+from muster_proto.contract_json import SCHEMA, from_json, to_json
+from muster_proto.job_pb2 import Report
+from muster_proto.util.files import FileError, read_whole, replace_whole
+
+MAX_BYTES = 256 << 20
+
+
+def check_destination(path: Path) -> None:
+    """Before the job starts, so that a night's run does not end with nowhere to write."""
+    if path.suffix.lower() not in (".json", ".html"):
+        raise BadInput(f"the report's name must end in .json or .html, not {path.name}")
+    if not path.parent.is_dir():
+        raise BadInput(f"cannot write {path}: there is no folder {path.parent}")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise BadInput(f"cannot write {path}")
+
+
+def write_report(report: Report, path: Path) -> None:
+    """Whole or not at all. Raises OSError."""
+    if path.suffix.lower() == ".html":
+        from muster_analysis.report.html import page
+
+        content = page(report)
+    else:
+        content = json.dumps(to_json(report), indent=2) + "\n"
+    replace_whole(path.resolve(), content)
+
+
+def save_report(report: Report, path: Path) -> None:
+    """At a job's end, whose exit code a failure here must not hide."""
+    try:
+        write_report(report, path)
+    except OSError as error:
+        say(f"cannot write {path}: {error.strerror}")
+
+
+def read_report(path: Path, *, only_job: bool = False) -> Report:
+    """Raises BadInput for anything that could not be shown truthfully. `only_job` is quicker."""
+    data = _parse(path, _text_of(path))
+    if not isinstance(data, dict) or "schema" not in data:
+        raise BadInput(f"{path} is not the report of a Muster job")
+    # First, since a newer schema may have renamed anything else.
+    if isinstance(data["schema"], int | float) and data["schema"] > SCHEMA:
+        raise BadInput(
+            f"{path} has schema {data['schema']}, from a newer Muster; this one reads {SCHEMA}. "
+            "Upgrade Muster to read it."
+        )
+    if "job" not in data:
+        other = "; it looks like the output of doctor, diagnose or compare" * ("findings" in data)
+        raise BadInput(f"{path} is not the report of a Muster job{other}")
+    if only_job:
+        data = {"schema": data["schema"], "job": data["job"], "attempts": [], "findings": []}
+    try:
+        check_report(data)
+        return from_json(data, Report())
+    except ValueError as error:
+        raise BadInput(f"{path} is a damaged report: {str(error)[:300]}") from error
+
+
+def _text_of(path: Path) -> str:
+    try:
+        raw = read_whole(path, MAX_BYTES)
+    except FileError as error:
+        raise BadInput(str(error)) from error
+    if raw.startswith((b"\x1f\x8b", b"PK\x03\x04")):
+        raise BadInput(f"{path} is compressed; unpack it first")
+    # PowerShell's `>` writes UTF-16, and Notepad may add a byte order mark.
+    encoding = json.detect_encoding(raw)
+    try:
+        # A character that was cut in two is left out, and the JSON then shows the cut.
+        return codecs.getincrementaldecoder(encoding)().decode(raw)
+    except UnicodeDecodeError:
+        return raw.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+
+
+def _parse(path: Path, content: str) -> Any:
+    start = content.lstrip()[:200].lower()
+    if not start:
+        raise BadInput(f"{path} is empty")
+    if start.startswith(("<!doctype html", "<html")):
+        raise BadInput(
+            f"{path} is a web page, for a browser. Muster reads the JSON form of a report, "
+            "which `muster report JOB -o FILE.json` writes."
+        )
+    # As pasted from a chat or an issue.
+    if fenced := re.fullmatch(r"```\w*\s(.*)```", content.strip(), re.DOTALL):
+        content = fenced[1]
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        # Tools that sort keys put "attempts" first and "schema" last.
+        if not (start.startswith("{") and re.search(r'"(schema|attempts|job)"|^\{[^:]*$', start)):
+            first = content.lstrip()[:30].splitlines()[0]
+            begins = f": it begins with {first!r}" if first.isprintable() else ""
+            raise BadInput(f"{path} is not a JSON report{begins}") from error
+        where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise BadInput(
+            f"{path} is cut short or damaged{where}. Copy it again, or write it anew with "
+            "`muster report JOB -o FILE.json`."
+        ) from error

@@ -1,0 +1,1 @@
+"""What Slurm, PBS, LSF, Grid Engine and Kubernetes say of an allocation."""

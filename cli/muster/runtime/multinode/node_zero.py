@@ -1,0 +1,153 @@
+"""Node 0's coordinator: users' calls on a private socket, and the workers' API on the network."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from muster.errors import BadInput
+from muster.runtime.batch import hosts
+from muster.runtime.multinode.joining import Admission
+from muster.runtime.roles import Seat
+from muster.runtime.single_node import OwnCoordinator, own_coordinator
+from muster_coordinator.auth import certificate
+from muster_coordinator.multinode.api import Apology, TeamApi, TeamCoordinator
+from muster_coordinator.multinode.cluster import TeamCluster
+from muster_coordinator.multinode.roster import SECOND_TRY_S, Roster, Rules
+from muster_coordinator.server.coordinator import Clock
+from muster_coordinator.storage.logs import Logs
+from muster_proto import service_pb2_grpc
+from muster_proto.rpc import tokens
+from muster_proto.rpc.channels import PRIVATE_OPTIONS, grpc
+from muster_proto.rpc.sockets import listen_everywhere
+from muster_proto.service_pb2 import Ending, LogPosition, MeetRequest, MeetResponse, PushLogsRequest
+from muster_proto.util.timeouts import within
+from muster_worker.preflight import claims, network
+from muster_worker.shim import logfile
+
+# For every node to hear how the job ended.
+DISMISSAL_S = 5.0
+
+
+def take_port(seat: Seat, is_host: bool | None) -> tuple[int, socket.socket] | None:
+    """The port and its claim if this is node 0. With no numbers, the first at its address is."""
+    address = seat.addresses[0]
+    named = seat.rank == 0 or (seat.rank is None and is_host)
+    if not named and (seat.rank is not None or is_host is False or not _is_this_host(address)):
+        return None
+    for port in seat.ports:
+        if claim := claims.claim_port(port):
+            return port, claim
+    if named or not claims.holder_of(f"port/{seat.ports[0]}"):
+        raise BadInput(
+            f"node 0 cannot listen on port {', '.join(map(str, seat.ports))}, which is in use or "
+            "not allowed; give every node another with --master-port or in --rdzv-endpoint, "
+            "and only one node --node-rank 0"
+        )
+    return None
+
+
+def _is_this_host(address: str) -> bool:
+    # A pod's own name is not in DNS until the pod is ready.
+    own_name = hosts.same_host(address, socket.gethostname())
+    return own_name or any(map(network.is_own, network.resolve(address)))
+
+
+class _RunLogs(Logs):
+    """Keeps every node's output in the run's folder, as a run on one node does."""
+
+    def __init__(self, folder: Path, team: TeamCluster) -> None:
+        super().__init__()
+        self._folder, self._team = folder, team
+        self._writers: dict[int, logfile.Writer] = {}
+        self._positions: dict[tuple[str, str], LogPosition] = {}
+
+    def append(self, node: str, push: PushLogsRequest) -> LogPosition:
+        source, attempt = (push.attempt_id, node), self._team.job(push.job_id).attempts[-1].number
+        if push.start == self._positions.setdefault(source, LogPosition()):
+            writer = self._writers.setdefault(attempt, logfile.Writer(str(self._folder), attempt))
+            for chunk in push.chunks:
+                writer.write(logfile.Chunk(1 if chunk.stream == 1 else 2, chunk.rank, chunk.data))
+            self._positions[source] = push.end
+        return self._positions[source]
+
+
+@dataclass(frozen=True)
+class Host:
+    own: OwnCoordinator
+    admission: Admission
+    _coordinator: TeamCoordinator
+
+    def note_failed_start(self, rank: int, why: str) -> None:
+        roster = self._coordinator.team.roster
+        if not roster.has_heard_of(rank):
+            remedy = (
+                "Each node must be reachable with no password, and have Muster at the same path."
+            )
+            roster.refuse(roster.rules.hosts[rank], rank, why, self._coordinator.now(), remedy)
+
+    async def dismiss(self, ending: Ending) -> None:
+        self._coordinator.team.dismiss(ending)
+        self._coordinator.settle()
+        deadline = self._coordinator.now() + DISMISSAL_S
+        while self._coordinator.members and self._coordinator.now() < deadline:
+            await asyncio.sleep(0.005)
+
+
+@contextlib.asynccontextmanager
+async def host(
+    job_id: str,
+    seat: Seat,
+    port: int,
+    request: MeetRequest,
+    secret: bytes,
+    scratch: Path,
+    logs: Path,
+) -> AsyncIterator[Host]:
+    """`request` is this node's own, which sets the terms."""
+    now = Clock()
+    rules = Rules(
+        seat.min_nodes, seat.max_nodes, dict(request.terms), seat.join_s, seat.last_call_s,
+        seat.rejoin_s, tuple(seat.hosts),
+    )  # fmt: skip
+    team = TeamCluster(job_id, Roster(rules, now()), now())
+    coordinator = TeamCoordinator(team, _RunLogs(logs, team), now)
+    key, pem = certificate.make()
+    lifelines = await asyncio.start_server(coordinator.hold_lifeline, sock=listen_everywhere(0))
+    own = coordinator.admit(request)
+    own.lifeline_port = lifelines.sockets[0].getsockname()[1]
+    api = TeamApi(coordinator, seat.key, secret, tokens.fingerprint_of(pem), own.lifeline_port)
+    server = grpc.aio.server(options=PRIVATE_OPTIONS)
+    service_pb2_grpc.add_NodesServicer_to_server(api, server)
+    await _listen(server, port, key, pem)
+    try:
+        async with own_coordinator(coordinator, scratch) as private:
+            yield Host(private, Admission(f"127.0.0.1:{port}", pem, own), coordinator)
+    finally:
+        lifelines.close()
+        await server.stop(grace=0.5)
+
+
+async def apologise(seat: Seat, port: int, secret: bytes, problem: str) -> None:
+    """Tell the other nodes why there is no job, or they would wait their full time for it."""
+    key, pem = certificate.make()
+    apology = Apology(problem, seat.key, secret, tokens.fingerprint_of(pem), seat.max_nodes - 1)
+    meet: grpc.RpcMethodHandler[MeetRequest, MeetResponse] = grpc.unary_unary_rpc_method_handler(
+        apology.Meet, MeetRequest.FromString, MeetResponse.SerializeToString
+    )
+    handler = grpc.method_handlers_generic_handler("muster.v1.Nodes", {"Meet": meet})
+    server = grpc.aio.server(handlers=[handler], options=PRIVATE_OPTIONS)
+    await _listen(server, port, key, pem)
+    with contextlib.suppress(asyncio.TimeoutError):
+        await within(apology.heard.wait(), SECOND_TRY_S)
+    await server.stop(grace=0.5)
+
+
+async def _listen(server: grpc.aio.Server, port: int, key: bytes, pem: bytes) -> None:
+    try:
+        server.add_secure_port(f"[::]:{port}", grpc.ssl_server_credentials([(key, pem)]))
+    except RuntimeError as error:
+        raise BadInput(f"node 0 cannot listen on port {port}") from error
+    await server.start()

@@ -1,0 +1,167 @@
+"""A `muster run` that is one of several nodes, from its call to node 0 to its exit code."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+from muster import places
+from muster.console.output import say
+from muster.errors import MusterError
+from muster.runs.recording import Recording
+from muster.runtime import roles
+from muster.runtime.foreground import Foreground
+from muster.runtime.multinode import node_zero
+from muster.runtime.multinode.joining import call_node_0
+from muster.runtime.multinode.member import Member
+from muster.runtime.multinode.terms import terms_of
+from muster.runtime.parent_pipe import Tether
+from muster.runtime.roles import Seat
+from muster.runtime.single_node import scratch_folder
+from muster.runtime.this_node import Node
+from muster.spec.options import RunOptions
+from muster_analysis.findings import ERROR
+from muster_analysis.report.terminal.job import headline
+from muster_proto import specs
+from muster_proto.job_pb2 import JobSpec, Report
+from muster_proto.rpc import meeting, tokens
+from muster_proto.service_pb2 import Ending, MeetRequest
+from muster_proto.util import text
+from muster_worker.hardware import Hardware
+from muster_worker.settings import Settings
+
+# A node that cannot run the job tries for this long to tell node 0.
+TELLING_S = 3.0
+QUIET_WAIT_S = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Teammate:
+    seat: Seat
+    node: Node
+    secret: str
+    tether: Tether | None
+
+    def run(
+        self,
+        options: RunOptions,
+        spec: JobSpec,
+        hardware_of: Callable[[str], Hardware],
+        record: Callable[[], Recording],
+    ) -> int:
+        """`hardware_of` takes the node's name in the job, and only node 0 calls `record`."""
+        spec.min_nodes, spec.max_nodes = self.seat.min_nodes, self.seat.max_nodes
+        hardware = hardware_of(self.node.name)
+        request = self._request()
+        request.terms.update(terms_of(options, spec, self.seat, simulated=hardware.simulated))
+        is_host = roles.setting(options, "is_host")
+        port = node_zero.take_port(
+            self.seat, is_host.lower() in ("1", "t", "true", "y", "yes") if is_host else None
+        )
+        with scratch_folder() as scratch:
+            (scratch / "logs").mkdir()
+            settings = Settings(
+                self.node.name, hardware, scratch, places.cache_folder(), scratch / "logs",
+                own_spec=spec, allotment=self.node.allotment,
+            )  # fmt: skip
+            if port is None:
+                return asyncio.run(self._follow(request, settings, hardware_of))
+            request.node_rank = 0
+            with port[1]:
+                return asyncio.run(self._lead(port[0], request, spec, settings, record()))
+
+    def tell_of(self, problem: str) -> None:
+        """So that the job ends now, and not when the other nodes have waited their full time."""
+        seat, request = self.seat, self._request()
+        request.problem = text.printable(problem)
+        with contextlib.suppress(MusterError):
+            if seat.rank != 0:
+                asyncio.run(call_node_0(seat, request, self._secret, TELLING_S))
+            # Nodes that were started by hand may well wait while the command here is corrected.
+            elif seat.hosts and (port := node_zero.take_port(seat, None)):
+                asyncio.run(node_zero.apologise(seat, port[0], self._secret, request.problem))
+
+    @property
+    def _secret(self) -> bytes:
+        return self.secret.encode(errors="surrogateescape")
+
+    def _request(self) -> MeetRequest:
+        return MeetRequest(node=self.node.name, node_rank=self.seat.rank, job_key=self.seat.key)
+
+    def _foreground(self, *, quiet: bool) -> Foreground:
+        return Foreground(self.tether, scheduled=bool(self.node.allotment), quiet=quiet)
+
+    async def _lead(
+        self,
+        port: int,
+        request: MeetRequest,
+        spec: JobSpec,
+        settings: Settings,
+        recording: Recording,
+    ) -> int:
+        if not self.secret:
+            say(
+                f"{meeting.SECRET} is not set, so this job is as open as torchrun's rendezvous: "
+                f"whoever reaches port {port} can join it"
+            )
+        logs = recording.folder or settings.scratch
+        with self._foreground(quiet=False) as foreground:
+            async with node_zero.host(
+                recording.job_id, self.seat, port, request, self._secret, settings.scratch, logs
+            ) as host:
+                await host.own.submit(spec)
+                if self.tether:
+                    self.tether.report_gone_to(host.note_failed_start)
+                member = Member(host.admission, settings, may_leave=False)
+                taking_part = asyncio.create_task(member.take_part(foreground))
+                report = await host.own.follow(recording, taking_part)
+                try:
+                    # First, since srun may kill every task once one has failed.
+                    recording.conclude(report)
+                finally:
+                    await host.dismiss(_ending(report))
+                    await asyncio.gather(taking_part, return_exceptions=True)
+        return specs.exit_code(report.job)
+
+    async def _follow(
+        self, request: MeetRequest, settings: Settings, hardware_of: Callable[[str], Hardware]
+    ) -> int:
+        seat, loop = self.seat, asyncio.get_running_loop()
+        # Nodes that were started together share one output, in which node 0 speaks for all.
+        quiet, ended_by = bool(seat.hosts), list[int]()
+        place = tokens.join_address(seat.addresses[0], seat.ports[0])
+        waiting = f"waiting for node 0 at {place} (up to {text.duration(seat.join_s)})"
+        notice = loop.call_later(QUIET_WAIT_S, say, waiting)
+        if quiet:
+            notice.cancel()
+        calling = asyncio.create_task(call_node_0(seat, request, self._secret, seat.join_s))
+
+        def give_up(number: int) -> None:
+            if number in specs.ENDING_SIGNALS:
+                ended_by.append(number)
+                calling.cancel()
+
+        with self._foreground(quiet=quiet) as foreground:
+            foreground.send_to(give_up)
+            await asyncio.wait([calling])
+            notice.cancel()
+            if ended_by:
+                return 128 + ended_by[0]
+            admission = calling.result()
+            name = admission.response.node
+            if not quiet:
+                say(f"joined job {admission.response.job_id} at {admission.target} as {name}")
+            spec = settings.own_spec
+            elastic = bool(spec and spec.max_restarts and seat.min_nodes < seat.max_nodes)
+            settings = dataclasses.replace(settings, hardware=hardware_of(name))
+            ending = await Member(admission, settings, may_leave=elastic).take_part(foreground)
+        if not quiet:
+            say(ending.message)
+        return ending.exit_code if 0 <= ending.exit_code < 256 else 1
+
+
+def _ending(report: Report) -> Ending:
+    code = specs.exit_code(report.job)
+    cause = next((f.summary for f in report.findings if f.severity == ERROR and code), "")
+    message = " ".join(filter(None, [f"{headline(report)}.", cause, "Node 0 has the report."]))
+    return Ending(exit_code=code, message=message)

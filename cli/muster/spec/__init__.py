@@ -1,0 +1,1 @@
+"""From options, flags and job files to a job's spec."""

@@ -1,0 +1,110 @@
+"""The queued jobs, and which of them the scheduler gets to see."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from muster_analysis.findings import ERROR, finding
+from muster_coordinator.scheduling import scheduler
+from muster_proto import job_pb2, specs
+from muster_proto.contract_json import word
+from muster_proto.finding_pb2 import Finding
+from muster_proto.job_pb2 import JobInfo, JobState
+from muster_proto.state_pb2 import Job
+
+
+@dataclass
+class Sorting:
+    ready: list[scheduler.Waiting] = field(default_factory=list)
+    # Jobs that need no placing.
+    in_place: list[Job] = field(default_factory=list)
+    refused: list[tuple[Job, JobState.ValueType, Finding]] = field(default_factory=list)
+    # Why each of the rest waits, by id.
+    reasons: dict[str, str] = field(default_factory=dict)
+
+
+class Queue:
+    def __init__(self, patience_s: float) -> None:
+        """A job that has stopped fitting waits for `patience_s` before it is refused."""
+        self.entries: dict[str, scheduler.Waiting] = {}
+        self._patience_s = patience_s
+        self._jobs: dict[str, Job] = {}
+        # Jobs that room alone may not start. Only their records are read in each pass.
+        self._conditional: set[str] = set()
+        self._unfit_since: dict[scheduler.Need, float] = {}
+
+    def add(self, job: Job, order: int, cluster_has_gpus: bool) -> None:
+        job_id = job.info.id
+        self.entries[job_id] = _entry(job, order, cluster_has_gpus)
+        self._jobs[job_id] = job
+        if job.solo or job.post_mortem or job.spec.after or job.not_before:
+            self._conditional.add(job_id)
+
+    def remove(self, job_id: str) -> None:
+        self.entries.pop(job_id, None)
+        self._jobs.pop(job_id, None)
+        self._conditional.discard(job_id)
+
+    def sort_out(
+        self,
+        rooms: Mapping[str, scheduler.Room],
+        info_of: Callable[[str], JobInfo | None],
+        now: float,
+    ) -> Sorting:
+        needs = {entry.need for entry in self.entries.values()}
+        unfit = {need: why for need in needs if (why := scheduler.why_never(need, rooms))}
+        self._unfit_since = {need: self._unfit_since.get(need, now) for need in unfit}
+        sorting = Sorting()
+        for job_id, entry in self.entries.items():
+            if job_id not in self._conditional and not (unfit and entry.need in unfit):
+                sorting.ready.append(entry)
+                continue
+            job, why = self._jobs[job_id], unfit.get(entry.need)
+            pending, failed = _dependency(job, info_of)
+            if job.solo or job.post_mortem:
+                sorting.in_place.append(job)
+            elif failed:
+                cause = finding("dependency-failed", ERROR, pending)
+                sorting.refused.append((job, job_pb2.JOB_STATE_CANCELLED, cause))
+            elif why and self._is_hopeless(entry.need, now):
+                cause = finding("never-fits", ERROR, why)
+                sorting.refused.append((job, job_pb2.JOB_STATE_REJECTED, cause))
+            elif why:
+                sorting.reasons[job_id] = f"waiting for a node to join or recover: {why}"
+            elif pending or now < job.not_before:
+                retry = "waiting to try again, after a GPU or a node turned out not to be available"
+                sorting.reasons[job_id] = pending or retry
+            else:
+                sorting.ready.append(entry)
+        return sorting
+
+    def _is_hopeless(self, need: scheduler.Need, now: float) -> bool:
+        # Nodes join one by one, and a driver can load after its worker. Neither may empty the
+        # queue. But a node that has tried this job and failed will not change its mind.
+        return bool(need.excluded) or now - self._unfit_since[need] >= self._patience_s
+
+
+def _entry(job: Job, order: int, cluster_has_gpus: bool) -> scheduler.Waiting:
+    spec = job.spec
+    return scheduler.Waiting(
+        job.info.id,
+        job.info.owner,
+        spec.priority,
+        order,
+        job.queued_at,
+        scheduler.need_of(spec, job.excluded, cluster_has_gpus),
+        spec.time_limit_s - job.ran_s if spec.HasField("time_limit_s") else math.inf,
+    )
+
+
+def _dependency(job: Job, info_of: Callable[[str], JobInfo | None]) -> tuple[str, bool]:
+    """Why the job cannot start yet, if it cannot, and whether that is for good."""
+    pending = ""
+    for other_id in job.spec.after:
+        other = info_of(other_id)
+        if other and not specs.has_ended(other):
+            pending = f"waiting for job {other_id} to succeed"
+        elif other and other.state != job_pb2.JOB_STATE_SUCCEEDED:
+            state = word(job_pb2.JobState, other.state)
+            return f"job {other_id}, which had to succeed first, ended as {state}", True
+    return pending, False

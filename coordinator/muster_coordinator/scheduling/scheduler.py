@@ -1,0 +1,338 @@
+"""Which queued jobs start where, and why the others wait.
+
+Jobs are taken by priority, then by their owner's share (GPUs in use, then recent GPU time), then by
+age. The first job that does not fit reserves the nodes that are nearest to fitting it. A later job
+may fill a gap there only if that cannot hold it up for ever: it will end, by the time limits,
+before the room appears; or the room is still taken by a job that was running when the waiting one
+joined the queue. Those jobs are finite, so every job's turn comes.
+
+The scheduler hands out counts, and preflight picks the GPUs. So each node prepares one GPU job at
+a time.
+"""
+
+import collections
+import functools
+import heapq
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from muster_proto import hardware_pb2 as hw
+from muster_proto.job_pb2 import GpuRequest, JobSpec
+from muster_proto.util import text
+
+ALL = -1
+
+
+class Need(NamedTuple):
+    """All that placement cares about. Many jobs have the same one, and share an answer."""
+
+    # On each node. ALL is every matching GPU that the node has.
+    min_gpus: int
+    max_gpus: int
+    min_nodes: int = 1
+    max_nodes: int = 1
+    # For a job with no GPU.
+    cpus: int = 0
+    model: str = ""
+    memory_bytes: int = 0
+    shares: bool = False
+    only: frozenset[str] = frozenset()
+    excluded: frozenset[str] = frozenset()
+
+
+class Waiting(NamedTuple):
+    id: str
+    owner: str
+    priority: int
+    # Its place in the order of submission.
+    order: int
+    queued_at: float
+    need: Need
+    time_limit_s: float = math.inf
+
+
+class Tenant(NamedTuple):
+    """A job on a node."""
+
+    gpus: int
+    since: float
+    ends_by: float
+
+
+@dataclass
+class Room:
+    """A node as the scheduler sees it."""
+
+    name: str
+    cpus: int
+    # Every GPU; those that are healthy and given to no job; and of those, the ones nobody uses.
+    gpus: Sequence[hw.Gpu] = ()
+    unassigned: Sequence[hw.Gpu] = ()
+    idle: Sequence[hw.Gpu] = ()
+    tenants: list[Tenant] = field(default_factory=list)
+    cpus_taken: int = 0
+    # Up, and not drained.
+    open: bool = True
+    preparing: bool = False
+
+
+class Start(NamedTuple):
+    id: str
+    nodes: list[str]
+    granted: GpuRequest
+
+
+# The job for which room is kept, by `_lane`.
+Reserved = dict[tuple[str, bool], Waiting]
+
+
+def need_of(spec: JobSpec, excluded: Iterable[str], cluster_has_gpus: bool) -> Need:
+    request = spec.gpus
+    if request.kind == GpuRequest.KIND_ALL:
+        gpus = ALL, ALL
+    elif request.kind == GpuRequest.KIND_DEFAULT:
+        wants = cluster_has_gpus or spec.gpu_model or spec.gpu_memory_bytes
+        gpus = (request.min, request.max or (ALL if spec.rank_per_cpu else 1)) if wants else (0, 0)
+    else:
+        gpus = request.min, request.max
+    need = Need(
+        *gpus,
+        min_nodes=max(spec.min_nodes, 1),
+        max_nodes=max(spec.max_nodes, spec.min_nodes, 1),
+        cpus=0 if gpus[1] else spec.ranks_per_node or 1,
+        model=spec.gpu_model.lower(),
+        memory_bytes=spec.gpu_memory_bytes,
+        shares=spec.share_gpus,
+        only=frozenset(spec.node_names),
+        excluded=frozenset(excluded),
+    )
+    return _shared(need)
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(need: Need) -> Need:
+    """One object for equal needs, which a long queue then compares at a glance."""
+    return need
+
+
+def matches(need: Need, gpu: hw.Gpu) -> bool:
+    # A "24 GB" card reports a little less than 24 GiB.
+    return need.model in gpu.model.lower() and gpu.memory_bytes >= 0.9 * need.memory_bytes
+
+
+def _count(need: Need, gpus: Sequence[hw.Gpu]) -> int:
+    return sum(matches(need, gpu) for gpu in gpus) if need.model or need.memory_bytes else len(gpus)
+
+
+def _fewest(need: Need, room: Room) -> int:
+    return max(_count(need, room.gpus), 1) if need.min_gpus == ALL else need.min_gpus
+
+
+def _free(need: Need, room: Room) -> int:
+    return _count(need, room.unassigned if need.shares else room.idle)
+
+
+def capable(need: Need, rooms: Iterable[Room]) -> list[Room]:
+    """The nodes that could run the job if they were empty, healthy and up."""
+    return [
+        room
+        for room in rooms
+        if (not need.only or room.name in need.only)
+        and room.name not in need.excluded
+        and _count(need, room.gpus) >= _fewest(need, room)
+    ]
+
+
+def alike(need: Need, rooms: list[Room]) -> list[Room]:
+    """Every node of a job must give the same number: the largest that enough of them have."""
+    if need.min_gpus != ALL or not rooms:
+        return rooms
+    sizes = collections.Counter(_fewest(need, room) for room in rooms)
+    size = max(sizes, key=lambda size: (min(sizes[size], need.min_nodes), size))
+    return [room for room in rooms if _fewest(need, room) == size]
+
+
+def why_never(need: Need, rooms: Mapping[str, Room]) -> str | None:
+    """Nothing can be said of a cluster that no node has joined yet."""
+    if not rooms:
+        return None
+    if unknown := sorted(need.only - set(rooms)):
+        return f"there is no node {unknown[0]}"
+    if (able := len(alike(need, capable(need, rooms.values())))) >= need.min_nodes:
+        return None
+    have = {0: "no node qualifies", 1: "only one node qualifies"}.get(able, f"only {able} qualify")
+    if need.excluded:
+        have += f" after skipping {', '.join(sorted(need.excluded))}"
+    elif not able and need.max_gpus:
+        most = max(_count(need, rooms[name].gpus) for name in need.only or rooms)
+        have += f" (the most on one is {most}{'' if most else '; --gpus 0 needs none'})"
+    return f"the job needs {describe(need)}, and {have}"
+
+
+def describe(need: Need) -> str:
+    gpus = "all GPUs" if need.min_gpus == ALL else text.counted(need.min_gpus, "GPU")
+    wanted = gpus if need.max_gpus else text.counted(need.cpus, "core")
+    wanted += f" matching '{need.model}'" if need.model else ""
+    wanted += f" with {need.memory_bytes / 2**30:.0f} GiB" if need.memory_bytes else ""
+    wanted += f" on each of {need.min_nodes} nodes" if need.min_nodes > 1 else ""
+    return wanted + (f" on {' or '.join(sorted(need.only))}" if need.only else "")
+
+
+def in_turn(
+    queue: Iterable[Waiting], in_use: Mapping[str, int], usage: Mapping[str, float]
+) -> Iterator[Waiting]:
+    """`in_use` is read afresh after each job, so that starts count against their owner at once."""
+    lines: dict[tuple[int, str], collections.deque[Waiting]] = collections.defaultdict(
+        collections.deque
+    )
+    for job in sorted(queue, key=lambda job: job.order):
+        lines[job.priority, job.owner].append(job)
+
+    def key(line: tuple[int, str]) -> tuple[int, int, float, int, tuple[int, str]]:
+        priority, owner = line
+        return -priority, in_use.get(owner, 0), usage.get(owner, 0), lines[line][0].order, line
+
+    heap = [key(line) for line in lines]
+    heapq.heapify(heap)
+    while heap:
+        entry = heapq.heappop(heap)
+        line, share = entry[-1], entry[:3]
+        jobs = lines[line]
+        # Age decides only between equal shares, so most of a line goes by without the heap.
+        clearly_first = not heap or share < heap[0][:3]
+        while jobs and in_use.get(line[1], 0) == share[1]:
+            yield jobs.popleft()
+            if not clearly_first:
+                break
+        if jobs:
+            heapq.heappush(heap, key(line))
+
+
+def schedule(
+    queue: Iterable[Waiting],
+    rooms: Sequence[Room],
+    in_use: Mapping[str, int],
+    usage: Mapping[str, float],
+    now: float,
+) -> tuple[list[Start], dict[str, str]]:
+    """The starts, and each other job's reason for waiting. It fills `rooms` as it goes."""
+    starts, reasons = [], {}
+    in_use = collections.Counter(in_use)
+    reserved: Reserved = {}
+    # Room only shrinks during a pass, so a need that has failed stays failed, unless a shorter time
+    # limit gets it into kept room. This holds the reason, and the limit that is worth trying below.
+    failed: dict[Need, tuple[str, float]] = {}
+    for job in in_turn(queue, in_use, usage):
+        known = failed.get(job.need)
+        if known is None or job.time_limit_s < known[1]:
+            able = capable(job.need, rooms)
+            if start := _start(job, able, reserved, now):
+                starts.append(start)
+                in_use[job.owner] += max(start.granted.max, 1) * len(start.nodes)
+                continue
+            reason, kept = _why_waiting(job, able, reserved, now)
+            if known is None:
+                _reserve(job, able, reserved)
+            known = failed[job.need] = reason, job.time_limit_s if kept else -math.inf
+        reasons[job.id] = known[0]
+    return starts, reasons
+
+
+def _lane(need: Need, room: Room) -> tuple[str, bool]:
+    """CPU jobs and GPU jobs do not take each other's room, so a node is kept for one of each."""
+    return room.name, bool(need.max_gpus)
+
+
+def _has_room(need: Need, room: Room) -> bool:
+    if need.max_gpus:
+        return room.open and _free(need, room) >= _fewest(need, room)
+    # Ranks may outnumber cores, but then the job has the node's CPU share to itself.
+    return room.open and (not room.cpus_taken or room.cpus_taken + need.cpus <= room.cpus)
+
+
+def _may_pass(job: Waiting, reserved: Reserved, room: Room, now: float) -> bool:
+    ahead = reserved.get(_lane(job.need, room))
+    if ahead is None:
+        return True
+    if not job.need.max_gpus:
+        return False
+    needed = _fewest(ahead.need, room)
+    if _free(ahead.need, room) - max(job.need.max_gpus, 0) >= needed and job.need.max_gpus != ALL:
+        return True
+    older = sum(tenant.gpus for tenant in room.tenants if tenant.since < ahead.queued_at)
+    free, room_at = _free(ahead.need, room), now
+    for tenant in sorted(room.tenants, key=lambda tenant: tenant.ends_by):
+        if free < needed:
+            free, room_at = free + tenant.gpus, tenant.ends_by
+    if free < needed:
+        return True  # a fault or someone outside the queue is in its way, and waiting cures neither
+    if room_at < math.inf:
+        return now + job.time_limit_s <= room_at
+    return _count(ahead.need, room.gpus) - older < needed
+
+
+def _start(job: Waiting, able: list[Room], reserved: Reserved, now: float) -> Start | None:
+    need = job.need
+    fitting = [
+        room
+        for room in able
+        if _has_room(need, room)
+        and not (room.preparing and need.max_gpus)
+        and _may_pass(job, reserved, room, now)
+    ]
+    fitting = alike(need, fitting)
+    if len(fitting) < need.min_nodes:
+        return None
+
+    def given(room: Room) -> int:
+        return _free(need, room) if need.max_gpus == ALL else min(_free(need, room), need.max_gpus)
+
+    # The most that the job can use, then the tightest fit, which keeps whole nodes for large jobs.
+    fitting.sort(key=lambda room: (-given(room), len(room.idle), room.cpus_taken, room.name))
+    chosen = fitting[: need.max_nodes]
+    count = min(map(given, chosen))
+    for room in chosen:
+        room.cpus_taken += need.cpus
+        room.preparing |= bool(count)
+    fewest = count if len(chosen) > 1 or need.min_gpus == ALL else need.min_gpus
+    return Start(job.id, sorted(room.name for room in chosen), GpuRequest(min=fewest, max=count))
+
+
+def _reserve(job: Waiting, able: list[Room], reserved: Reserved) -> None:
+    """Nodes that would fit the job once the queue's own jobs had left them."""
+    need = job.need
+    hopeful = [
+        room
+        for room in able
+        if room.open
+        and _lane(need, room) not in reserved
+        and _free(need, room) + sum(tenant.gpus for tenant in room.tenants) >= _fewest(need, room)
+    ]
+    hopeful = alike(need, hopeful)
+    hopeful.sort(key=lambda room: (-_free(need, room), room.cpus_taken, room.name))
+    if len(hopeful) >= need.min_nodes:
+        reserved.update({_lane(need, room): job for room in hopeful[: need.min_nodes]})
+
+
+def _why_waiting(
+    job: Waiting, able: list[Room], reserved: Reserved, now: float
+) -> tuple[str, bool]:
+    """The reason, and whether that is room being kept for another job."""
+    need = job.need
+    if len(alike(need, able)) < need.min_nodes:
+        return "waiting for a node to join", False
+    if len([room for room in able if room.open]) < need.min_nodes:
+        closed = [room.name for room in able if not room.open]
+        return f"waiting for nodes that are down or drained: {', '.join(closed[:8])}", False
+    roomy = [room for room in able if _has_room(need, room)]
+    if len(alike(need, roomy)) < need.min_nodes:
+        most = max((_free(need, room) for room in able if room.open), default=0)
+        free = f"; the most free on a node is {most}" if need.max_gpus else ""
+        return f"waiting for {describe(need)}{free}", False
+    for room in roomy:
+        if not _may_pass(job, reserved, room, now):
+            ahead = reserved[_lane(need, room)]
+            return f"waiting behind job {ahead.id}, for which room is being kept", True
+    return "waiting for another job's preflight", False

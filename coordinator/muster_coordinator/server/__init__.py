@@ -1,0 +1,1 @@
+"""The gRPC services, the clock that drives the state, and the daemon."""

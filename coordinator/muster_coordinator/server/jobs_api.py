@@ -1,0 +1,178 @@
+"""The service for users."""
+
+import collections
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
+
+from muster_analysis.report.contents import report_of
+from muster_coordinator import lifecycle
+from muster_coordinator.auth.credentials import Identity
+from muster_coordinator.scheduling.admission import Refused, TooMany
+from muster_coordinator.server.coordinator import Context, Coordinator
+from muster_proto import job_pb2, service_pb2_grpc, specs
+from muster_proto import service_pb2 as api
+from muster_proto.job_pb2 import JobInfo, Report
+from muster_proto.rpc.channels import grpc
+from muster_proto.state_pb2 import Job
+from muster_proto.util import text
+
+JOBS_PAGE = 1000
+NODES_PAGE = 100
+MAX_STREAMS = 200  # for each user
+
+
+class JobsApi(service_pb2_grpc.JobsServicer):
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator, self._cluster, self._now = (
+            coordinator,
+            coordinator.cluster,
+            coordinator.now,
+        )
+        self._streams: collections.Counter[str] = collections.Counter()
+
+    async def Submit(self, request: api.SubmitRequest, context: Context) -> api.SubmitResponse:
+        async with self._call(context) as user:
+            key, uid = request.request_key[:100], uuid.uuid4().hex
+            job_id = self._cluster.submit(request.spec, user.name, key, uid, self._now())
+        return api.SubmitResponse(job_id=job_id)
+
+    async def List(self, request: api.ListRequest, context: Context) -> api.ListResponse:
+        async with self._call(context) as user:
+            numbered = (
+                request.before.isascii() and request.before.isdigit() and len(request.before) < 18
+            )
+            jobs = self._cluster.store.page(
+                ended=request.ended,
+                owner=user.name if request.mine else None,
+                before=int(request.before) if numbered else 2**62,
+                limit=min(request.limit, JOBS_PAGE) if request.limit > 0 else JOBS_PAGE,
+            )
+        for info in jobs:
+            self._explain(info)
+            if not _may_read(user, info):
+                info.name = info.command = info.cause = ""
+                info.activity = self._cluster.reason(info.id, self._now())
+        return api.ListResponse(jobs=jobs)
+
+    async def Follow(
+        self, request: api.FollowRequest, context: Context
+    ) -> AsyncIterator[api.FollowResponse]:
+        async with self._stream(request.job_id, context) as job:
+
+            def read() -> Report:
+                report = report_of(job)
+                self._explain(report.job)
+                return report
+
+            async for report in self._coordinator.changes(
+                f"job {job.info.id}", read, context, "user"
+            ):
+                yield api.FollowResponse(report=report)
+                if specs.has_ended(report.job):
+                    return
+
+    async def Logs(
+        self, request: api.LogsRequest, context: Context
+    ) -> AsyncIterator[api.LogsResponse]:
+        async with self._stream(request.job_id, context) as job:
+            cursor = request.cursor
+            async for _ in self._coordinator.wakings(f"job {job.info.id}", context, "user"):
+                last = specs.has_ended(job.info) or not request.follow
+                while (page := self._coordinator.logs.read(job.info.id, cursor))[0]:
+                    chunks, cursor = page
+                    wanted = [
+                        c for c in chunks if not request.HasField("rank") or c.rank == request.rank
+                    ]
+                    yield api.LogsResponse(chunks=wanted, cursor=cursor)
+                if last:
+                    return
+
+    async def Cancel(self, request: api.CancelRequest, context: Context) -> api.CancelResponse:
+        async with self._call(context) as user:
+            if request.signal not in (0, *specs.ENDING_SIGNALS):
+                raise Refused(f"signal {request.signal} does not cancel a job")
+            with self._cluster.changing(await self._job(request.job_id, user, context)) as job:
+                lifecycle.cancel(job, request.signal or None, self._now())
+        return api.CancelResponse()
+
+    async def Signal(self, request: api.SignalRequest, context: Context) -> api.SignalResponse:
+        async with self._call(context) as user:
+            if request.signal not in (*specs.ENDING_SIGNALS, *specs.WARNING_SIGNALS):
+                raise Refused(f"signal {request.signal} is not one that Muster passes on")
+            with self._cluster.changing(await self._job(request.job_id, user, context)) as job:
+                lifecycle.pass_signal(job, request.signal)
+        return api.SignalResponse()
+
+    async def Stacks(self, request: api.StacksRequest, context: Context) -> api.StacksResponse:
+        stacks = None
+        async with self._stream(request.job_id, context) as job:
+            with self._cluster.changing(job):
+                lifecycle.ask_for_stacks(job)
+            self._coordinator.settle()
+            async for _ in self._coordinator.wakings(f"job {job.info.id}", context, "user"):
+                if job.info.state != job_pb2.JOB_STATE_RUNNING:
+                    raise Refused(f"job {job.info.id} has no running ranks")
+                if (stacks := self._cluster.stacks(job)) is not None:
+                    break
+        return api.StacksResponse(stacks=stacks)
+
+    async def ListNodes(
+        self, request: api.ListNodesRequest, context: Context
+    ) -> api.ListNodesResponse:
+        async with self._call(context):
+            names = [name for name in sorted(self._cluster.nodes) if name > request.after]
+            nodes, now = [self._cluster.nodes[name] for name in names[:NODES_PAGE]], self._now()
+        return api.ListNodesResponse(
+            nodes=[n.info(self._cluster.is_up(n, now), now) for n in nodes]
+        )
+
+    async def Drain(self, request: api.DrainRequest, context: Context) -> api.DrainResponse:
+        async with self._call(context, admin=True) as user:
+            reason = f"drained by {user.name}" + (f": {request.reason}" if request.reason else "")
+            gpu = request.gpu if request.HasField("gpu") else None
+            self._cluster.drain(request.node, gpu, text.printable(reason)[:300])
+        return api.DrainResponse()
+
+    async def Resume(self, request: api.ResumeRequest, context: Context) -> api.ResumeResponse:
+        async with self._call(context, admin=True):
+            self._cluster.drain(
+                request.node, request.gpu if request.HasField("gpu") else None, None
+            )
+        return api.ResumeResponse()
+
+    @contextlib.asynccontextmanager
+    async def _call(self, context: Context, *, admin: bool = False) -> AsyncIterator[Identity]:
+        async with self._coordinator.request(context):
+            user = await self._coordinator.caller(context, "user")
+            if admin and not user.admin:
+                await context.abort(
+                    grpc.StatusCode.PERMISSION_DENIED, "only an administrator may do that"
+                )
+            yield user
+
+    @contextlib.asynccontextmanager
+    async def _stream(self, job_id: str, context: Context) -> AsyncIterator[Job]:
+        async with self._call(context) as user:
+            if self._streams[user.name] >= MAX_STREAMS:
+                raise TooMany(f"you are already following {MAX_STREAMS} jobs or logs")
+            self._streams[user.name] += 1
+            try:
+                yield await self._job(job_id, user, context)
+            finally:
+                self._streams[user.name] -= 1
+
+    async def _job(self, job_id: str, user: Identity, context: Context) -> Job:
+        job = self._cluster.job(job_id)
+        if not _may_read(user, job.info):
+            await context.abort(
+                grpc.StatusCode.PERMISSION_DENIED, f"job {job_id} belongs to {job.info.owner}"
+            )
+        return job
+
+    def _explain(self, info: JobInfo) -> None:
+        info.activity = self._cluster.reason(info.id, self._now()) or info.activity
+
+
+def _may_read(user: Identity, info: JobInfo) -> bool:
+    return user.admin or user.name == info.owner

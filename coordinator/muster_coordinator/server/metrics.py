@@ -1,0 +1,63 @@
+"""Prometheus metrics. They name no user and no job, since the port is open to all."""
+
+import collections
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from muster_analysis.planning.health import fault_of
+from muster_coordinator.server.coordinator import Coordinator
+from muster_proto import job_pb2, specs
+from muster_proto.contract_json import word
+from muster_proto.links import FAULTY
+
+_OPEN = job_pb2.JOB_STATE_QUEUED, job_pb2.JOB_STATE_PREFLIGHT, job_pb2.JOB_STATE_RUNNING
+
+
+def collect(coordinator: Coordinator) -> Iterator[Metric]:
+    cluster, now = coordinator.cluster, coordinator.now()
+    states = collections.Counter(job.info.state for job in cluster.jobs.values())
+    jobs = GaugeMetricFamily("muster_jobs", "Jobs that have not ended.", labels=["state"])
+    for state in _OPEN:
+        jobs.add_metric([word(job_pb2.JobState, state)], states[state])
+    ended = CounterMetricFamily("muster_jobs_ended", "Jobs by how they ended.", labels=["state"])
+    for state in specs.EXIT_CODES:
+        ended.add_metric([word(job_pb2.JobState, state)], cluster.endings[state])
+    errors = CounterMetricFamily(
+        "muster_job_errors", "Ended jobs with each error.", labels=["code"]
+    )
+    for code, count in sorted(cluster.error_codes.items()):
+        errors.add_metric([code], count)
+    queued = (
+        j.queued_at for j in cluster.jobs.values() if j.info.state == job_pb2.JOB_STATE_QUEUED
+    )
+    yield from (jobs, ended, errors)
+    yield GaugeMetricFamily(
+        "muster_longest_wait_seconds", "Of any queued job.", now - min(queued, default=now)
+    )
+    yield CounterMetricFamily(
+        "muster_store_errors", "Failed writes to the database.", coordinator.store_errors
+    )
+
+    up = GaugeMetricFamily("muster_node_up", "Whether its worker reports.", labels=["node"])
+    drained = GaugeMetricFamily("muster_node_drained", "Whether it is drained.", labels=["node"])
+    gpus = GaugeMetricFamily("muster_gpus", "GPUs by state.", labels=["node", "state"])
+    pairs = GaugeMetricFamily("muster_faulty_pairs", "GPU pairs with faulty P2P.", labels=["node"])
+    for name, node in sorted(cluster.nodes.items()):
+        machine, taken = node.machine(), node.taken()
+        counts = dict.fromkeys(("free", "assigned", "foreign", "drained", "faulty"), 0)
+        for gpu in machine.gpus:
+            if gpu.index in node.record.drained_gpus:
+                counts["drained"] += 1
+            elif fault_of(gpu):
+                counts["faulty"] += 1
+            else:
+                counts[
+                    "assigned" if gpu.index in taken else "foreign" if gpu.holders else "free"
+                ] += 1
+        up.add_metric([name], cluster.is_up(node, now))
+        drained.add_metric([name], node.record.HasField("drained"))
+        pairs.add_metric([name], sum(link.state in FAULTY for link in machine.links))
+        for label, count in counts.items():
+            gpus.add_metric([name, label], count)
+    yield from (up, drained, gpus, pairs)

@@ -1,0 +1,106 @@
+"""The service for workers. A node's credential reaches only that node's work."""
+
+import asyncio
+import contextlib
+import time
+import urllib.parse
+from collections.abc import AsyncIterator
+
+from muster_coordinator.auth import credentials
+from muster_coordinator.auth.credentials import Identity
+from muster_coordinator.scheduling.admission import NotFound, Refused
+from muster_coordinator.server.coordinator import Context, Coordinator, log
+from muster_proto import service_pb2 as api
+from muster_proto import service_pb2_grpc
+from muster_proto.hardware_pb2 import Machine
+from muster_proto.rpc.channels import grpc
+
+
+class NodesApi(service_pb2_grpc.NodesServicer):
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator, self._cluster = coordinator, coordinator.cluster
+        # Each node's newest call. An older one may linger after a partition.
+        self._listeners: dict[str, asyncio.Task[None]] = {}
+
+    async def Join(self, request: api.JoinRequest, context: Context) -> api.JoinResponse:
+        store, now = self._cluster.store, time.time()
+        async with self._coordinator.request(context):
+            await self._coordinator.caller(context, "join")
+            node = Identity("node", request.node)
+            if not credentials.NAME.fullmatch(request.node) or len(request.secret) < 32:
+                raise Refused("a node's name is letters, digits, dots, dashes and underscores")
+            if credentials.identify(store, request.secret, now) != node:
+                if any(token[1:3] == node[:2] for token in credentials.listed(store, now)):
+                    raise Refused(
+                        f"a node called {node.name} has joined already; choose another --name, or "
+                        f"revoke that one with `muster token revoke node:{node.name}`"
+                    )
+                credentials.admit(store, node, request.secret, now)
+                log.info("%s joined", node.name)
+        return api.JoinResponse()
+
+    async def Meet(self, request: api.MeetRequest, context: Context) -> api.MeetResponse:
+        await context.abort(grpc.StatusCode.NOT_FOUND, "it is a cluster's coordinator")
+
+    async def Sync(
+        self, requests: AsyncIterator[api.SyncRequest], context: Context
+    ) -> AsyncIterator[api.SyncResponse]:
+        coordinator, cluster = self._coordinator, self._cluster
+        identity = await coordinator.caller(context, "node")
+        first = await anext(requests, None)
+        if first is None:
+            return
+        name, address = identity.name or first.node, _host_of(context.peer())
+        with coordinator.surviving():
+            cluster.hear(name, first, coordinator.now(), address)
+        coordinator.settle()
+
+        async def listen() -> None:
+            machine: Machine | None = first.machine
+            async for request in requests:
+                if machine and not request.HasField("machine"):
+                    request.machine.CopyFrom(machine)  # it is sent once, and was not recorded
+                machine = request.machine if request.HasField("machine") else None
+                with coordinator.surviving():
+                    cluster.hear(name, request, coordinator.now(), address)
+                    machine = None
+                coordinator.settle()
+
+        if older := self._listeners.get(name):
+            older.cancel()
+        listener = self._listeners[name] = asyncio.create_task(listen())
+        listener.add_done_callback(lambda _: coordinator.wake(f"node {name}"))
+
+        def read() -> api.SyncResponse | None:
+            return None if listener.done() or name not in cluster.nodes else cluster.orders(name)
+
+        try:
+            async for response in coordinator.changes(f"node {name}", read, context, "node"):
+                if response is None:
+                    return
+                yield response
+        finally:
+            if self._listeners[name] is listener:
+                cluster.disconnect(name)
+            listener.cancel()
+            # A failure in a decision must end the call, and not leave the job unwatched.
+            with contextlib.suppress(asyncio.CancelledError, grpc.aio.BaseError):
+                await listener
+
+    async def PushLogs(
+        self, request: api.PushLogsRequest, context: Context
+    ) -> api.PushLogsResponse:
+        async with self._coordinator.request(context):
+            node = self._cluster.nodes.get((await self._coordinator.caller(context, "node")).name)
+            job = node.jobs.get(request.job_id) if node else None
+            if node is None or job is None or job.attempts[-1].id != request.attempt_id:
+                raise NotFound("this node has no such attempt")
+            position = self._coordinator.logs.append(node.name, request)
+            self._cluster.changed_jobs.add(request.job_id)
+        return api.PushLogsResponse(position=position)
+
+
+def _host_of(peer: str) -> str:
+    """gRPC writes "ipv4:10.0.0.5:4711" or "ipv6:[::1]:4711", with escapes."""
+    scheme, _, address = urllib.parse.unquote(peer).partition(":")
+    return address.rpartition(":")[0].strip("[]") if scheme in ("ipv4", "ipv6") else ""

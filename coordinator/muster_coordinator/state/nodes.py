@@ -1,0 +1,132 @@
+"""What the coordinator knows of one node, and how that looks to the scheduler and to people."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from muster_analysis.planning import health
+from muster_analysis.planning.subset import links_among
+from muster_coordinator.lifecycle.lost_nodes import Beacon
+from muster_coordinator.scheduling import scheduler
+from muster_proto import hardware_pb2 as hw
+from muster_proto.job_pb2 import AttemptNode
+from muster_proto.node_pb2 import AttemptStatus
+from muster_proto.service_pb2 import NodeInfo
+from muster_proto.state_pb2 import Job, Node
+from muster_proto.util import text
+
+
+@dataclass
+class LiveNode:
+    """The stored record, and what is only worth knowing while the coordinator runs."""
+
+    record: Node
+    # At first, when the coordinator started: its own outage is not held against the node.
+    heard_at: float
+    connected: bool = False
+    statuses: dict[str, AttemptStatus] = field(default_factory=dict)
+    # By attempt id: when its latest new sample came.
+    sampled_at: dict[str, float] = field(default_factory=dict)
+    beacons: dict[str, Beacon] = field(default_factory=dict)
+    # The jobs that have a part on it, by id.
+    jobs: dict[str, Job] = field(default_factory=dict)
+    # The room as the record and the jobs leave it. Whoever changes either clears it.
+    known_room: scheduler.Room | None = None
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    def index_in(self, job: Job) -> int:
+        return [node.name for node in job.attempts[-1].nodes].index(self.name)
+
+    def share_of(self, job: Job) -> AttemptNode:
+        return job.attempts[-1].nodes[self.index_in(job)]
+
+    def taken(self, but: Job | None = None) -> set[int]:
+        others = (job for job in self.jobs.values() if job is not but and not job.post_mortem)
+        return {gpu for job in others for gpu in self.share_of(job).gpus}
+
+    def strays(self) -> set[str]:
+        """Attempts that the worker still has, and is about to stop."""
+        return set(self.statuses) - {job.attempts[-1].id for job in self.jobs.values()}
+
+    def machine(self) -> hw.Machine:
+        machine = hw.Machine()
+        machine.CopyFrom(self.record.machine)
+        taken = self.taken()
+        for gpu in machine.gpus:
+            if gpu.index in self.record.drained_gpus:
+                gpu.quarantine = self.record.drained_gpus[gpu.index]
+            if gpu.index in taken:
+                gpu.ClearField("holders")  # they are the queue's own
+        return machine
+
+    def room(self, up: bool) -> scheduler.Room:
+        """A copy, which the scheduler may fill."""
+        known = self.known_room = self.known_room or self._room()
+        # The GPUs of strays are not free until the worker confirms that they have gone.
+        preparing = known.preparing or bool(self.strays())
+        return replace(known, open=up and known.open, preparing=preparing)
+
+    def _room(self) -> scheduler.Room:
+        machine, taken = self.machine(), self.taken()
+        unassigned = [g for g in machine.gpus if g.index not in taken and not health.fault_of(g)]
+        room = scheduler.Room(
+            self.name,
+            machine.cpus,
+            gpus=list(machine.gpus),
+            unassigned=unassigned,
+            idle=[gpu for gpu in unassigned if not gpu.holders],
+            open=not self.record.HasField("drained"),
+        )
+        for job in self.jobs.values():
+            share, attempt = self.share_of(job), job.attempts[-1]
+            room.preparing |= bool(job.granted.max) and not share.gpus
+            room.cpus_taken += 0 if job.granted.max else job.spec.ranks_per_node or 1
+            limit_s = (
+                job.spec.time_limit_s - job.ran_s if job.spec.HasField("time_limit_s") else math.inf
+            )
+            ends_by = (attempt.launched_at or attempt.began_at) + limit_s
+            room.tenants.append(scheduler.Tenant(len(share.gpus), attempt.began_at, ends_by))
+        return room
+
+    def offer(self, machine: hw.Machine, job: Job, need: scheduler.Need) -> None:
+        """Cut a survey down to the GPUs that the queue allows this job."""
+        barred = self.taken(but=job) | set(self.record.drained_gpus)
+        allowed = [g for g in machine.gpus if g.index not in barred and scheduler.matches(need, g)]
+        links = links_among(machine.links, (gpu.index for gpu in allowed))
+        kept = hw.Machine(
+            gpus=allowed if need.max_gpus else [], links=links if need.max_gpus else []
+        )
+        machine.ClearField("gpus")
+        machine.ClearField("links")
+        machine.MergeFrom(kept)
+
+    def info(self, up: bool, now: float) -> NodeInfo:
+        machine, room = self.machine(), self.room(up)
+        if not up:
+            state, reason = "down", f"silent for {text.duration(now - self.heard_at)}"
+        elif self.record.HasField("drained"):
+            state, reason = "drained", self.record.drained
+        else:
+            state, reason = "busy" if self.jobs else "idle", ""
+        return NodeInfo(
+            name=self.name,
+            state=state,
+            reason=reason,
+            machine=machine,
+            free_gpus=[gpu.index for gpu in room.idle] if room.open else [],
+            jobs=self.jobs,
+            findings=health.examine(machine),
+        )
+
+
+def rooms_of(
+    nodes: Mapping[str, LiveNode], now: float, fresh_s: float
+) -> dict[str, scheduler.Room]:
+    return {n: node.room(is_up(node, now, fresh_s)) for n, node in nodes.items()}
+
+
+def is_up(node: LiveNode, now: float, fresh_s: float) -> bool:
+    return node.connected and now - node.heard_at < fresh_s

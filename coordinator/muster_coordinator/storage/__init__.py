@@ -1,0 +1,1 @@
+"""The two SQLite databases: jobs and nodes, and jobs' output."""

@@ -1,0 +1,100 @@
+"""Jobs' output, in a database of its own, so that a flood of it cannot hold up the jobs' state."""
+
+from collections.abc import Container
+from pathlib import Path
+
+from muster_coordinator.storage.store import Database
+from muster_proto.service_pb2 import LogChunk, LogPosition, PushLogsRequest
+
+FILE = "logs.db"
+# Each job keeps its start and its end.
+HEAD_BYTES = 1 << 20
+JOB_BYTES = 32 << 20
+TOTAL_BYTES = 4 << 30
+PAGE_BYTES = 1 << 20
+# What a row costs beside its data, so that many tiny chunks are bounded too.
+ROW_BYTES = 64
+
+MIGRATIONS = (
+    """
+    -- start is the chunk's place in the job's whole output, and so the readers' cursor.
+    CREATE TABLE chunks (
+        job TEXT, start INTEGER, stream INTEGER, rank INTEGER, data BLOB, PRIMARY KEY (job, start)
+    );
+    CREATE TABLE sizes (job TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+    CREATE TABLE positions (
+        job TEXT, source TEXT, segment INTEGER, offset INTEGER, PRIMARY KEY (job, source)
+    );
+    """,
+)
+DROPPED = LogChunk(
+    stream=2, rank=-1, data=b"\n[muster: the log grew too large, and a part was dropped here]\n"
+)
+
+
+class Logs(Database):
+    def __init__(self, path: Path | str = ":memory:") -> None:
+        super().__init__(path, MIGRATIONS, durable=False)
+
+    def append(self, node: str, push: PushLogsRequest) -> LogPosition:
+        job, source = push.job_id, f"{push.attempt_id} {node}"
+        with self.transaction():
+            query = "SELECT segment, offset FROM positions WHERE job = ? AND source = ?"
+            (segment, offset), *_ = self.rows(query, job, source) or [(0, 0)]
+            if (push.start.segment, push.start.offset) != (segment, offset):
+                return LogPosition(segment=segment, offset=offset)
+            size = self._size(job)
+            for chunk in push.chunks:
+                row = job, size, chunk.stream, chunk.rank, chunk.data
+                self.rows("INSERT INTO chunks VALUES (?, ?, ?, ?, ?)", *row)
+                size += len(chunk.data) + ROW_BYTES
+            self.rows("REPLACE INTO sizes VALUES (?, ?)", job, size)
+            self.rows(
+                "REPLACE INTO positions VALUES (?, ?, ?, ?)",
+                job,
+                source,
+                push.end.segment,
+                push.end.offset,
+            )
+            middle = job, HEAD_BYTES, size - JOB_BYTES + HEAD_BYTES
+            self.rows("DELETE FROM chunks WHERE job = ? AND start BETWEEN ? AND ?", *middle)
+        return push.end
+
+    def read(self, job: str, cursor: int) -> tuple[list[LogChunk], int]:
+        """A page from the cursor on, and the cursor after it."""
+        found = self.rows(
+            "SELECT start, stream, rank, data FROM chunks WHERE job = ?1 AND start >= ?2 "
+            "AND start < ?3 + (SELECT min(start) FROM chunks WHERE job = ?1 AND start >= ?2) "
+            "ORDER BY start",
+            *(job, cursor, PAGE_BYTES),
+        )
+        chunks = []
+        for start, stream, rank, data in found:
+            chunks += [DROPPED] if start > cursor else []
+            chunks.append(LogChunk(stream=stream, rank=rank, data=data))
+            cursor = start + len(data) + ROW_BYTES
+        if not found and cursor < (size := self._size(job)):
+            return [DROPPED], size
+        return chunks, cursor
+
+    def forget(self, job: str) -> None:
+        with self.transaction():
+            for table in ("chunks", "sizes", "positions"):
+                self.rows(f"DELETE FROM {table} WHERE job = ?", job)
+
+    def shrink(self, open_jobs: Container[str]) -> None:
+        """Drop the output of the oldest jobs that have ended, until the rest fits."""
+        kept = self.rows(
+            "SELECT job, min(bytes, ?) FROM sizes WHERE EXISTS "
+            "(SELECT 1 FROM chunks WHERE chunks.job = sizes.job) ORDER BY CAST(job AS INTEGER)",
+            JOB_BYTES,
+        )
+        excess = sum(size for _, size in kept) - TOTAL_BYTES
+        for job, size in kept:
+            if excess > 0 and job not in open_jobs:
+                self.rows("DELETE FROM chunks WHERE job = ?", job)
+                excess -= size
+
+    def _size(self, job: str) -> int:
+        found = self.rows("SELECT bytes FROM sizes WHERE job = ?", job)
+        return int(found[0][0]) if found else 0

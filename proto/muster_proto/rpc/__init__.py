@@ -1,0 +1,1 @@
+"""Reaching another process: channels, tokens and sockets."""

@@ -1,0 +1,99 @@
+"""A share of the benchmark's fault schedules, and planted bugs that the rules must notice."""
+
+import pytest
+
+from machines import machine, spec
+from muster_coordinator.state.cluster import Cluster
+from muster_coordinator.state.nodes import LiveNode
+from muster_coordinator.storage.store import Store, StoreError
+from muster_proto import job_pb2
+from muster_proto.service_pb2 import SyncRequest
+from muster_worker.attempt import reconcile
+from simulation import FillingStore, Simulation, Violation, simulate
+
+
+def test_no_schedule_of_faults_breaks_a_rule():
+    endings = simulate([*range(200), 4718])  # in which a worker twice restarts while it is called
+    assert min(endings[job_pb2.JOB_STATE_SUCCEEDED], endings[job_pb2.JOB_STATE_FAILED]) > 100
+
+
+def test_a_seed_replays():
+    first, second = Simulation(7), Simulation(7)
+    assert (first.run(), first.story) == (second.run(), second.story)
+
+
+def _forget_owners(patch):
+    patch.setattr(LiveNode, "taken", lambda self, but=None: set())
+
+
+def _recover_only_running_jobs(patch):
+    read = Store.open_jobs
+    patch.setattr(Store, "open_jobs", lambda self: [row for row in read(self) if row[1].parts])
+
+
+def _ignore_failed_commits(patch):
+    save = Store.save_job
+    patch.setattr(Store, "save_job", lambda self, job: self.full or save(self, job))
+
+
+def _launch_again_after_a_crash(patch):
+    def start_worker(self):
+        self.powered = self.working = True
+        self.shims.clear()
+
+    def claim(self, runner, placement):
+        return True
+
+    patch.setattr("model_worker.ModelNode.start_worker", start_worker)
+    patch.setattr("model_worker.ModelNode._claim", claim)
+    patch.setattr(reconcile, "answer_without_memory", lambda assignment: None)
+
+
+def _ignore_request_keys(patch):
+    add = Store.add_job
+    patch.setattr(Store, "add_job", lambda self, job, key: add(self, job, ""))
+
+
+def _never_stop_old_attempts(patch):
+    patch.setattr(reconcile, "unwanted", lambda attempts, assignments: [])
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (_forget_owners, "has two owners"),
+        (_recover_only_running_jobs, "was acknowledged, and is lost"),
+        (_ignore_failed_commits, "not as it was committed|is lost"),
+        (_launch_again_after_a_crash, "was started twice"),
+        (_ignore_request_keys, "made a second job"),
+        (_never_stop_old_attempts, "never ended"),
+    ],
+)
+def test_a_planted_bug_is_noticed(plant, complaint, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=complaint):
+        simulate(range(200))
+
+
+def _cluster_with_a_job():
+    cluster = Cluster(FillingStore(), 1, node_timeout_s=1)
+    cluster.hear("a", SyncRequest(machine=machine(2)), 1)
+    wanted = spec(2, command=[b"train.py"], python="/python", workdir=b"/")
+    return cluster, cluster.job(cluster.submit(wanted, "owner", "key", "uid", 1))
+
+
+def test_a_job_that_stops_fitting_waits_a_while_and_is_then_refused():
+    cluster, job = _cluster_with_a_job()
+    cluster.hear("a", SyncRequest(machine=machine(0)), 2)
+    cluster.schedule(2)
+    assert "waiting for a node to join or recover" in cluster.reason(job.info.id, 2)
+    cluster.schedule(100)
+    assert (job.info.state, job.info.cause) == (job_pb2.JOB_STATE_REJECTED, "never-fits")
+
+
+def test_a_full_disk_does_not_make_a_node_seem_silent():
+    cluster, _ = _cluster_with_a_job()
+    cluster.store.full = True
+    with pytest.raises(StoreError):
+        cluster.hear("a", SyncRequest(machine=machine(4)), 50)
+    assert cluster.is_up(cluster.nodes["a"], 50)

@@ -1,0 +1,84 @@
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from muster_coordinator.auth import credentials
+from muster_coordinator.state.cluster import Cluster
+from muster_coordinator.storage import logs, store
+from muster_proto import job_pb2
+from muster_proto.service_pb2 import LogChunk, LogPosition, PushLogsRequest
+from muster_proto.state_pb2 import Job
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def restored(tmp_path, name):
+    with sqlite3.connect(tmp_path / name) as connection:
+        connection.executescript((FIXTURES / f"{name}-schema-1.sql").read_text())
+    connection.close()
+    return tmp_path / name
+
+
+def test_databases_of_the_first_schema_open_whole(tmp_path):
+    database = store.Store(restored(tmp_path, "muster"))
+    cluster = Cluster(database, 0)
+    assert cluster.job("1").info.state == job_pb2.JOB_STATE_CANCELLED
+    queued = cluster.jobs["2"]
+    assert (queued.info.owner, list(queued.spec.environment)) == ("ann", [b"A=1"])
+    assert cluster.nodes["a"].record.drained_gpus == {1: "loud fan"}
+    assert credentials.identify(database, "an old secret", 0) == ("user", "ann", False)
+    chunks, _ = logs.Logs(restored(tmp_path, "logs")).read("1", 0)
+    assert [chunk.data for chunk in chunks] == [b"hello\n"]
+
+
+def test_a_migration_is_all_or_nothing_and_a_newer_schema_is_refused(tmp_path):
+    path, first, second = tmp_path / "db", "CREATE TABLE a (x)", "CREATE TABLE b (x)"
+    store.Database(path, [first], durable=True).rows("INSERT INTO a VALUES (7)")
+    with pytest.raises(store.StoreError):
+        store.Database(path, [first, f"{second}; nonsense"], durable=True)
+    assert store.Database(path, [first, second], durable=True).rows("SELECT x FROM a") == [(7,)]
+    with pytest.raises(store.StoreError, match="newer Muster"):
+        store.Database(path, [first], durable=True)
+
+
+def test_history_is_bounded_and_ids_are_never_used_again(monkeypatch):
+    monkeypatch.setattr(store, "KEPT_JOBS", 2)
+    database = store.Store()
+    for state in [job_pb2.JOB_STATE_QUEUED, *[job_pb2.JOB_STATE_FAILED] * 4]:
+        database.add_job(Job(info={"state": state}), "")
+    assert sorted(database.tidy()) == ["2", "3"]
+    assert database.job("1") and not database.job("2") and database.add_job(Job(), "") == 6
+
+
+def push(log, job, offset, data):
+    positions = {"start": LogPosition(offset=offset), "end": LogPosition(offset=offset + 1)}
+    request = PushLogsRequest(job_id=job, attempt_id="x", chunks=[LogChunk(data=data)], **positions)
+    return log.append("a", request).offset
+
+
+def everything(log, job):
+    cursor, output = 0, b""
+    while (page := log.read(job, cursor))[0]:
+        output, cursor = output + b"".join(chunk.data for chunk in page[0]), page[1]
+    return output
+
+
+def test_a_repeated_or_misplaced_push_adds_nothing():
+    log = logs.Logs()
+    assert [push(log, "1", offset, b"%d" % offset) for offset in (0, 0, 5, 1)] == [1, 1, 1, 2]
+    assert everything(log, "1") == b"01"
+
+
+def test_logs_are_bounded_for_each_job_and_in_all(monkeypatch):
+    for name, size in (("HEAD_BYTES", 300), ("JOB_BYTES", 1000), ("TOTAL_BYTES", 2000)):
+        monkeypatch.setattr(logs, name, size)
+    log = logs.Logs()
+    for job in "123":
+        for number in range(200):
+            push(log, job, number, b"line %d\n" % number)
+    kept = everything(log, "2")
+    assert kept.startswith(b"line 0\n") and kept.endswith(b"line 199\n")
+    assert kept.count(b"dropped") == 1 and len(kept) < 1000
+    log.shrink(open_jobs={"1"})
+    assert [b"line" in everything(log, job) for job in "123"] == [True, False, True]

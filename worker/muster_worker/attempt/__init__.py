@@ -1,0 +1,1 @@
+"""Carrying out one attempt's orders on this node."""

@@ -1,0 +1,62 @@
+"""Making a service's attempt its owner's, and finding out what the owner cannot do on this node."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+from typing import NamedTuple
+
+from muster_proto import job_pb2
+from muster_proto.node_pb2 import Assignment
+from muster_worker import accounts
+from muster_worker.attempt import launching
+from muster_worker.preflight.deadlines import timed_events
+from muster_worker.shim_client import Context, Supervised
+
+
+class Software(NamedTuple):
+    """What rehearsals depend on, as the job's owner finds it on this node."""
+
+    nccl_conf: dict[str, str]
+    # Changes when torch is installed anew.
+    torch: str = ""
+
+
+async def as_owner(
+    assignment: Assignment, context: Context, *, allow_root: bool
+) -> tuple[Context, Software]:
+    """Raises NotAllowed."""
+    spec, owner = assignment.spec, assignment.owner
+    account = await asyncio.to_thread(accounts.account_for, owner, allow_root=allow_root)
+    umask = spec.umask if spec.HasField("umask") else None
+    context = dataclasses.replace(context, account=account, umask=umask)
+    problem, software = await _check_access(assignment, context)
+    if problem:
+        raise accounts.NotAllowed(f"there, {owner} {problem}")
+    return context, software
+
+
+async def _check_access(assignment: Assignment, context: Context) -> tuple[str, Software]:
+    """What the owner cannot do here, if anything."""
+    first, launcher = os.fsdecode(assignment.spec.command[0]), assignment.spec.launcher
+    program = Supervised.start("access", context)
+    try:
+        program.order(
+            {
+                "env": {},
+                "script": launcher == job_pb2.LAUNCHER_SCRIPT and first,
+                "program": launcher in (job_pb2.LAUNCHER_PROGRAM, job_pb2.LAUNCHER_EXEC) and first,
+                "writes": launching.output_file(assignment),
+                "torch_build": assignment.spec.torch_build,
+            }
+        )
+        async with contextlib.aclosing(timed_events(program)) as events:
+            async for event in events:
+                if event["event"] == "result":
+                    return str(event["problem"]), Software(event["nccl_conf"], event["torch"])
+    finally:
+        await program.close()
+    said = (program.end or {}).get("error") or program.output().strip().rpartition("\n")[2]
+    return (
+        said if said.startswith("cannot") else f"cannot use {context.python}: {said or 'no answer'}"
+    )[:500], Software({})

@@ -1,0 +1,130 @@
+"""Looking after a launched attempt until its processes have gone."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from muster_proto.node_pb2 import Assignment, AttemptStatus
+from muster_proto.watch_pb2 import RankObservation
+from muster_worker.hardware import Hardware
+from muster_worker.observe import recording
+from muster_worker.observe.measures import MeasuresReader
+from muster_worker.observe.ranks import SILENT_S, RankObserver
+from muster_worker.shim_client import Supervised
+
+SAMPLE_S = 0.25
+# While no rank waits, the coordinator needs to hear only that all is well.
+CALM_REPORT_S = 1.0
+LONGEST_MEASURES_GAP_S = 30.0
+MAX_STATUS_BYTES = 2 << 20
+
+log = logging.getLogger("muster")
+
+
+class Watcher:
+    """Fills in `status`. `assignment` gives the latest orders."""
+
+    def __init__(
+        self,
+        shim: Supervised,
+        status: AttemptStatus,
+        assignment: Callable[[], Assignment],
+        changed: Callable[[], None],
+        record_in: Path | None,
+    ) -> None:
+        self._record_in = record_in
+        self._shim, self._status, self._assignment, self._changed = (
+            shim,
+            status,
+            assignment,
+            changed,
+        )
+        self._observer = RankObserver(shim.work, shim.pid, alone=assignment().nodes <= 1)
+        self._reported_at = 0.0
+        self._measures = MeasuresReader(shim.work)
+        self._began = self._measures_due = time.monotonic()
+
+    async def watch(self, hardware: Hardware) -> None:
+        gpus = list(self._assignment().launch.placement.gpus)
+        health = asyncio.create_task(self._follow_health(hardware, gpus))
+        try:
+            await self._until_gone()
+        finally:
+            health.cancel()
+            await asyncio.wait([health])
+
+    async def _until_gone(self) -> None:
+        shim, status, observer = self._shim, self._status, self._observer
+        stop, due = b"", 0.0
+        while shim.end is None:
+            observer.note(await shim.events(max(due - time.monotonic(), 0)))
+            assignment = self._assignment()
+            shim.pass_signals(assignment.signals)
+            if assignment.stack_requests > status.stack_requests:
+                self._report(await observer.sample_with_stacks())
+                status.stack_requests = assignment.stack_requests
+            if assignment.HasField("stop") and stop != assignment.stop.SerializeToString():
+                if not stop:
+                    self._report(await observer.dump_before_kill(assignment.stop.dump_ranks))
+                    status.dumped, status.exit.stopped = True, not observer.is_stopping
+                stop = assignment.stop.SerializeToString()
+                shim.stop(assignment.stop.signal, assignment.stop.grace_s)
+            if time.monotonic() >= due and shim.end is None:
+                due = time.monotonic() + SAMPLE_S
+                ranks = observer.sample()
+                if any(map(_may_be_stalled, ranks)) or due - self._reported_at > CALM_REPORT_S:
+                    self._offer_measures()
+                    self._report(ranks)
+                    self._record(ranks)
+        ranks, end = observer.conclude(shim.end)
+        self._measures.refresh(observer.reporters)
+        status.measures.CopyFrom(self._measures.measures())
+        self._report(ranks)
+        status.exit.MergeFrom(end)
+
+    def _record(self, ranks: list[RankObservation]) -> None:
+        try:
+            if self._record_in and not self._observer.is_stopping:
+                recording.append(self._record_in, time.monotonic(), ranks)
+        except OSError as error:
+            log.warning("the watch is no longer recorded: %s", error)
+            self._record_in = None
+
+    def _offer_measures(self) -> None:
+        """They are large, so few reports carry them. The next makes up for one that is lost."""
+        self._status.ClearField("measures")
+        now = time.monotonic()
+        if now >= self._measures_due and self._measures.refresh(self._observer.reporters):
+            self._measures_due = now + min((now - self._began) / 8, LONGEST_MEASURES_GAP_S)
+            self._status.measures.CopyFrom(self._measures.measures())
+
+    def _report(self, ranks: list[RankObservation]) -> None:
+        self._status.ClearField("ranks")
+        room = MAX_STATUS_BYTES
+        for rank in ranks:
+            # A job must not make its node's report too large to be heard.
+            if rank.ByteSize() > room // 2:
+                for name in ("heartbeat", "dumps", "output_tail"):
+                    rank.ClearField(name)
+            room -= rank.ByteSize()
+            if room > 0:
+                self._status.ranks.append(rank)
+        self._status.sample += 1
+        self._reported_at = time.monotonic()
+        self._changed()
+
+    async def _follow_health(self, hardware: Hardware, indices: list[int]) -> None:
+        if indices:
+            async with contextlib.aclosing(hardware.health(indices)) as updates:
+                async for gpus in updates:
+                    self._status.ClearField("gpus")
+                    self._status.gpus.extend(gpus)
+                    self._measures.note_gpus(gpus, time.monotonic() - self._began)
+
+
+def _may_be_stalled(rank: RankObservation) -> bool:
+    beat = rank.heartbeat
+    return bool(beat.HasField("call") or beat.collectives or rank.silent_s >= SILENT_S)

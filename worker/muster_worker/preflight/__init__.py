@@ -1,0 +1,1 @@
+"""Measuring this node before a launch: the survey, probes and rehearsals."""

@@ -1,0 +1,1 @@
+"""The worker's loop with its coordinator, and the daemon around it."""

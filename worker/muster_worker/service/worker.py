@@ -1,0 +1,145 @@
+"""The worker: reports what it has, and makes that match what it is told it should have."""
+
+import asyncio
+import contextlib
+import shutil
+from collections.abc import AsyncIterator, Sequence
+from typing import cast
+
+from muster_proto import service_pb2_grpc
+from muster_proto.hardware_pb2 import Machine
+from muster_proto.node_pb2 import Assignment
+from muster_proto.rpc.channels import grpc
+from muster_proto.service_pb2 import Ending, PushLogsRequest, PushLogsResponse, SyncRequest
+from muster_proto.util.timeouts import within
+from muster_worker.attempt import launch_records, order_checks, reconcile
+from muster_worker.attempt.runner import AttemptRunner
+from muster_worker.preflight.claims import GpuClaims
+from muster_worker.service.idle_checks import Upkeep
+from muster_worker.settings import Settings
+
+HEARTBEAT_S = 1.0
+PUSH_S = 20.0
+
+
+class Worker:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._runners: dict[str, AttemptRunner] = {}
+        self._claims: dict[str, GpuClaims] = {}
+        self._changed = asyncio.Event()
+        self._connected = asyncio.Event()
+        self._leaving = False
+        self._signals: list[int] = []
+        self.upkeep = Upkeep(settings, lambda: not self._runners, lambda: self._changed.set())
+
+    def adopt(self) -> int:
+        """Take over what earlier workers launched. Returns how many attempts that is."""
+        for folder in self._settings.scratch.iterdir():
+            if record := launch_records.read(folder):
+                self._begin(record.assignment).adopt(folder, record)
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+        return len(self._runners)
+
+    async def serve(self, channel: grpc.aio.Channel) -> Ending | None:
+        """Work for the coordinator at the other end, until the call ends. Attempts outlast it.
+
+        Raises NotAPlan.
+        """
+        self._nodes = cast("service_pb2_grpc.NodesAsyncStub", service_pb2_grpc.NodesStub(channel))
+        self._changed = asyncio.Event()  # an earlier call's reader may still wait on the old one
+        call = self._nodes.Sync(self._reports(self._changed))
+        try:
+            async for response in call:
+                self._connected.set()
+                self.upkeep.hear(response)
+                if response.HasField("ending"):
+                    return response.ending
+                own = self._settings.own_spec
+                await self._reconcile(
+                    [
+                        order_checks.vetted(order, own) if own else order
+                        for order in response.assignments
+                    ]
+                )
+        finally:
+            self._connected.clear()
+            call.cancel()
+        return None
+
+    def tell_of_signal(self, number: int) -> None:
+        self._signals.append(number)
+        self._changed.set()
+
+    @property
+    def is_stopping(self) -> bool:
+        return any(runner.is_stopping for runner in self._runners.values())
+
+    @property
+    def progress(self) -> list[tuple[int, int]]:
+        """Changes while any rank here goes on."""
+        beats = (rank.heartbeat for r in self._runners.values() for rank in r.status.ranks)
+        return [(beat.progress, beat.steps) for beat in beats]
+
+    async def wind_down(self, grace_s: float) -> None:
+        await asyncio.gather(*(runner.wind_down(grace_s) for runner in self._runners.values()))
+
+    def leave(self) -> None:
+        """Make `serve` end its call cleanly, and return."""
+        self._leaving = True
+        self._changed.set()
+
+    async def close(self) -> None:
+        """A service's launched jobs run on. Nothing else is left running."""
+        for runner in self._runners.values():
+            await runner.close(leave_running=self._settings.is_service)
+
+    def suspend(self, suspended: bool) -> None:
+        for runner in self._runners.values():
+            runner.suspend(suspended)
+
+    async def _reports(self, changed: asyncio.Event) -> AsyncIterator[SyncRequest]:
+        sent = None
+        while not self._leaving and changed is self._changed:
+            changed.clear()
+            machine = self.upkeep.machine
+            if not self._settings.is_service:
+                machine = Machine(simulated=self._settings.hardware.simulated)
+            statuses = [runner.status for runner in self._runners.values()]
+            news, sent = None if machine == sent else machine, machine
+            yield SyncRequest(
+                node=self._settings.name, machine=news, attempts=statuses, signals=self._signals
+            )
+            with contextlib.suppress(asyncio.TimeoutError):
+                await within(changed.wait(), HEARTBEAT_S)
+
+    async def _push(self, request: PushLogsRequest) -> PushLogsResponse:
+        await self._connected.wait()
+        return await self._nodes.PushLogs(request, timeout=PUSH_S)
+
+    async def _reconcile(self, assignments: Sequence[Assignment]) -> None:
+        # An attempt is reported, and keeps its GPUs, until its processes have gone.
+        over = reconcile.unwanted(self._runners, assignments)
+        for assignment in assignments:
+            if runner := self._runners.get(assignment.attempt_id):
+                runner.assign(assignment)
+        await asyncio.gather(*(self._runners[attempt_id].close() for attempt_id in over))
+        for job_id in set(self._claims) - {assignment.job_id for assignment in assignments}:
+            self._claims.pop(job_id).hold(())
+        if over and self._settings.is_service:
+            await self.upkeep.refresh()
+        for attempt_id in over:
+            del self._runners[attempt_id]
+            self._changed.set()
+        for assignment in assignments:
+            if assignment.attempt_id not in self._runners:
+                self._begin(assignment)
+
+    def _begin(self, assignment: Assignment) -> AttemptRunner:
+        gpu_claims = self._claims.setdefault(assignment.job_id, GpuClaims())
+        runner = AttemptRunner(
+            assignment, self._settings, gpu_claims, lambda: self._changed.set(), self._push
+        )
+        self._runners[assignment.attempt_id] = runner
+        return runner

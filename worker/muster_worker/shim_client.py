@@ -1,0 +1,226 @@
+"""The worker's end of a shim."""
+
+import asyncio
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from muster_proto.util.timeouts import within
+from muster_worker import shim
+from muster_worker.accounts import Account
+from muster_worker.programs.channel import Channel
+from muster_worker.shim import logfile, processes
+
+Event = dict[str, Any]
+
+# -I and -S keep the user's environment and site-packages out of the shim, and start it quickly.
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from muster_worker.shim.main import main; main()"
+
+
+@dataclass(frozen=True)
+class Context:
+    """As whom, and where, a program runs."""
+
+    python: str
+    workdir: str
+    env: Mapping[str, str]
+    # On local disk. A shim that loses its worker removes it.
+    scratch: Path
+    # Absent if the program runs as the worker does.
+    account: Account | None = None
+    umask: int | None = None
+
+
+class Supervised:
+    def __init__(self, folder: Path, logs: Path | None = None) -> None:
+        """Adopts the shim that an earlier worker left in this folder. `start` makes a new one."""
+        self.folder, self.work, self.logs = folder, folder / shim.WORK, logs or folder
+        # Open for reading too, so that a write neither blocks nor fails while no shim reads.
+        self._control = os.open(self.folder / shim.CONTROL, os.O_RDWR | os.O_NONBLOCK)
+        self._offset = self._signals_passed = 0
+        self._news = asyncio.Event()
+        self._gone = False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._channel: Channel | None = None
+        self.pid = _living_shim(folder)
+        # The shim's last event, once every process is gone.
+        self.end: Event | None = None
+
+    @classmethod
+    def start(
+        cls,
+        program: str,
+        context: Context,
+        *,
+        logs: Path | None = None,
+        attempt: int = 0,
+        echo: bool = False,
+        detached: bool = False,
+        scheduled: bool = False,
+        grace_s: float = 0,
+        patience_s: float = 2,
+    ) -> "Supervised":
+        """`grace_s` is for ranks that outlive a failure, `patience_s` for SIGKILL to work.
+
+        A `scheduled` job's processes may all be signalled by their scheduler at once.
+        """
+        folder = Path(tempfile.mkdtemp(prefix=f"{program}-", dir=context.scratch))
+        (folder / shim.WORK).mkdir(0o700)
+        os.mkfifo(folder / shim.CONTROL, 0o600)
+        if context.account:
+            folder.chmod(0o711)
+            os.chown(folder / shim.WORK, context.account.uid, context.account.gid)
+        self = cls(folder, logs)
+        ours, theirs = socket.socketpair()
+        root = Path(shim.__file__).parents[2]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _BOOT, root, str(theirs.fileno())],
+                cwd="/",
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                stdin=None if echo else subprocess.DEVNULL,
+                stdout=None if echo else subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL if detached else None,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.pid, self._channel = self._process.pid, Channel(ours)
+        self._channel.send(
+            {
+                "program": program,
+                "python": context.python,
+                "workdir": context.workdir,
+                "env": {**context.env, shim.MARK: str(folder)},
+                "account": context.account and context.account._asdict(),
+                "umask": context.umask,
+                "scratch": str(context.scratch),
+                "folder": str(folder),
+                "logs": str(self.logs),
+                "attempt": attempt,
+                "echo": echo,
+                "detached": detached,
+                "scheduled": scheduled,
+                "grace_s": grace_s,
+                "patience_s": patience_s,
+            }
+        )
+        asyncio.get_running_loop().add_reader(ours, self._on_readable, ours)
+        return self
+
+    def order(self, order: Event, claims: Sequence[int] = ()) -> None:
+        assert self._channel, "an adopted shim has had its order"
+        with contextlib.suppress(OSError):  # the shim has ended, and its last event says why
+            self._channel.send(order, claims)
+
+    def send_signal(self, number: int) -> None:
+        self._request({"signal": number})
+
+    def pass_signals(self, signals: Sequence[int]) -> None:
+        """`signals` is all so far. The shim sends each once, whichever worker asks."""
+        for place in range(self._signals_passed, len(signals)):
+            self._request({"signal": signals[place], "place": place})
+        self._signals_passed = len(signals)
+
+    def stop(self, number: int = signal.SIGKILL, grace_s: float = 0) -> None:
+        """Only the first call signals. Later ones can shorten the grace."""
+        self._request({"signal": number, "grace_s": grace_s})
+
+    def wake(self) -> None:
+        """Make a call of `events` return early."""
+        self._news.set()
+
+    async def events(self, timeout_s: float) -> list[Event]:
+        """What has happened since the last call, waiting a while if nothing has."""
+        if not self._gone:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await within(self._news.wait(), timeout_s)
+        self._news.clear()
+        self._gone = self._gone or not (self._channel or _living_shim(self.folder))
+        gone, events = self._gone, self._read_events()
+        self.end = self.end or next((e for e in events if e["event"] == "ended"), None)
+        if gone and self.end is None:
+            await self._sweep()
+            how = (
+                "Muster's shim was killed"
+                if self._channel
+                else "its processes went while the worker was away"
+            )
+            self.end = {"event": "ended", "error": how, "lost": not self._channel}
+            events.append(self.end)
+        return events
+
+    def output(self) -> str:
+        chunks = (chunk.data for chunk, _ in logfile.read(str(self.logs)))
+        return b"".join(chunks).decode(errors="replace")
+
+    async def close(self) -> None:
+        """End whatever still runs, and wait until it has gone."""
+        if self._control < 0:
+            return
+        self.stop()
+        self._request({"release": True})
+        while not self._gone or self.end is None:
+            await self.events(0.1)
+        if self._process and self._channel:
+            self._process.wait()
+            self._channel.socket.close()
+        os.close(self._control)
+        self._control = -1
+
+    def _request(self, request: Event) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._control, json.dumps(request).encode() + b"\n")
+
+    def _on_readable(self, lifeline: socket.socket) -> None:
+        try:
+            self._gone = not lifeline.recv(4096)
+        except OSError:
+            self._gone = True
+        if self._gone:
+            asyncio.get_running_loop().remove_reader(lifeline)
+        self._news.set()
+
+    def _read_events(self) -> list[Event]:
+        data = b""
+        with contextlib.suppress(FileNotFoundError), open(self.folder / shim.EVENTS, "rb") as file:
+            file.seek(self._offset)
+            while (block := file.read(8192)) and not data.endswith(b"\0"):
+                data += block
+        whole = data.partition(b"\0")[0].rpartition(b"\n")[0]
+        self._offset += len(whole) + bool(whole)
+        return [json.loads(line) for line in whole.splitlines()]
+
+    async def _sweep(self) -> None:
+        """Kill what a dead shim left, which only its environment still gives away."""
+        mark = f"{shim.MARK}={self.folder}\0".encode()
+        for _ in range(100):
+            pids = [
+                p for p in processes.all_pids() if mark in processes.read_proc(f"/proc/{p}/environ")
+            ]
+            if not pids:
+                return
+            processes.send(pids, signal.SIGKILL)
+            await asyncio.sleep(0.05)
+
+
+def _living_shim(folder: Path) -> int:
+    """Its pid, or zero. The lock cannot be fooled by a reboot or a reused pid."""
+    try:
+        with open(folder / shim.LOCK) as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return int(lock.read() or 0)
+    except OSError:
+        pass
+    return 0
