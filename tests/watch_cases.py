@@ -89,7 +89,8 @@ CASES = {
             (dist.send if RANK == sender else dist.recv)(data, other)
         settle()
         dist.recv(data, other)
-        settle()
+        dist.send(data, other)
+        torch.cuda.synchronize()
         """,
         "collective-cycle",
         (0, 1),

@@ -309,6 +309,7 @@ class Heartbeat(google.protobuf.message.Message):
     AWAITED_PROCESSES_FIELD_NUMBER: builtins.int
     AWAITS_AUTOGRAD_FIELD_NUMBER: builtins.int
     EXCHANGES_FIELD_NUMBER: builtins.int
+    WORKING_THREADS_FIELD_NUMBER: builtins.int
     beat: builtins.int
     """Grows with every heartbeat."""
     rank: builtins.int
@@ -381,6 +382,10 @@ class Heartbeat(google.protobuf.message.Message):
     def awaited_processes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """With `awaits_children`, which of them, if that is known."""
 
+    @property
+    def working_threads(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With `other_threads`, which they are."""
+
     def __init__(
         self,
         *,
@@ -416,9 +421,10 @@ class Heartbeat(google.protobuf.message.Message):
         awaited_processes: collections.abc.Iterable[builtins.int] | None = ...,
         awaits_autograd: builtins.bool = ...,
         exchanges: builtins.bool = ...,
+        working_threads: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "call", b"call", "failure", b"failure", "finished_at", b"finished_at", "handling", b"handling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_processes", b"awaited_processes", "awaited_threads", b"awaited_threads", "awaits_autograd", b"awaits_autograd", "awaits_children", b"awaits_children", "beat", b"beat", "blind_spots", b"blind_spots", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "exchanges", b"exchanges", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "handling", b"handling", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "left_at", b"left_at", "nccl", b"nccl", "other_threads", b"other_threads", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "steps", b"steps", "still", b"still", "torch", b"torch", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_processes", b"awaited_processes", "awaited_threads", b"awaited_threads", "awaits_autograd", b"awaits_autograd", "awaits_children", b"awaits_children", "beat", b"beat", "blind_spots", b"blind_spots", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "exchanges", b"exchanges", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "handling", b"handling", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "left_at", b"left_at", "nccl", b"nccl", "other_threads", b"other_threads", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "steps", b"steps", "still", b"still", "torch", b"torch", "working_threads", b"working_threads", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_finished_at", b"_finished_at"]) -> typing.Literal["finished_at"] | None: ...
 
 global___Heartbeat = Heartbeat
@@ -440,6 +446,7 @@ class RankObservation(google.protobuf.message.Message):
     STOPPED_BY_MUSTER_FIELD_NUMBER: builtins.int
     DUMPS_FIELD_NUMBER: builtins.int
     OUTPUT_TAIL_FIELD_NUMBER: builtins.int
+    THREADS_IDLE_S_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """-1 stands for the job's processes that are not known to be ranks."""
     pid: builtins.int
@@ -460,6 +467,8 @@ class RankObservation(google.protobuf.message.Message):
     """It was still running when Muster began to stop the job."""
     output_tail: builtins.str
     """The end of its output, once the attempt is over."""
+    threads_idle_s: builtins.float
+    """Since the last activity of the heartbeat's `working_threads`."""
     @property
     def heartbeat(self) -> global___Heartbeat:
         """Absent if the rank never checked in."""
@@ -484,9 +493,10 @@ class RankObservation(google.protobuf.message.Message):
         stopped_by_muster: builtins.bool = ...,
         dumps: collections.abc.Iterable[muster_proto.finding_pb2.Stack] | None = ...,
         output_tail: builtins.str = ...,
+        threads_idle_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_exited_at", b"_exited_at", "exit_code", b"exit_code", "exited_at", b"exited_at", "heartbeat", b"heartbeat"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_exited_at", b"_exited_at", "dumps", b"dumps", "exit_code", b"exit_code", "exited_at", b"exited_at", "has_torch", b"has_torch", "heartbeat", b"heartbeat", "idle_s", b"idle_s", "main_quiet_s", b"main_quiet_s", "output_tail", b"output_tail", "pid", b"pid", "rank", b"rank", "silent_s", b"silent_s", "state", b"state", "stopped_by_muster", b"stopped_by_muster"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_exited_at", b"_exited_at", "dumps", b"dumps", "exit_code", b"exit_code", "exited_at", b"exited_at", "has_torch", b"has_torch", "heartbeat", b"heartbeat", "idle_s", b"idle_s", "main_quiet_s", b"main_quiet_s", "output_tail", b"output_tail", "pid", b"pid", "rank", b"rank", "silent_s", b"silent_s", "state", b"state", "stopped_by_muster", b"stopped_by_muster", "threads_idle_s", b"threads_idle_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

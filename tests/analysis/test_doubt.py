@@ -76,13 +76,28 @@ def test_a_cycle_is_as_sure_as_its_members_are_blocked(call, fields, at_s):
     assert watch(crossed(call, **fields))[0] == ("collective-cycle", [0, 1], at_s)
 
 
+@pytest.mark.parametrize("nccl", [False, True])
+def test_a_thread_keeps_a_cycle_open_only_while_it_is_active(nccl):
+    ranks = crossed("barrier", nccl=nccl, other_threads=True)
+    assert watch(ranks)[0][2] == BUSY
+    ranks[0].threads_idle_s = ranks[1].threads_idle_s = 9999
+    assert watch(ranks)[0] == ("collective-cycle", [0, 1], IDLE)
+
+
+def test_a_count_that_may_be_of_sends_does_not_show_that_a_rank_has_arrived():
+    ranks = crossed("barrier", nccl=False)
+    group(ranks[0], "b").entered = group(ranks[1], "a").entered = 7
+    assert watch(ranks)[0] == ("collective-cycle", [0, 1], IDLE)
+
+
 def test_ranks_that_have_all_arrived_are_a_stall_in_a_backward_pass_too():
     ranks = [within(rank(number, "backward"), "a") for number in (0, 1)]
     assert watch(ranks)[0] == ("collective-stalled", [], IDLE)
 
 
-def test_a_backward_pass_with_a_receive_posted_is_busy():
-    posted = within(rank(0, "backward"), "b", "recv", p2p=True, peers=[1])
+@pytest.mark.parametrize("call", ["backward", "item"])
+def test_work_on_the_gpu_with_a_receive_posted_is_busy(call):
+    posted = within(rank(0, call), "b", "recv", p2p=True, peers=[1])
     assert watch([posted, within(rank(1), "a")])[0][2] == BUSY
 
 
@@ -141,7 +156,9 @@ def test_a_collective_that_the_gpu_has_not_reached_is_no_wait():
 )
 def test_nccl_receives_need_a_send(op, code):
     ops = enumerate(["recv", op])
-    ranks = [within(rank(n), "a", own, p2p=True, peers=[1 - n]) for n, own in ops]
+    ranks = [within(rank(n, "barrier"), "a", own, p2p=True, peers=[1 - n]) for n, own in ops]
+    for seen in ranks:  # the host has run on
+        within(seen, "a", "send", p2p=True, peers=[1 - seen.rank])
     assert watch(ranks)[0][::2] == (code, IDLE)
 
 
@@ -164,6 +181,12 @@ def test_a_rank_in_an_unknown_backend_is_never_idle_and_never_waits():
     verdict, said = watch(ranks)
     assert verdict is None and said[0].code == "no-progress"
     assert watch([within(rank(0, "barrier", nccl=False), "a"), ranks[1]])[0][2] == BUSY
+
+
+@pytest.mark.parametrize(("exchanges", "at_s"), [(True, IDLE), (False, BUSY)])
+def test_a_wait_that_no_group_explains_is_for_something_unseen(exchanges, at_s):
+    ranks = [rank(0, "wait", nccl=False, exchanges=exchanges), rank(1, "barrier", nccl=False)]
+    assert watch([ranks[0], within(ranks[1], "a")])[0][2] == at_s
 
 
 def test_a_rank_that_takes_steps_does_not_wait_for_its_pending_receive():

@@ -35,8 +35,9 @@ def numbered(found):
     return [{"record_id": n, "time_created_ns": 10 * n} | one for n, one in enumerate(found)]
 
 
-def summary(*found, group=GROUP, unfinished=(0, 1), **facts):
-    return entries.summarise(numbered(found), [group], entries.Nccl(set(unfinished), **facts))
+def summary(*found, group=GROUP, watchdog=(9, 0), **facts):
+    nccl = entries.Nccl(dict.fromkeys((0, 1), watchdog), **facts)
+    return entries.summarise(numbered(found), [group], nccl)
 
 
 def pending(*found, **facts):
@@ -48,7 +49,7 @@ SEND, RECV = entry(1, "send 0->1", p2p=1), entry(1, "recv 0<-1", p2p=1)
 
 
 def test_a_pending_entry_is_described():
-    [described], groups = summary(entry(3))
+    [described], groups, _ = summary(entry(3))
     assert described | {"bytes": 64, "shape": "bfloat16[4, 8]", "queued": False} == described
     assert groups == {"0/nccl": {"entered": 3, "timeout_s": 600, "unnumbered": False}}
 
@@ -92,7 +93,12 @@ def test_batches_cast_doubt_on_a_groups_numbers(found, unnumbered):
 def test_what_a_graph_captured_is_never_pending():
     found = SEND, RECV, entry(2, "allreduce_coalesced", p2p=1), entry(3, p2p=1)
     assert pending(*found, captures=[(0, 25)]) == [(3, "all_reduce")]
-    assert pending(*found[:3], unfinished=()) == []  # nor if its capture went unseen
+    assert pending(*found[:3], watchdog=(1, 1)) == []  # nor if its capture went unseen
+
+
+def test_a_collective_with_the_number_of_the_last_receive_is_pending():
+    found = entry(4, "recv 0<-1", "completed", p2p=5), entry(5, p2p=5)
+    assert pending(*found, watchdog=(5, 5)) == [(5, "all_reduce")]
 
 
 def test_start_events_tell_what_the_gpu_has_not_reached():
@@ -102,7 +108,7 @@ def test_start_events_tell_what_the_gpu_has_not_reached():
 
 def test_a_call_that_is_still_connecting_is_pending():
     connecting = entry(2, state="completed", retired=False)
-    assert pending(connecting, unfinished=(), in_call=True) == [(2, "all_reduce")]
+    assert pending(connecting, watchdog=(1, 1), in_call=True) == [(2, "all_reduce")]
     assert pending(connecting) == []
 
 
@@ -114,11 +120,11 @@ def test_with_blocking_wait_only_the_call_in_progress_is_pending():
 
 def test_entries_of_a_group_that_was_made_again_are_left_out():
     assert pending(entry(40), entry(1, "broadcast", pg_id=1)) == [(1, "broadcast")]
-    assert summary(entry(40), group=GROUP._replace(since_ns=5)) == ([], {})
+    assert summary(entry(40), group=GROUP._replace(since_ns=5))[:2] == ([], {})
 
 
 def test_a_long_queue_is_cut_but_still_says_how_far_the_rank_got():
-    described, groups = summary(*map(entry, range(1, 200)))
+    described, groups, _ = summary(*map(entry, range(1, 200)))
     assert [one["sequence"] for one in described] == [1, 2, 3, 4]
     assert groups["0/nccl"]["entered"] == 199
 
@@ -161,7 +167,7 @@ class Torch:
         return reader.observe() | reader.abilities()
 
 
-def test_no_cuda_event_is_queried_during_a_capture_or_with_nothing_unfinished(monkeypatch):
+def test_no_cuda_event_is_queried_during_a_capture_or_after_one_without_need(monkeypatch):
     torch = Torch(monkeypatch)
     torch.graph.capture_begin()
     assert (torch.look()["collectives"], torch.dumps) == ([], 0)

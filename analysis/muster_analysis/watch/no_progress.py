@@ -17,8 +17,8 @@ SHORTEST_S = 20.0
 # Beside the longest of the recent gaps between two signs of progress.
 TIMES_LONGER = 10
 RECENT_GAPS = 100
-# With no optimizer in sight, this many signs of progress show that the job has a pace.
-GAPS_OF_A_PACE = 10
+# With no optimizer in sight, this many collectives show that the job is under way.
+UNDER_WAY = 10
 # A rank that is seen at more places is going through code, as in an evaluation.
 FEW_STACKS = 8
 # Then the job gets this long, whatever the ranks are doing.
@@ -85,4 +85,5 @@ class Standstill:
         if all(beat.left or beat.HasField("finished_at") for beat in beats):
             return False
         suspect = any(beat.steps or beat.HasField("call") for beat in beats)
-        return suspect or any(map(pending, live)) or len(self._gaps) >= GAPS_OF_A_PACE
+        entered = max((group.entered for beat in beats for group in beat.groups), default=0)
+        return suspect or any(map(pending, live)) or entered >= UNDER_WAY

@@ -17,7 +17,7 @@ from muster_analysis.watch.waits import (
     is_fresh,
     is_held,
     is_opaque,
-    may_be_working,
+    may_be_computing,
     on_cycles,
     pending,
     spins,
@@ -163,14 +163,17 @@ def _unproven(
         if number not in waited:
             return number in expected
         if spins(rank):
-            return not expected and number in needed and may_be_working(rank)
+            return not expected and number in needed and may_be_computing(rank)
         # A waiter's work matters where nobody is absent, since it may be the transfer itself.
         return not expected or rank.heartbeat.call.name == "backward"
 
     def quiet_for(number: int) -> float:
         if number in outsiders or is_opaque(ranks[number]) or works_on_gpu(ranks[number]):
             return 0
-        return min(frozen[number], ranks[number].idle_s if activity_counts(number) else math.inf)
+        quiet_s = ranks[number].idle_s if activity_counts(number) else math.inf
+        if ranks[number].heartbeat.other_threads and number in needed and not expected:
+            quiet_s = min(quiet_s, ranks[number].threads_idle_s)  # one may yet break the cycle
+        return min(frozen[number], quiet_s)
 
     idle_s = min(waited[first], *map(quiet_for, live))
     if outsiders or expected:

@@ -57,7 +57,13 @@ def works_on_gpu(rank: RankObservation) -> bool:
 
 
 def is_opaque(rank: RankObservation) -> bool:
-    return is_fresh(rank) and rank.heartbeat.call.opaque
+    """Whether it stands in a call that may wait for something that Muster cannot see."""
+    beat = rank.heartbeat
+    # Such as for a store, or in a group that a library keeps to itself.
+    unexplained = beat.call.name == "wait" and beat.call.communicates and not beat.exchanges
+    if beat.call.name == "wait" and pending(rank):
+        return False
+    return is_fresh(rank) and (beat.call.opaque or (unexplained and beat.recorder))
 
 
 def is_waiting(rank: RankObservation, ranks: Ranks) -> bool:
@@ -90,15 +96,20 @@ def is_blocked(rank: RankObservation) -> bool:
 
     On a GPU, .item() or a backward pass may just as well be waiting for the rank's own kernels.
     """
-    call = rank.heartbeat.call
-    sure = not spins(rank) or call.communicates or call.name == "_cuda_synchronize"
+    sure = not spins(rank) or _is_synced(rank)
     return is_held(rank) and sure and not rank.heartbeat.other_threads
 
 
-def may_be_working(rank: RankObservation) -> bool:
+def may_be_computing(rank: RankObservation) -> bool:
     """Whether a waiting rank could be on its way to another collective all the same."""
-    beat = rank.heartbeat
-    return beat.other_threads or beat.call.name in ("", "backward")
+    call, entries = rank.heartbeat.call, pending(rank)
+    posted_early = bool(entries) and all(entry.p2p for entry in entries) and not _is_synced(rank)
+    return call.name in ("", "backward") or posted_early
+
+
+def _is_synced(rank: RankObservation) -> bool:
+    call = rank.heartbeat.call
+    return call.communicates or call.name == "_cuda_synchronize"
 
 
 def group_of(rank: RankObservation, name: str) -> Group | None:
@@ -109,7 +120,7 @@ def _is_outside(group: Group, ranks: Ranks) -> bool:
     """Whether its members cannot be mapped to the job's ranks, each of which would have it too."""
 
     def disowns(rank: RankObservation) -> bool:
-        if not rank.heartbeat.groups or not (is_fresh(rank) or has_gone(rank)):
+        if not rank.heartbeat.groups or not is_fresh(rank) or rank.heartbeat.left:
             return False  # it has not said
         theirs = group_of(rank, group.name)
         return theirs is None or theirs.outside
@@ -145,13 +156,7 @@ class Groups:
 
 def waits_of(rank: RankObservation, ranks: Ranks, waiting: set[int], groups: Groups) -> list[Wait]:
     call, entries = rank.heartbeat.call, pending(rank)
-    waits: list[Wait] = []
-    seen = set()
-    for entry in entries:
-        if entry.p2p or entry.group not in seen:  # collectives queue behind the first
-            waits.append(_wait_in(entry, rank, ranks, waiting, groups))
-        if not entry.p2p:
-            seen.add(entry.group)
+    waits = [_wait_in(entry, rank, ranks, waiting, groups) for entry in _foremost(rank)]
     if not entries and not call.communicates and (behind := _behind_in_graphs(rank, ranks)):
         return [Wait("a replayed CUDA graph", frozenset(behind), 0)]
     if call.name == "wait":
@@ -169,6 +174,14 @@ def waits_of(rank: RankObservation, ranks: Ranks, waiting: set[int], groups: Gro
     return waits
 
 
+def _foremost(rank: RankObservation) -> list[Collective]:
+    """A group's collectives queue behind the first, and so do its exchanges with one peer."""
+    first: dict[object, Collective] = {}
+    for entry in pending(rank):
+        first.setdefault((entry.group, entry.p2p, *entry.peers), entry)
+    return list(first.values())
+
+
 def _wait_in(
     entry: Collective, rank: RankObservation, ranks: Ranks, waiting: set[int], groups: Groups
 ) -> Wait:
@@ -179,10 +192,10 @@ def _wait_in(
     others = {r for r in members if r != rank.rank and r in ranks}
     if group and not entry.p2p and groups.can_prove(group) and not operations.is_unknown(entry):
         absent = {r for r in others if _entered(ranks[r], entry.group) < entry.sequence}
-        # Gloo's count can include sends, so a member that does not wait may not have come.
-        certain = bool(absent) or others <= waiting
-        on = absent if certain else others - waiting
-        return Wait(entry.op, frozenset(on), group.timeout_s, entry if certain else None)
+        # Gloo's count can include sends, so a member with no entry to show may not have come.
+        unsure = {r for r in others if r not in waiting or not _shows(ranks[r], entry)}
+        certain = entry if absent or not unsure else None
+        return Wait(entry.op, frozenset(absent or unsure), group.timeout_s, certain)
     on = {r for r in others if r not in waiting or not _meets(ranks[r], entry, rank.rank)}
     return Wait(entry.op, frozenset(on), group.timeout_s if group else 0)
 
@@ -190,6 +203,10 @@ def _wait_in(
 def _entered(rank: RankObservation, name: str) -> int:
     group = group_of(rank, name)
     return group.entered if group else 0
+
+
+def _shows(rank: RankObservation, entry: Collective) -> bool:
+    return entry.nccl or any(own.group == entry.group for own in rank.heartbeat.collectives)
 
 
 def _behind_in_graphs(rank: RankObservation, ranks: Ranks) -> set[int]:
@@ -214,7 +231,7 @@ def _meets(other: RankObservation, entry: Collective, owner: int) -> bool:
         alike = (theirs.group, theirs.p2p) == (entry.group, entry.p2p)
         return alike and with_owner and not same_way
 
-    return not entry.group or other.heartbeat.dumping or any(map(matches, pending(other)))
+    return not entry.group or other.heartbeat.dumping or any(map(matches, _foremost(other)))
 
 
 def _answers(other: RankObservation, rank: RankObservation) -> bool:

@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from muster_proto.watch_pb2 import Heartbeat
+from muster_proto.watch_pb2 import Call, Heartbeat
 from muster_worker.shim.processes import read_proc, stat_fields
 
 WINDOW_S = 2.0
@@ -47,6 +47,14 @@ class ActivityMeter:
 
     def main_quiet_s(self, now: float) -> float:
         return now - self._main_active_at
+
+    def threads_idle_s(self, now: float, pid: int, threads: Sequence[int]) -> float:
+        """Measure only these threads, as if the main one waited for them."""
+        if threads:
+            self.sample(now, (), pid, Heartbeat(call=Call(), awaited_threads=threads))
+        else:
+            self.reset(now)
+        return self.idle_s(now)
 
     def sample(self, now: float, family: Sequence[int], main: int | None, beat: Heartbeat) -> None:
         """`family` is every process of the rank, and `main` the one whose heartbeat this is."""

@@ -54,6 +54,7 @@ class RankObserver:
         self._tree, self._tree_at = Tree(), -TREE_AGE_S
         self._launched: dict[int, _Launched] = {}
         self._meters: dict[int, ActivityMeter] = collections.defaultdict(ActivityMeter)
+        self._thread_meters: dict[int, ActivityMeter] = collections.defaultdict(ActivityMeter)
         self._progress: dict[int, tuple[int, int]] = {}
         self._torch_since: dict[int, float] = {}
         self._dumps: dict[int, list[Stack]] = {}
@@ -192,6 +193,9 @@ class RankObserver:
         else:
             meter.sample(now, family, None, Heartbeat(awaits_children=True))
         rank.idle_s, rank.main_quiet_s = meter.idle_s(now), meter.main_quiet_s(now)
+        rank.threads_idle_s = self._thread_meters[number].threads_idle_s(
+            now, rank.pid, rank.heartbeat.working_threads
+        )
         if launched and not reporter:
             rank.has_torch = self._has_torch(number, family, now)
         return rank

@@ -29,8 +29,8 @@ _PEER = re.compile(r"\d+(?:->|<-)(\d+)$")
 class Nccl(NamedTuple):
     """What NCCL's entries cannot be read without."""
 
-    # The ids of the groups whose watchdog has work that has not finished.
-    unfinished: frozenset[int]
+    # By group id, the numbers of the operations that its watchdog last took and last saw finish.
+    watchdog: dict[int, tuple[int, int]]
     captures: Sequence[tuple[int, int]] = ()
     # The rank stands in a call of torch.distributed, which may still be connecting.
     in_call: bool = False
@@ -45,6 +45,8 @@ class Summary(NamedTuple):
     collectives: list[Entry]
     # By key: `entered`, `timeout_s` and `unnumbered`.
     groups: dict[str, dict[str, Any]]
+    # Entries older than this have left the buffer.
+    lost_ns: int = 0
 
 
 def key_of(group: Group, nccl: bool) -> str:
@@ -58,7 +60,9 @@ def summarise(entries: list[Entry], groups: list[Group], nccl: Nccl | None = Non
     for entry in entries:
         by_name.setdefault(entry["process_group"][0], []).append(entry)
     kept: list[tuple[int, Entry]] = []
-    facts = {}
+    # A group that is younger than the oldest entry has lost none.
+    lost_ns = entries[0]["time_created_ns"] if entries and entries[0]["record_id"] else 0
+    facts = {g.key: {"entered": 0} for g in groups if not nccl and g.since_ns >= lost_ns}
     for name, own in by_name.items():
         group = known.get(name) or Group(name, UNREGISTERED, [], True, frozenset(), 0)
         # A group made again takes its old name, and a new id.
@@ -85,7 +89,7 @@ def summarise(entries: list[Entry], groups: list[Group], nccl: Nccl | None = Non
                 queued = bool(nccl and nccl.timed) and entry["state"] == "scheduled"
                 fields.update(pending=True, queued=queued)
             kept.append((entry["record_id"], fields))
-    return Summary([fields for _, fields in sorted(kept, key=lambda item: item[0])], facts)
+    return Summary([fields for _, fields in sorted(kept, key=lambda item: item[0])], facts, lost_ns)
 
 
 def _was_captured(entry: Entry, nccl: Nccl) -> bool:
@@ -129,11 +133,12 @@ def _is_part_of(entry: Entry, closing: Entry) -> bool:
 
 def _unfinished_on_nccl(own: list[Entry], newest: Entry, nccl: Nccl) -> list[Entry]:
     pending: list[Entry] = []
+    watched = bool(own) and not nccl.blocking_wait and _watchdog_has_work(own[-1], nccl)
     for entry in own:
         if nccl.in_call and entry["record_id"] == newest["record_id"] and not entry["retired"]:
             # A call that is still connecting has recorded no event, which reads as done.
             pending.append(entry if entry["state"] != "completed" else dict(entry, state="started"))
-        elif nccl.blocking_wait or entry["pg_id"] not in nccl.unfinished:
+        elif not watched:
             continue  # no watchdog has it, so it would stay as it is for ever
         elif not entry["retired"] and entry["state"] != "completed":
             pending.append(entry)
@@ -141,6 +146,14 @@ def _unfinished_on_nccl(own: list[Entry], newest: Entry, nccl: Nccl) -> list[Ent
             # Collectives finish in order. Sends and receives can have another communicator.
             pending = [earlier for earlier in pending if earlier["is_p2p"]]
     return pending
+
+
+def _watchdog_has_work(last: Entry, nccl: Nccl) -> bool:
+    """Sends and collectives are numbered apart, so equal counters can be a coincidence."""
+    taken, finished = nccl.watchdog.get(last["pg_id"], (0, 0))
+    return (
+        taken != finished or taken == last["p2p_seq_id" if last["is_p2p"] else "collective_seq_id"]
+    )
 
 
 def _describe(entry: Entry, group: Group) -> Entry:

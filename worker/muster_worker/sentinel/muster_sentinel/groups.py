@@ -49,12 +49,22 @@ def members(group: Any) -> list[int]:
 
 
 def counts() -> dict[str, int]:
-    """How many operations each group has begun. Gloo counts sends and receives too."""
-    return {name: _count(group) for group, name in list(c10d()._pg_names.items())}
+    """How many operations each group has begun. Gloo counts sends and receives too.
+
+    A group with two backends gives NCCL's count, and Gloo's under its name and "/gloo".
+    """
+    found = {}
+    for group, name in list(c10d()._pg_names.items()):
+        found[name] = _count(group)
+        if len(served := _backends(group)) > 1 and "gloo" in served:
+            found[f"{name}/gloo"] = _count(served["gloo"])
+    return found
 
 
 def live() -> list[Group]:
-    return [describe(group) for group in list(c10d()._pg_names)]
+    """new_group lists a group's members a moment after its name."""
+    names, listed = list(c10d()._pg_names.items()), c10d()._pg_group_ranks
+    return [describe(g) for g, name in names if g in listed or _made.get(name, (0, False))[1]]
 
 
 def describe(group: Any) -> Group:
@@ -64,7 +74,7 @@ def describe(group: Any) -> Group:
     since_ns, own_world = _made.get(name) or (_made.get(names.get(world), (0,))[0], False)
     outside = group is not world and (own_world or not _is_part_of(group, places, world))
     key = name if group is world else f"{name}@{zlib.crc32(array.array('q', ranks)):08x}"
-    return Group(name, key, ranks, outside, _backends(group), since_ns)
+    return Group(name, key, ranks, outside, frozenset(_backends(group)), since_ns)
 
 
 def timeout_of(group: Any) -> Any:
@@ -79,15 +89,15 @@ def _is_part_of(group: Any, places: dict[int, int], world: Any) -> bool:
     return bool(fits and places.get(world.rank()) == group.rank())
 
 
-def _backends(group: Any) -> frozenset[str]:
+def _backends(group: Any) -> dict[str, Any]:
     """By class, since a variable can put another implementation behind the name "nccl"."""
     try:
         served = [group._get_backend(device) for device in group._device_types]
     except AttributeError:  # before torch 2.1
-        return frozenset([str(c10d()._pg_map.get(group, ["gloo"])[0])])
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them.
-    kinds = (type(getattr(one, "wrapped_pg", one)).__name__ for one in served or [group])
-    return frozenset(_CLASSES.get(kind, kind) for kind in kinds)
+        return {str(c10d()._pg_map.get(group, ["gloo"])[0]): group}
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps them. The fake backend never waits for anyone.
+    kinds = {type(getattr(one, "wrapped_pg", one)).__name__: one for one in served or [group]}
+    return {_CLASSES.get(k, k): one for k, one in kinds.items() if k != "FakeProcessGroup"}
 
 
 def _count(group: Any) -> int:

@@ -194,7 +194,8 @@ class Sentinel:
             stacks = {
                 t: stack for t, stack in threads.others(innermost).items() if t.ident != ident
             }
-            fields["other_threads"] = threads.any_at_work(stacks)
+            working = threads.at_work(stacks)
+            fields.update(other_threads=bool(working), working_threads=working)
             # Before Python 3.12 each is a triple, and before 3.10 there is no such function.
             error = vars(sys).get("_current_exceptions", dict)().get(ident)
             fields.update(self._handling(error[1] if isinstance(error, tuple) else error))

@@ -31,6 +31,7 @@ _BLOCKING = {
     "item", "cpu", "tolist", "numpy", "to", "float", "int", "bool",
 }  # fmt: skip
 _NETWORK_CALLS = {"recv", "recv_into", "recvfrom", "sendall", "sendfile", "connect", "accept"}
+_CONNECTING = {"TCPStore", "ProcessGroupGloo", "ProcessGroupNCCL", "_new_process_group_helper"}
 _NETWORK_FILES = (
     "/socket.py",
     "/ssl.py",
@@ -105,6 +106,8 @@ def observe(frames: list[FrameType], still: bool, rank: dict[str, Any]) -> dict[
     call = _call(frames, owner, callee, rank) if rank.get("joining") else None
     if call:
         fields["call"] = call
+    elif callee in _CONNECTING or frames[-1].f_code.co_name in _CONNECTING:
+        fields["in_network_call"] = True  # to members that torch's own calls would have named
     return fields
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import time
 from typing import Any, Callable
 
 from . import entries, groups
@@ -14,6 +15,9 @@ from .graphs import GRAPHS
 FORMAT = "2"
 # The counters do not show every start of a queued operation.
 LOOKS_BETWEEN_DUMPS = 8
+MAX_DESTROYED = 16
+# A count is seen to change up to about this long after it did.
+POLL_NS = 500_000_000
 
 _READERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -24,10 +28,13 @@ class Recorder:
         self._groups: list[groups.Group] = []
         self._identity: object = None
         self._backends: set[str] = set()
-        self._counters: object = None
+        self._destroyed: list[groups.Group] = []
         self._counts: dict[str, int] = {}
-        # By backend, the ids of the groups that have begun more than they have finished.
-        self._behind: dict[str, frozenset[int]] = {}
+        # When each count was last seen to change.
+        self._counted_ns: dict[str, int] = {}
+        # By backend and group id, the numbers of the operations last begun and last finished.
+        self._statuses: dict[str, dict[int, tuple[int, int]]] = {}
+        self._exchanges = False
         self._summaries: list[entries.Summary] | None = None
         self._dumped_in: dict[str, Any] = {}
         self._looks = 0
@@ -40,21 +47,26 @@ class Recorder:
 
     def poll(self) -> bool:
         """Whether anything began or ended since the last poll. It touches no CUDA event."""
-        self._counts = groups.counts()
-        identity = [id(group) for group in list(groups.c10d()._pg_group_ranks)], list(self._counts)
-        if identity != self._identity:
-            self._identity, self._groups = identity, groups.live()
-            self._backends = {backend for group in self._groups for backend in group.backends}
+        counts = groups.counts()
+        identity = [id(group) for group in list(groups.c10d()._pg_group_ranks)], list(counts)
         statuses = {backend: self._status(backend) for backend in _READERS}
-        counters = statuses, self._counts, identity
-        if counters == self._counters:
+        if (counts, identity, statuses) == (self._counts, self._identity, self._statuses):
             return False
-        self._counters, self._summaries = counters, None
-        self._behind = {
-            backend: frozenset(int(key) for key, (begun, done) in status.items() if begun != done)
-            for backend, status in statuses.items()
+        if identity != self._identity:
+            known, self._groups = self._destroyed + self._groups, groups.live()
+            keys = {group.key for group in self._groups}
+            self._destroyed = [group for group in known if group.key not in keys][-MAX_DESTROYED:]
+            self._backends = {backend for group in self._groups for backend in group.backends}
+        self._counted_ns = {
+            name: self._counted_ns[name] if self._counts.get(name) == count else time.time_ns()
+            for name, count in counts.items()
         }
+        self._counts, self._identity, self._statuses = counts, identity, statuses
+        self._summaries = None
         return True
+
+    def _is_behind(self, backend: str) -> bool:
+        return any(begun != done for begun, done in self._statuses[backend].values())
 
     def abilities(self) -> dict[str, Any]:
         """The heartbeat's fields that say what can be seen."""
@@ -73,7 +85,7 @@ class Recorder:
         """Once for each stall. The counters only hint: Gloo's can be level with work pending."""
         self._looks += 1
         if self._summaries is None:
-            return bool(call) or any(self._behind.values())
+            return bool(call) or any(map(self._is_behind, _READERS))
         queued = any(e.get("queued") for one in self._summaries for e in one.collectives)
         moved = call.get("communicates") != self._dumped_in.get("communicates")
         return moved or (queued and self._looks >= LOOKS_BETWEEN_DUMPS)
@@ -81,11 +93,13 @@ class Recorder:
     def dump(self, call: dict[str, Any]) -> None:
         self._dumped_in, self._looks = call, 0
         self._summaries = self._summarise("gloo", None)
+        if "gloo" in self._backends:
+            self._exchanges |= not self._summaries or self._has_exchanged(self._summaries[0])
         in_call = bool(call.get("communicates"))
-        # Reading queries the CUDA event of every entry that has not retired, so it needs a reason.
-        if self._behind["nccl"] or in_call:
+        # Reading queries the CUDA event of each entry that has not retired, even a captured one.
+        if self._is_behind("nccl") or in_call or (call and not GRAPHS.captures):
             facts = entries.Nccl(
-                self._behind["nccl"],
+                self._statuses["nccl"],
                 list(GRAPHS.captures),
                 in_call,
                 blocking_wait=_is_set("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"),
@@ -99,11 +113,12 @@ class Recorder:
         collectives = [entry for one in summaries for entry in one.collectives]
         read = {key: facts for one in summaries for key, facts in one.groups.items()}
         awaited = {entry["group"] for entry in collectives if entry.get("pending")}
-        described, exchanges = [], False
+        described = []
         for group in self._groups:
-            count, replays = self._counts.get(group.name, 0), GRAPHS.replays_in[group.name]
+            replays = GRAPHS.replays_in[group.name]
             for backend in sorted(group.backends):
                 key = entries.key_of(group, backend == "nccl")
+                count = self._counts.get(self._counter(group, backend), 0)
                 fields = {"name": key, "entered": count, "outside": group.outside}
                 fields.update(read.get(key, {}))
                 if backend == "nccl" and group.name in GRAPHS.replays_in:
@@ -112,16 +127,33 @@ class Recorder:
                 if key in awaited or replays:
                     fields["ranks"] = group.ranks
                 described.append(fields)
-                if backend == "gloo":
-                    # The count of a group with two backends is NCCL's.
-                    surplus = count > read.get(key, {}).get("entered", 0)
-                    exchanges |= surplus or len(group.backends) > 1
+        # A peer may still wait in one of these, and how far this rank got there is not known.
+        described += [
+            {"name": entries.key_of(group, backend == "nccl"), "unnumbered": True}
+            for group in self._destroyed
+            for backend in group.backends
+        ]
         described += [
             dict(read[key], name=key, outside=True)
             for key in awaited
             if key.startswith(entries.UNREGISTERED)
         ]
+        exchanges = self._exchanges or bool(self._backends - groups.UNDERSTOOD)
         return {"groups": described, "collectives": collectives, "exchanges": exchanges}
+
+    def _counter(self, group: groups.Group, backend: str) -> str:
+        own = f"{group.name}/{backend}"
+        return own if own in self._counts else group.name
+
+    def _has_exchanged(self, gloo: entries.Summary) -> bool:
+        """Whether a group has counted more than it has recorded, and not just lost its entries."""
+        for group in self._groups:
+            if "gloo" in group.backends:
+                counter, facts = self._counter(group, "gloo"), gloo.groups.get(group.key, {})
+                whole = facts or self._counted_ns.get(counter, 0) > gloo.lost_ns + POLL_NS
+                if whole and self._counts.get(counter, 0) > facts.get("entered", 0):
+                    return True
+        return False
 
     @classmethod
     def last_words(cls) -> dict[str, Any]:
@@ -131,10 +163,13 @@ class Recorder:
         recorder._summaries = recorder._summarise("gloo", None)
         return dict(recorder.abilities(), groups=recorder.observe()["groups"])
 
-    def _status(self, backend: str) -> dict[str, tuple[str, str]]:
-        def counters(trace: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    def _status(self, backend: str) -> dict[int, tuple[int, int]]:
+        def counters(trace: dict[str, Any]) -> dict[int, tuple[int, int]]:
             return {
-                key: (status["last_enqueued_collective"], status["last_completed_collective"])
+                int(key): (
+                    int(status["last_enqueued_collective"]),
+                    int(status["last_completed_collective"]),
+                )
                 for key, status in (trace["pg_status"] or {}).items()
             }
 

@@ -45,8 +45,8 @@ def in_autograd(innermost: dict[int, FrameType]) -> list[FrameType]:
     return next((walk(frame) for ident, frame in innermost.items() if ident not in started), [])
 
 
-def any_at_work(stacks: Stacks) -> bool:
-    """Whether one could still enter a collective.
+def at_work(stacks: Stacks) -> list[int]:
+    """The native ids of those that could still enter a collective.
 
     An idle pool's thread has no task, and a library's daemon that is not in torch.distributed has
     its own affairs.
@@ -56,16 +56,17 @@ def any_at_work(stacks: Stacks) -> bool:
         file = frame.f_code.co_filename
         return "/torch/distributed/" in file or not is_installed(file)
 
-    return any(
-        frames
+    return [
+        thread.native_id or 0
+        for thread, frames in stacks.items()
+        if frames
         and not _is_in(frames[-1], _POOLS)
         and (
             not thread.daemon
             or isinstance(thread, threading.Timer)
             or any(map(may_communicate, frames))
         )
-        for thread, frames in stacks.items()
-    )
+    ]
 
 
 def _is_in(frame: FrameType, files: tuple[str, ...]) -> bool:
