@@ -68,8 +68,8 @@ def muster() -> None:
     """Launch PyTorch jobs on GPUs that were seen working, and learn why they hang or crash."""
 
 
-def main(arguments: list[str] | None = None, arrival: object = None) -> None:
+def main(arguments: list[str] | None = None, ticket: object = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    muster(arguments, prog_name="muster", obj=arrival)
+    muster(arguments, prog_name="muster", obj=ticket)

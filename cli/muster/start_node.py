@@ -15,37 +15,37 @@ from pathlib import Path
 
 from muster.errors import BadInput
 from muster.main import main
-from muster.runtime.parent_pipe import Tether
-from muster.runtime.roles import Seat
-from muster.runtime.this_node import Arrival
+from muster.runtime.parent_pipe import ParentPipe
+from muster.runtime.roles import NodeRole
+from muster.runtime.this_node import Ticket
 from muster_worker.hardware.visibility import Allotment
 
 
-def arrive(rank: int, ticket_file: str | None) -> None:
-    tether = None if ticket_file else Tether()
+def start_node(rank: int, ticket_file: str | None) -> None:
+    parent = None if ticket_file else ParentPipe()
     try:
-        ticket = json.loads(tether.next_line() if tether else Path(ticket_file or "").read_bytes())
+        fields = json.loads(parent.next_line() if parent else Path(ticket_file or "").read_bytes())
     except (OSError, ValueError) as error:
         raise BadInput(f"{os.uname().nodename} got no command to run: {error}") from error
-    os.environ.update(ticket["env"])
+    os.environ.update(fields["env"])
     problem = ""
     try:
-        os.chdir(ticket["folder"])
+        os.chdir(fields["folder"])
     except OSError as error:
-        problem = f"cannot enter {ticket['folder']}: {error.strerror}"
-    gpus = ticket["gpus"] and ticket["gpus"][rank]
-    arrival = Arrival(
-        Seat(**ticket["seat"] | {"rank": rank}) if ticket["seat"] else None,
-        Allotment(frozenset(gpus) if gpus else None) if ticket["gpus"] else None,
-        tether,
+        problem = f"cannot enter {fields['folder']}: {error.strerror}"
+    gpus = fields["gpus"] and fields["gpus"][rank]
+    ticket = Ticket(
+        NodeRole(**fields["role"] | {"rank": rank}) if fields["role"] else None,
+        Allotment(frozenset(gpus) if gpus else None) if fields["gpus"] else None,
+        parent,
         problem,
     )
-    main(["run", *ticket["arguments"]], arrival)
+    main(["run", *fields["arguments"]], ticket)
 
 
 if __name__ == "__main__":
     try:
-        arrive(int(sys.argv[1]), next(iter(sys.argv[2:]), None))
+        start_node(int(sys.argv[1]), next(iter(sys.argv[2:]), None))
     except BadInput as error:
         error.show()
         sys.exit(error.exit_code)

@@ -33,8 +33,8 @@ def role(env=None, listed=(), pod=None, **options):
 
 
 def test_a_step_gives_the_seat_and_its_own_gpus_not_the_batch_nodes():
-    seat = role(STEP)
-    assert (seat.min_nodes, seat.max_nodes, seat.rank, seat.addresses) == (2, 2, 1, ["n1"])
+    node = role(STEP)
+    assert (node.min_nodes, node.max_nodes, node.rank, node.addresses) == (2, 2, 1, ["n1"])
     assert schedulers.allocation_in(STEP, "n2").gpus == {}
     assert schedulers.allocation_in(STEP | {"SLURM_STEP_GPUS": "0,3"}, "n2").gpus == {"n2": {0, 3}}
 
@@ -80,14 +80,14 @@ def test_torchruns_forms_keep_their_meaning():
 def test_a_pod_finds_pod_0_by_its_own_name():
     env = {"JOB_COMPLETION_INDEX": "2"}
     pod = schedulers.first_pod(env, "my-job-2.svc.lab.svc.cluster.local", needed=True)
-    seat = role(pod=pod, nnodes="3")
-    assert (seat.rank, seat.addresses) == (2, ["my-job-0.svc.lab.svc.cluster.local"])
+    node = role(pod=pod, nnodes="3")
+    assert (node.rank, node.addresses) == (2, ["my-job-0.svc.lab.svc.cluster.local"])
     with pytest.raises(BadInput, match="subdomain"):
         schedulers.first_pod(env, "my-job-2", needed=True)
 
 
 @pytest.mark.parametrize(
-    ("situation", "words"),
+    ("given", "words"),
     [
         ({"nnodes": "2"}, "--master-addr"),
         ({"node_rank": 1}, "needs --nnodes"),
@@ -102,9 +102,9 @@ def test_a_pod_finds_pod_0_by_its_own_name():
         ({"env": {"LSB_JOBID": "1", "LSB_HOSTS": "a a b", "LSF_PM_TASKID": "1"}}, "once"),
     ],
 )
-def test_what_cannot_work_is_refused_with_its_fix(situation, words):
+def test_what_cannot_work_is_refused_with_its_fix(given, words):
     with pytest.raises(BadInput, match=words):
-        role(**situation)
+        role(**given)
 
 
 def test_each_schedulers_hosts_and_gpus_are_read(tmp_path):

@@ -7,7 +7,7 @@ from muster_proto import job_pb2
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.job_pb2 import JobSpec
 from muster_proto.node_pb2 import Assignment
-from muster_worker.attempt.order_checks import NotAPlan, check_gpus, vetted
+from muster_worker.attempt.order_checks import NotAPlan, check_gpus, checked
 
 OWN = JobSpec(command=[b"mine.py"], ranks_per_node=2, max_nodes=2)
 MEETING = {"address": "10.0.0.1", "port": 20000, "node_rank": 1, "nodes": 2}
@@ -20,16 +20,16 @@ def launch(env=None, gpus=(), rendezvous=MEETING, ranks=2, **fields):
 
 
 def test_a_node_runs_only_its_own_command_as_its_own_user():
-    taken = vetted(launch(spec=JobSpec(command=[b"theirs.py"]), owner="root"), OWN)
+    taken = checked(launch(spec=JobSpec(command=[b"theirs.py"]), owner="root"), OWN)
     assert (taken.spec, taken.owner) == (OWN, "")
-    assert vetted(launch(), JobSpec(purpose=job_pb2.PURPOSE_DRY_RUN, max_nodes=2)).launch.dry_run
+    assert checked(launch(), JobSpec(purpose=job_pb2.PURPOSE_DRY_RUN, max_nodes=2)).launch.dry_run
 
 
 def test_everything_that_a_plan_can_hold_is_accepted():
     levels = [p2p.settings_for(reach) for reach in range(p2p.EVERYWHERE)]
     interfaces = {"NCCL_SOCKET_IFNAME": "=bond0.12", "GLOO_SOCKET_IFNAME": "bond0.12"}
     for env in (cures.CURES, *levels, interfaces, {cures.VISIBLE: f"{UUID}1,{UUID}2"}):
-        assert vetted(launch(env), OWN).launch.placement.env == env
+        assert checked(launch(env), OWN).launch.placement.env == env
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_everything_that_a_plan_can_hold_is_accepted():
 )
 def test_anything_else_is_refused(order):
     with pytest.raises(NotAPlan):
-        vetted(order, OWN)
+        checked(order, OWN)
 
 
 @pytest.mark.parametrize(

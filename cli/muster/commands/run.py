@@ -12,9 +12,9 @@ from muster import places
 from muster.errors import BadInput
 from muster.runs.recording import Recording
 from muster.runs.report_file import check_destination
-from muster.runtime.roles import Seat, Start
+from muster.runtime.roles import NodeRole, Start
 from muster.runtime.single_node import hardware_for, run_alone, scratch_folder
-from muster.runtime.this_node import Arrival, role_of, this_node, with_granted_gpus
+from muster.runtime.this_node import Ticket, role_of, this_node, with_granted_gpus
 from muster.spec.flags import ARGUMENTS, JobCommand, job_flags, options_from
 from muster.spec.job_spec import build_spec
 from muster.spec.options import RunOptions
@@ -57,29 +57,29 @@ def run(
         raise BadInput("name a script to run, as in `muster run --gpus 2 train.py`")
     if as_json and not dry_run:
         raise BadInput("standard output is the script's; use --report FILE.json for a run's JSON")
-    arrival: Arrival | None = context.obj
-    arguments, tether = context.meta[ARGUMENTS], arrival.tether if arrival else None
+    ticket: Ticket | None = context.obj
+    arguments, parent = context.meta[ARGUMENTS], ticket.parent if ticket else None
     secret = os.environ.pop(meeting.SECRET, "").strip()  # the ranks have no use for it
-    node = this_node(arrival)
-    role, options = role_of(options, arguments, node, arrival)
-    teammate = None
-    if isinstance(role, Seat):
-        from muster.runtime.multinode.running import Teammate
+    node = this_node(ticket)
+    role, options = role_of(options, arguments, node, ticket)
+    node_run = None
+    if isinstance(role, NodeRole):
+        from muster.runtime.multinode.running import NodeRun
 
-        teammate = Teammate(role, node, secret, tether)
+        node_run = NodeRun(role, node, secret, parent)
     try:
-        if arrival and arrival.problem:
-            raise BadInput(arrival.problem)
-        if report_path and not (teammate and teammate.seat.rank):
+        if ticket and ticket.problem:
+            raise BadInput(ticket.problem)
+        if report_path and not (node_run and node_run.role.rank):
             check_destination(report_path)
         hardware = hardware_for(simulate, node.twin)
         spec = build_spec(options, command)
         if not isinstance(role, Start):
             node = with_granted_gpus(node, hardware, spec)
     except BadInput as error:
-        if teammate:
-            teammate.tell_of(error.message)
-        raise BadInput(f"{node.name}: {error.message}" if arrival else error.message) from error
+        if node_run:
+            node_run.tell_of(error.message)
+        raise BadInput(f"{node.name}: {error.message}" if ticket else error.message) from error
     spec.purpose = job_pb2.PURPOSE_DRY_RUN if dry_run else job_pb2.PURPOSE_RUN
     record = functools.partial(Recording, report_path, dry_run=dry_run, as_json=as_json)
 
@@ -87,13 +87,13 @@ def run(
         from muster.runtime.multinode.starting import start_nodes
 
         sys.exit(start_nodes(role, options, arguments, node.allocation, secret))
-    if teammate:
-        teammate = dataclasses.replace(teammate, node=node)
-        sys.exit(teammate.run(options, spec, functools.partial(hardware_for, simulate), record))
+    if node_run:
+        node_run = dataclasses.replace(node_run, node=node)
+        sys.exit(node_run.run(options, spec, functools.partial(hardware_for, simulate), record))
     with scratch_folder() as scratch:
         recording = record()
         logs, cache = recording.folder or scratch, places.cache_folder()
         settings = Settings(node.name, hardware, scratch, cache, logs, allotment=node.allotment)
-        report = asyncio.run(run_alone(spec, settings, recording, tether))
+        report = asyncio.run(run_alone(spec, settings, recording, parent))
     recording.conclude(report)
     sys.exit(specs.exit_code(report.job))

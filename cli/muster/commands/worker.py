@@ -99,9 +99,9 @@ async def _serve(settings: Settings, token: Token) -> None:
     node = Worker(settings)
     daemons.log.info("%s starts, with %d jobs from before", settings.name, node.adopt())
     try:
-        await node.upkeep.refresh()
+        await node.idle_checks.refresh()
         tasks = map(
-            asyncio.create_task, (daemon.stay_connected(node, token), node.upkeep.keep_up())
+            asyncio.create_task, (daemon.stay_connected(node, token), node.idle_checks.run())
         )
         await daemons.serve_until_stopped(*tasks)
     finally:

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 
 from muster.console.output import say
-from muster.runtime.parent_pipe import Tether
+from muster.runtime.parent_pipe import ParentPipe
 from muster_proto import specs
 
 # Slurm follows SIGTSTP with SIGSTOP, so SIGCONT may be waiting already when the handler runs.
@@ -26,10 +26,10 @@ class Foreground:
     """While it is entered, each signal goes where `send_to` says, and Ctrl-Z to `suspend`."""
 
     def __init__(
-        self, tether: Tether | None = None, *, scheduled: bool = False, quiet: bool = False
+        self, parent: ParentPipe | None = None, *, scheduled: bool = False, quiet: bool = False
     ) -> None:
         """A `scheduled` job may get one signal by several ways."""
-        self._tether, self._scheduled, self._quiet = tether, scheduled, quiet
+        self._parent, self._scheduled, self._quiet = parent, scheduled, quiet
         self._send: Callable[[int], None] | None = None
         self._unsent: list[int] = []
         self.suspend: Callable[[bool], None] = lambda suspended: None
@@ -58,9 +58,9 @@ class Foreground:
             # The job has ended by then, and nothing may keep its report from being written.
             self._stack.callback(signal.signal, number, signal.SIG_IGN)
             self._stack.callback(self._loop.remove_signal_handler, number)
-        if self._tether:
+        if self._parent:
             self._stack.enter_context(
-                self._tether.held(self._is_ending, lambda on: self.suspend(on))
+                self._parent.held(self._is_ending, lambda on: self.suspend(on))
             )
         return self
 
@@ -81,7 +81,7 @@ class Foreground:
 
     def _is_meant_again(self) -> bool:
         """LSF's bkill begins with SIGINT too, which may reach this process by two ways at once."""
-        typed = self._tether.typed_again if self._tether else has_terminal()
+        typed = self._parent.typed_again if self._parent else has_terminal()
         last = max(self._heard_at.get(number, -math.inf) for number in specs.ENDING_SIGNALS)
         return typed or not self._scheduled or self._loop.time() - last >= specs.SAME_SIGNAL_S
 

@@ -12,7 +12,7 @@ from typing import Any
 _SIGNAL_FOLLOWS_S = 1.0
 
 
-class Tether:
+class ParentPipe:
     def __init__(self) -> None:
         """Takes standard input, which the job must not read."""
         self._fd, self._buffer = os.dup(0), b""

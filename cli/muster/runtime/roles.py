@@ -22,7 +22,7 @@ PORTS_TRIED = 5
 
 
 @dataclass(frozen=True)
-class Seat:
+class NodeRole:
     """One of several nodes."""
 
     min_nodes: int
@@ -62,7 +62,7 @@ def decide(
     arguments: Sequence[str],
     *,
     can_start_step: bool,
-) -> Seat | Start | None:
+) -> NodeRole | Start | None:
     """`listed` are the hosts of --hosts or --hostfile. None means that the job is this node's."""
     high, step = parse_range(options.nnodes)[1], allocation.step if allocation else None
     if allocation and step and step.tasks > len(allocation.hosts) and high != step.tasks:
@@ -132,7 +132,7 @@ def _is_by_hand(
 
 def together(
     options: RunOptions, hosts: Sequence[str], key: str, rank: int, addresses: Sequence[str]
-) -> Seat:
+) -> NodeRole:
     """A node among those that one command has started, whose ports follow from its `key`."""
     address, port = endpoint(options)
     low = parse_range(options.nnodes)[0] if _given(options, "nnodes") else len(hosts)
@@ -141,7 +141,7 @@ def together(
         PORTS[int.from_bytes(digest[2 * n : 2 * n + 2], "big") % len(PORTS)]
         for n in range(PORTS_TRIED)
     ]
-    return Seat(
+    return NodeRole(
         low,
         len(hosts),
         rank,
@@ -164,7 +164,7 @@ def endpoint(options: RunOptions) -> tuple[str, int | None]:
     return match[1] or match[2], int(match[3]) if match[3] else options.master_port
 
 
-def _by_hand(options: RunOptions, pod: tuple[int, str] | None) -> Seat | None:
+def _by_hand(options: RunOptions, pod: tuple[int, str] | None) -> NodeRole | None:
     low, high = parse_range(options.nnodes)
     address, port = endpoint(options)
     if options.rdzv_backend not in (None, "static", "c10d"):
@@ -186,7 +186,7 @@ def _by_hand(options: RunOptions, pod: tuple[int, str] | None) -> Seat | None:
             f"--node-rank counts from 0, so with --nnodes {options.nnodes} it cannot be {rank}"
         )
     join_s = _join_s(options) or JOIN_S
-    return Seat(
+    return NodeRole(
         low,
         high,
         rank,

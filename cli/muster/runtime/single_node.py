@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 from muster import places
 from muster.errors import BadInput
 from muster.runtime.foreground import Foreground
-from muster.runtime.parent_pipe import Tether
+from muster.runtime.parent_pipe import ParentPipe
 from muster_coordinator.server.coordinator import Clock, Coordinator
 from muster_coordinator.server.jobs_api import JobsApi
 from muster_coordinator.server.nodes_api import NodesApi
@@ -107,7 +107,7 @@ async def own_coordinator(coordinator: Coordinator, scratch: Path) -> AsyncItera
 
 
 async def run_alone(
-    spec: JobSpec, settings: Settings, listener: Listener, tether: Tether | None = None
+    spec: JobSpec, settings: Settings, listener: Listener, parent: ParentPipe | None = None
 ) -> Report:
     """A job on this node. When it returns, every process that was started for it has ended."""
     now, job_id, calls = Clock(), listener.job_id, list[Any]()
@@ -120,7 +120,7 @@ async def run_alone(
         else:
             calls.append(own.jobs.Signal(SignalRequest(job_id=job_id, signal=number)))
 
-    with Foreground(tether, scheduled=settings.allotment is not None) as foreground:
+    with Foreground(parent, scheduled=settings.allotment is not None) as foreground:
         async with own_coordinator(coordinator, settings.scratch) as own:
             serving = asyncio.create_task(worker.serve(own.channel))
             try:

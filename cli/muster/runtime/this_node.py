@@ -13,8 +13,8 @@ from muster.errors import BadInput
 from muster.runtime import roles
 from muster.runtime.batch import hosts, resource_maps, schedulers
 from muster.runtime.batch.schedulers import Allocation, Scheduler
-from muster.runtime.parent_pipe import Tether
-from muster.runtime.roles import Seat, Start
+from muster.runtime.parent_pipe import ParentPipe
+from muster.runtime.roles import NodeRole, Start
 from muster.spec.options import RANK_PER_GPU, RunOptions, parse_range
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.util import text
@@ -23,13 +23,13 @@ from muster_worker.hardware.visibility import Allotment
 
 
 @dataclass(frozen=True)
-class Arrival:
+class Ticket:
     """What another `muster run` gave this one, which it started."""
 
     # Absent under srun, whose variables say it, and on a node that is alone.
-    seat: Seat | None
+    role: NodeRole | None
     allotment: Allotment | None
-    tether: Tether | None
+    parent: ParentPipe | None
     problem: str
 
 
@@ -45,14 +45,14 @@ class Node:
         return self.name if self.allocation else ""
 
 
-def this_node(arrival: Arrival | None = None) -> Node:
+def this_node(ticket: Ticket | None = None) -> Node:
     allocation = schedulers.allocation_in(os.environ, os.uname().nodename)
-    allotment = arrival.allotment if arrival else None
+    allotment = ticket.allotment if ticket else None
     if allocation and not (allotment and allotment.gpus):
         allotment = Allotment(allocation.gpus.get(allocation.here))
     name = allocation.here if allocation and allocation.step else ""
-    if arrival and arrival.seat and arrival.seat.rank is not None:
-        name = arrival.seat.hosts[arrival.seat.rank]
+    if ticket and ticket.role and ticket.role.rank is not None:
+        name = ticket.role.hosts[ticket.role.rank]
     return Node(
         name or os.environ.get("SLURMD_NODENAME") or places.host_name(), allocation, allotment
     )
@@ -80,27 +80,27 @@ def with_granted_gpus(node: Node, hardware: Hardware, spec: JobSpec) -> Node:
 
 
 def role_of(
-    options: RunOptions, arguments: Sequence[str], node: Node, arrival: Arrival | None
-) -> tuple[Seat | Start | None, RunOptions]:
-    """With the options as the situation completes them."""
-    listed = {} if arrival else _listed(options)
+    options: RunOptions, arguments: Sequence[str], node: Node, ticket: Ticket | None
+) -> tuple[NodeRole | Start | None, RunOptions]:
+    """With the options as the allocation or the hostfile completes them."""
+    listed = {} if ticket else _listed(options)
     pod = None
     if "JOB_COMPLETION_INDEX" in os.environ and parse_range(options.nnodes)[1] > 1:
         known = bool(roles.endpoint(options)[0])
         pod = schedulers.first_pod(
             os.environ, socket.getfqdn(socket.gethostname()), needed=not known
         )
-    role: Seat | Start | None
+    role: NodeRole | Start | None
     in_step = node.allocation and node.allocation.step and not (options.hosts or options.hostfile)
-    if arrival and (arrival.seat or not in_step):
-        role = arrival.seat
+    if ticket and (ticket.role or not in_step):
+        role = ticket.role
     else:
         # A step would take the terminal away from a debugger.
         can_start_step = bool(shutil.which("srun")) and not (sys.stdin and sys.stdin.isatty())
         role = roles.decide(
             options, node.allocation, list(listed), pod, arguments, can_start_step=can_start_step
         )
-    given = listed or pod or arrival or (node.allocation and not options.standalone)
+    given = listed or pod or ticket or (node.allocation and not options.standalone)
     if given and options.gpus is None and options.nproc_per_node is None:
         options = options.model_copy(update={"nproc_per_node": _slots(listed) or RANK_PER_GPU})
     return role, options

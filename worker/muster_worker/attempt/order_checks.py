@@ -42,7 +42,7 @@ class NotAPlan(Exception):
     pass
 
 
-def vetted(order: Assignment, own: JobSpec) -> Assignment:
+def checked(order: Assignment, own: JobSpec) -> Assignment:
     """The order, for this node's own command. Raises NotAPlan."""
     given = {field.name: value for field, value in order.ListFields()}
     taken = Assignment(spec=own, **{name: given[name] for name in _AS_THEY_ARE if name in given})

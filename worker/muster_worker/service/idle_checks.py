@@ -28,7 +28,7 @@ PROBE_AGAIN_S = 3600.0
 log = logging.getLogger("muster")
 
 
-class Upkeep:
+class IdleChecks:
     def __init__(
         self, settings: Settings, is_idle: Callable[[], bool], changed: Callable[[], None]
     ) -> None:
@@ -46,7 +46,7 @@ class Upkeep:
             self._orders = latest
             self._wanted.set()
 
-    async def keep_up(self) -> None:
+    async def run(self) -> None:
         period_s = SIMULATED_INVENTORY_S if self._settings.hardware.simulated else INVENTORY_S
         while True:
             try:

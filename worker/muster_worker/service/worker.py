@@ -15,7 +15,7 @@ from muster_proto.util.timeouts import within
 from muster_worker.attempt import launch_records, order_checks, reconcile
 from muster_worker.attempt.runner import AttemptRunner
 from muster_worker.preflight.claims import GpuClaims
-from muster_worker.service.idle_checks import Upkeep
+from muster_worker.service.idle_checks import IdleChecks
 from muster_worker.settings import Settings
 
 HEARTBEAT_S = 1.0
@@ -31,7 +31,9 @@ class Worker:
         self._connected = asyncio.Event()
         self._leaving = False
         self._signals: list[int] = []
-        self.upkeep = Upkeep(settings, lambda: not self._runners, lambda: self._changed.set())
+        self.idle_checks = IdleChecks(
+            settings, lambda: not self._runners, lambda: self._changed.set()
+        )
 
     def adopt(self) -> int:
         """Take over what earlier workers launched. Returns how many attempts that is."""
@@ -53,13 +55,13 @@ class Worker:
         try:
             async for response in call:
                 self._connected.set()
-                self.upkeep.hear(response)
+                self.idle_checks.hear(response)
                 if response.HasField("ending"):
                     return response.ending
                 own = self._settings.own_spec
                 await self._reconcile(
                     [
-                        order_checks.vetted(order, own) if own else order
+                        order_checks.checked(order, own) if own else order
                         for order in response.assignments
                     ]
                 )
@@ -103,7 +105,7 @@ class Worker:
         sent = None
         while not self._leaving and changed is self._changed:
             changed.clear()
-            machine = self.upkeep.machine
+            machine = self.idle_checks.machine
             if not self._settings.is_service:
                 machine = Machine(simulated=self._settings.hardware.simulated)
             statuses = [runner.status for runner in self._runners.values()]
@@ -128,7 +130,7 @@ class Worker:
         for job_id in set(self._claims) - {assignment.job_id for assignment in assignments}:
             self._claims.pop(job_id).hold(())
         if over and self._settings.is_service:
-            await self.upkeep.refresh()
+            await self.idle_checks.refresh()
         for attempt_id in over:
             del self._runners[attempt_id]
             self._changed.set()

@@ -55,7 +55,7 @@ class Shim:
         self._leaders: list[int] = []
         self._claims: list[int] = []
         self._ordered = self._abandoned = self._released = False
-        self._scribe: subprocess.Popen[bytes] | None = None
+        self._copier: subprocess.Popen[bytes] | None = None
         self._code: int | None = None
         self._failed_at: float | None = None
         self._teardown: Teardown | None = None
@@ -129,25 +129,25 @@ class Shim:
             self._relay.add(reader, -1, number)
         self._relay.start()
 
-    def _start_scribe(self, path: str) -> None:
+    def _start_copier(self, path: str) -> None:
         """The owner's own process writes --output, so that their quota and permissions hold."""
-        self._scribe = subprocess.Popen(
+        self._copier = subprocess.Popen(
             ["/bin/sh", "-c", 'exec cat >> "$0"', path],
             env={"PATH": os.defpath},
             stdin=subprocess.PIPE,
             preexec_fn=self._become_the_owner,
         )
-        assert self._scribe.stdin, "it was asked for"
-        self._relay.copy_to(self._scribe.stdin)
+        assert self._copier.stdin, "it was asked for"
+        self._relay.copy_to(self._copier.stdin)
 
     def _finish_output(self) -> None:
         """A terminal may take its time. A file that blocks must not keep the job for ever."""
         deadline = time.monotonic() + OUTPUT_PATIENCE_S
         while not self._abandoned and (
-            not self._relay.finish(0.1) or (self._scribe and descendants())
+            not self._relay.finish(0.1) or (self._copier and descendants())
         ):
             self._step(0.01)
-            if self._scribe and time.monotonic() > deadline:
+            if self._copier and time.monotonic() > deadline:
                 processes.send(descendants(), signal.SIGKILL)
                 if time.monotonic() > deadline + OUTPUT_PATIENCE_S:
                     return
@@ -203,7 +203,7 @@ class Shim:
             beacon.setblocking(False)
             self._selector.register(beacon, selectors.EVENT_READ, lambda: _answer(beacon))
         if order.get("output"):
-            self._start_scribe(order["output"])
+            self._start_copier(order["output"])
         order["terminals"] = self._relay.terminals()
 
         def pass_on() -> None:
@@ -266,11 +266,11 @@ class Shim:
         # A rank that is already exiting keeps its own exit code.
         living = [pid for pid, exiting in ranks.items() if not exiting]
         self._signals.send(living, number, time.monotonic())
-        scribe = self._scribe.pid if self._scribe else 0
-        processes.send(set(descendants()) - {scribe}, signal.SIGCONT)
+        copier = self._copier.pid if self._copier else 0
+        processes.send(set(descendants()) - {copier}, signal.SIGCONT)
         launcher = self._process.pid if self._leaders else 0
         self._teardown = Teardown(
-            ranks, launcher, scribe, self._cgroup, self._start["patience_s"], deadline
+            ranks, launcher, copier, self._cgroup, self._start["patience_s"], deadline
         )
 
     def _record(self, event: dict[str, Any]) -> None:

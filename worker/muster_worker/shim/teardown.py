@@ -56,19 +56,19 @@ def _outermost_with_torch(tree: Tree, leader: int) -> set[int]:
 
 
 class Teardown:
-    """Call `advance` until it says that it is over. The `scribe` still has output to write."""
+    """Call `advance` until it says that it is over. The `copier` still has output to write."""
 
     def __init__(
         self,
         ranks: Collection[int],
         spare: int,
-        scribe: int,
+        copier: int,
         group: Path | None,
         patience_s: float,
         deadline: float,
     ) -> None:
         self._ranks, self._spare, self._cgroup = ranks, spare, group
-        self._scribe, self._patience_s = scribe, patience_s
+        self._copier, self._patience_s = copier, patience_s
         self._deadline = deadline
         self._swept_at: float | None = None
         self.survivors: list[int] = []
@@ -83,11 +83,11 @@ class Teardown:
                 return False
             send(self._ranks, signal.SIGKILL)
             # The launcher is spared, to record the exits and to finish --tee's output.
-            others = [pid for pid in descendants() if pid not in (self._spare, self._scribe)]
+            others = [pid for pid in descendants() if pid not in (self._spare, self._copier)]
             send(others, signal.SIGTERM)
             send(others, signal.SIGCONT)
             self._swept_at = now
-        self.survivors = [pid for pid in descendants() if pid != self._scribe]
+        self.survivors = [pid for pid in descendants() if pid != self._copier]
         if now >= self._swept_at + LEFTOVER_GRACE_S:
             if self._cgroup:
                 cgroup.kill(self._cgroup)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from muster.errors import BadInput, Denied, Rejected, Unreachable
-from muster.runtime.roles import Seat
+from muster.runtime.roles import NodeRole
 from muster_proto import service_pb2_grpc
 from muster_proto.rpc import meeting, tokens
 from muster_proto.rpc.channels import PRIVATE_OPTIONS, grpc
@@ -41,12 +41,14 @@ class Admission:
         return grpc.aio.secure_channel(route.target, route.credentials, route.options)
 
 
-async def call_node_0(seat: Seat, request: MeetRequest, secret: bytes, wait_s: float) -> Admission:
+async def join_node_0(
+    role: NodeRole, request: MeetRequest, secret: bytes, wait_s: float
+) -> Admission:
     """Tries every address and port until one is the job's. Raises MusterError."""
     problems: dict[str, str] = {}
     began, turn, met = time.monotonic(), asyncio.Lock(), list[Admission]()
 
-    async def keep_calling(address: str) -> Admission:
+    async def keep_trying(address: str) -> Admission:
         while True:
             try:
                 target, pem = await _in_thread(lambda: tokens.fetch_certificate(address))
@@ -66,9 +68,9 @@ async def call_node_0(seat: Seat, request: MeetRequest, secret: bytes, wait_s: f
                 problems[address] = _in_words(error)
             await asyncio.sleep(min(0.05 + (time.monotonic() - began) / 50, 1))
 
-    hosts = await _in_thread(lambda: _addresses(seat))
-    places = [tokens.join_address(host, port) for port in seat.ports for host in hosts]
-    calls = [asyncio.create_task(keep_calling(address)) for address in places]
+    hosts = await _in_thread(lambda: _addresses(role))
+    places = [tokens.join_address(host, port) for port in role.ports for host in hosts]
+    calls = [asyncio.create_task(keep_trying(address)) for address in places]
     try:
         limit_s = min(wait_s, 1e9)
         done, _ = await asyncio.wait(calls, timeout=limit_s, return_when=asyncio.FIRST_COMPLETED)
@@ -79,7 +81,7 @@ async def call_node_0(seat: Seat, request: MeetRequest, secret: bytes, wait_s: f
     if done:
         return done.pop().result()
     tried = "; ".join(f"{place}: {problems.get(place, _DROPPED)}" for place in places[: len(hosts)])
-    first = f" ({seat.hosts[0]})" if seat.hosts else ""
+    first = f" ({role.hosts[0]})" if role.hosts else ""
     raise Unreachable(f"node 0{first} did not answer within {text.duration(wait_s)}. {tried}")
 
 
@@ -115,12 +117,12 @@ def _in_words(error: OSError | ValueError) -> str:
     return _DROPPED if isinstance(error, TimeoutError) else str(getattr(error, "strerror", error))
 
 
-def _addresses(seat: Seat) -> list[str]:
+def _addresses(role: NodeRole) -> list[str]:
     """Slurm's name for a node need not be one that the resolver knows."""
-    found = list(seat.addresses)
-    if seat.hosts and "SLURM_JOB_ID" in os.environ and not network.resolve(seat.hosts[0]):
+    found = list(role.addresses)
+    if role.hosts and "SLURM_JOB_ID" in os.environ and not network.resolve(role.hosts[0]):
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            command = ["scontrol", "show", "node", seat.hosts[0]]
+            command = ["scontrol", "show", "node", role.hosts[0]]
             words = subprocess.run(
                 command, capture_output=True, text=True, timeout=10
             ).stdout.split()

@@ -10,7 +10,7 @@ from pathlib import Path
 from muster.errors import BadInput
 from muster.runtime.batch import hosts
 from muster.runtime.multinode.joining import Admission
-from muster.runtime.roles import Seat
+from muster.runtime.roles import NodeRole
 from muster.runtime.single_node import OwnCoordinator, own_coordinator
 from muster_coordinator.auth import certificate
 from muster_coordinator.multinode.api import Apology, TeamApi, TeamCoordinator
@@ -31,18 +31,18 @@ from muster_worker.shim import logfile
 DISMISSAL_S = 5.0
 
 
-def take_port(seat: Seat, is_host: bool | None) -> tuple[int, socket.socket] | None:
+def take_port(role: NodeRole, is_host: bool | None) -> tuple[int, socket.socket] | None:
     """The port and its claim if this is node 0. With no numbers, the first at its address is."""
-    address = seat.addresses[0]
-    named = seat.rank == 0 or (seat.rank is None and is_host)
-    if not named and (seat.rank is not None or is_host is False or not _is_this_host(address)):
+    address = role.addresses[0]
+    named = role.rank == 0 or (role.rank is None and is_host)
+    if not named and (role.rank is not None or is_host is False or not _is_this_host(address)):
         return None
-    for port in seat.ports:
+    for port in role.ports:
         if claim := claims.claim_port(port):
             return port, claim
-    if named or not claims.holder_of(f"port/{seat.ports[0]}"):
+    if named or not claims.holder_of(f"port/{role.ports[0]}"):
         raise BadInput(
-            f"node 0 cannot listen on port {', '.join(map(str, seat.ports))}, which is in use or "
+            f"node 0 cannot listen on port {', '.join(map(str, role.ports))}, which is in use or "
             "not allowed; give every node another with --master-port or in --rdzv-endpoint, "
             "and only one node --node-rank 0"
         )
@@ -99,7 +99,7 @@ class Host:
 @contextlib.asynccontextmanager
 async def host(
     job_id: str,
-    seat: Seat,
+    role: NodeRole,
     port: int,
     request: MeetRequest,
     secret: bytes,
@@ -109,8 +109,8 @@ async def host(
     """`request` is this node's own, which sets the terms."""
     now = Clock()
     rules = Rules(
-        seat.min_nodes, seat.max_nodes, dict(request.terms), seat.join_s, seat.last_call_s,
-        seat.rejoin_s, tuple(seat.hosts),
+        role.min_nodes, role.max_nodes, dict(request.terms), role.join_s, role.last_call_s,
+        role.rejoin_s, tuple(role.hosts),
     )  # fmt: skip
     team = TeamCluster(job_id, Roster(rules, now()), now())
     coordinator = TeamCoordinator(team, _RunLogs(logs, team), now)
@@ -118,7 +118,7 @@ async def host(
     lifelines = await asyncio.start_server(coordinator.hold_lifeline, sock=listen_everywhere(0))
     own = coordinator.admit(request)
     own.lifeline_port = lifelines.sockets[0].getsockname()[1]
-    api = TeamApi(coordinator, seat.key, secret, tokens.fingerprint_of(pem), own.lifeline_port)
+    api = TeamApi(coordinator, role.key, secret, tokens.fingerprint_of(pem), own.lifeline_port)
     server = grpc.aio.server(options=PRIVATE_OPTIONS)
     service_pb2_grpc.add_NodesServicer_to_server(api, server)
     await _listen(server, port, key, pem)
@@ -130,10 +130,10 @@ async def host(
         await server.stop(grace=0.5)
 
 
-async def apologise(seat: Seat, port: int, secret: bytes, problem: str) -> None:
+async def apologise(role: NodeRole, port: int, secret: bytes, problem: str) -> None:
     """Tell the other nodes why there is no job, or they would wait their full time for it."""
     key, pem = certificate.make()
-    apology = Apology(problem, seat.key, secret, tokens.fingerprint_of(pem), seat.max_nodes - 1)
+    apology = Apology(problem, role.key, secret, tokens.fingerprint_of(pem), role.max_nodes - 1)
     meet: grpc.RpcMethodHandler[MeetRequest, MeetResponse] = grpc.unary_unary_rpc_method_handler(
         apology.Meet, MeetRequest.FromString, MeetResponse.SerializeToString
     )

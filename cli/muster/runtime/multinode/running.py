@@ -12,11 +12,11 @@ from muster.runs.recording import Recording
 from muster.runtime import roles
 from muster.runtime.foreground import Foreground
 from muster.runtime.multinode import node_zero
-from muster.runtime.multinode.joining import call_node_0
+from muster.runtime.multinode.joining import join_node_0
 from muster.runtime.multinode.member import Member
 from muster.runtime.multinode.terms import terms_of
-from muster.runtime.parent_pipe import Tether
-from muster.runtime.roles import Seat
+from muster.runtime.parent_pipe import ParentPipe
+from muster.runtime.roles import NodeRole
 from muster.runtime.single_node import scratch_folder
 from muster.runtime.this_node import Node
 from muster.spec.options import RunOptions
@@ -36,11 +36,11 @@ QUIET_WAIT_S = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Teammate:
-    seat: Seat
+class NodeRun:
+    role: NodeRole
     node: Node
     secret: str
-    tether: Tether | None
+    parent: ParentPipe | None
 
     def run(
         self,
@@ -50,13 +50,13 @@ class Teammate:
         record: Callable[[], Recording],
     ) -> int:
         """`hardware_of` takes the node's name in the job, and only node 0 calls `record`."""
-        spec.min_nodes, spec.max_nodes = self.seat.min_nodes, self.seat.max_nodes
+        spec.min_nodes, spec.max_nodes = self.role.min_nodes, self.role.max_nodes
         hardware = hardware_of(self.node.name)
         request = self._request()
-        request.terms.update(terms_of(options, spec, self.seat, simulated=hardware.simulated))
+        request.terms.update(terms_of(options, spec, self.role, simulated=hardware.simulated))
         is_host = roles.setting(options, "is_host")
         port = node_zero.take_port(
-            self.seat, is_host.lower() in ("1", "t", "true", "y", "yes") if is_host else None
+            self.role, is_host.lower() in ("1", "t", "true", "y", "yes") if is_host else None
         )
         with scratch_folder() as scratch:
             (scratch / "logs").mkdir()
@@ -72,24 +72,24 @@ class Teammate:
 
     def tell_of(self, problem: str) -> None:
         """So that the job ends now, and not when the other nodes have waited their full time."""
-        seat, request = self.seat, self._request()
+        role, request = self.role, self._request()
         request.problem = text.printable(problem)
         with contextlib.suppress(MusterError):
-            if seat.rank != 0:
-                asyncio.run(call_node_0(seat, request, self._secret, TELLING_S))
+            if role.rank != 0:
+                asyncio.run(join_node_0(role, request, self._secret, TELLING_S))
             # Nodes that were started by hand may well wait while the command here is corrected.
-            elif seat.hosts and (port := node_zero.take_port(seat, None)):
-                asyncio.run(node_zero.apologise(seat, port[0], self._secret, request.problem))
+            elif role.hosts and (port := node_zero.take_port(role, None)):
+                asyncio.run(node_zero.apologise(role, port[0], self._secret, request.problem))
 
     @property
     def _secret(self) -> bytes:
         return self.secret.encode(errors="surrogateescape")
 
     def _request(self) -> MeetRequest:
-        return MeetRequest(node=self.node.name, node_rank=self.seat.rank, job_key=self.seat.key)
+        return MeetRequest(node=self.node.name, node_rank=self.role.rank, job_key=self.role.key)
 
     def _foreground(self, *, quiet: bool) -> Foreground:
-        return Foreground(self.tether, scheduled=bool(self.node.allotment), quiet=quiet)
+        return Foreground(self.parent, scheduled=bool(self.node.allotment), quiet=quiet)
 
     async def _lead(
         self,
@@ -107,11 +107,11 @@ class Teammate:
         logs = recording.folder or settings.scratch
         with self._foreground(quiet=False) as foreground:
             async with node_zero.host(
-                recording.job_id, self.seat, port, request, self._secret, settings.scratch, logs
+                recording.job_id, self.role, port, request, self._secret, settings.scratch, logs
             ) as host:
                 await host.own.submit(spec)
-                if self.tether:
-                    self.tether.report_gone_to(host.note_failed_start)
+                if self.parent:
+                    self.parent.report_gone_to(host.note_failed_start)
                 member = Member(host.admission, settings, may_leave=False)
                 taking_part = asyncio.create_task(member.take_part(foreground))
                 report = await host.own.follow(recording, taking_part)
@@ -126,33 +126,33 @@ class Teammate:
     async def _follow(
         self, request: MeetRequest, settings: Settings, hardware_of: Callable[[str], Hardware]
     ) -> int:
-        seat, loop = self.seat, asyncio.get_running_loop()
+        role, loop = self.role, asyncio.get_running_loop()
         # Nodes that were started together share one output, in which node 0 speaks for all.
-        quiet, ended_by = bool(seat.hosts), list[int]()
-        place = tokens.join_address(seat.addresses[0], seat.ports[0])
-        waiting = f"waiting for node 0 at {place} (up to {text.duration(seat.join_s)})"
+        quiet, ended_by = bool(role.hosts), list[int]()
+        place = tokens.join_address(role.addresses[0], role.ports[0])
+        waiting = f"waiting for node 0 at {place} (up to {text.duration(role.join_s)})"
         notice = loop.call_later(QUIET_WAIT_S, say, waiting)
         if quiet:
             notice.cancel()
-        calling = asyncio.create_task(call_node_0(seat, request, self._secret, seat.join_s))
+        joining = asyncio.create_task(join_node_0(role, request, self._secret, role.join_s))
 
         def give_up(number: int) -> None:
             if number in specs.ENDING_SIGNALS:
                 ended_by.append(number)
-                calling.cancel()
+                joining.cancel()
 
         with self._foreground(quiet=quiet) as foreground:
             foreground.send_to(give_up)
-            await asyncio.wait([calling])
+            await asyncio.wait([joining])
             notice.cancel()
             if ended_by:
                 return 128 + ended_by[0]
-            admission = calling.result()
+            admission = joining.result()
             name = admission.response.node
             if not quiet:
                 say(f"joined job {admission.response.job_id} at {admission.target} as {name}")
             spec = settings.own_spec
-            elastic = bool(spec and spec.max_restarts and seat.min_nodes < seat.max_nodes)
+            elastic = bool(spec and spec.max_restarts and role.min_nodes < role.max_nodes)
             settings = dataclasses.replace(settings, hardware=hardware_of(name))
             ending = await Member(admission, settings, may_leave=elastic).take_part(foreground)
         if not quiet:

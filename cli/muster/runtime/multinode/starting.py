@@ -87,7 +87,7 @@ def start_nodes(
     slurm, env = start.scheduler is Scheduler.SLURM, users_environment()
     counts = srun.gpu_counts() if slurm else {}
     one_step = slurm and not counts
-    ticket = _ticket(start, options, arguments, allocation, seated=not one_step)
+    ticket = _ticket(start, options, arguments, allocation, with_role=not one_step)
     ticket["env"][meeting.SECRET] = secret or secrets.token_hex(32)
     packed, children = json.dumps(ticket).encode(), list[_Child]()
     heard = set[int]()
@@ -116,15 +116,15 @@ def start_nodes(
         stack.callback(_let_go, children)
         if slurm:
             for rank, names in enumerate([start.hosts] if one_step else zip(start.hosts)):
-                command = [*srun.command(names, counts), *_arrival(rank)]
+                command = [*srun.command(names, counts), *_start_command(rank)]
                 children.append(_Child(command, packed, srun.environment(env)))
         in_file = start.scheduler in _TICKET_IN_A_FILE
         path = stack.enter_context(_ticket_file(packed)) if in_file else None
         for rank, host in enumerate(() if slurm else start.hosts):
             if _is_here(host):
-                children.append(_Child(_arrival(rank), packed, env))
+                children.append(_Child(_start_command(rank), packed, env))
             else:
-                command = _remote(start.scheduler, host, _arrival(rank, path))
+                command = _remote(start.scheduler, host, _start_command(rank, path))
                 children.append(_Child(command, None if path else packed, env))
         return _await_first(children, start.hosts)
 
@@ -135,19 +135,19 @@ def _ticket(
     arguments: Sequence[str],
     allocation: Allocation | None,
     *,
-    seated: bool,
+    with_role: bool,
 ) -> dict[str, Any]:
-    """Nodes are `seated` by their ticket unless one srun starts them all."""
-    env, seat, gpus = portable_environment(), None, None
+    """Nodes are told their role by the ticket unless one srun starts them all."""
+    env, role, gpus = portable_environment(), None, None
     if allocation and _is_the_schedulers(env.get("CUDA_VISIBLE_DEVICES"), allocation, start):
         del env["CUDA_VISIBLE_DEVICES"]
     if start.scheduler is Scheduler.SLURM:
         # srun carries the rest itself.
         env = {n: env[n] for n in ("CUDA_VISIBLE_DEVICES",) if n in env}
         env |= {n: os.environ[n] for n in srun.FOR_THE_RANKS if n in os.environ}
-    if seated and start.hosts[1:]:
+    if with_role and start.hosts[1:]:
         addresses = _addresses_of(start.hosts[0], by_ssh=not start.scheduler)
-        seat = roles.together(options, start.hosts, secrets.token_hex(8), 0, addresses)
+        role = roles.together(options, start.hosts, secrets.token_hex(8), 0, addresses)
     if allocation and start.scheduler is not Scheduler.SLURM:
         gpus = [sorted(allocation.gpus.get(host, ())) for host in start.hosts]
     # A hostfile need not exist on the other nodes.
@@ -157,7 +157,7 @@ def _ticket(
         "arguments": [*slots, *arguments],
         "folder": os.getcwd(),
         "env": env,
-        "seat": seat and dataclasses.asdict(seat),
+        "role": role and dataclasses.asdict(role),
         "gpus": gpus,
     }
 
@@ -200,7 +200,7 @@ def _addresses_of(host: str, *, by_ssh: bool) -> list[str]:
     ]
 
 
-def _arrival(rank: int, ticket_file: Path | None = None) -> list[str]:
+def _start_command(rank: int, ticket_file: Path | None = None) -> list[str]:
     """The interpreter may need these to start at all, and not every remote start carries them."""
     needed = [f"{n}={os.environ[n]}" for n in ("LD_LIBRARY_PATH", "PYTHONPATH") if n in os.environ]
     program = [sys.executable, "-m", "muster.start_node", str(rank)]

@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 import math
 
-from muster.runtime.roles import Seat
+from muster.runtime.roles import NodeRole
 from muster.spec.options import RunOptions, flag
 from muster_proto import job_pb2
 from muster_proto.job_pb2 import JobSpec
@@ -18,8 +18,10 @@ _OPTIONS = (
 _EACH_NODES_OWN = ("CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 
 
-def terms_of(options: RunOptions, spec: JobSpec, seat: Seat, *, simulated: bool) -> dict[str, str]:
-    count = dict.fromkeys((seat.min_nodes, seat.max_nodes))
+def terms_of(
+    options: RunOptions, spec: JobSpec, role: NodeRole, *, simulated: bool
+) -> dict[str, str]:
+    count = dict.fromkeys((role.min_nodes, role.max_nodes))
     terms = {
         "Muster": importlib.metadata.version("gpu-muster"),
         "torch": json.loads(spec.torch_build)[0],
