@@ -148,6 +148,7 @@ class Finding(google.protobuf.message.Message):
     EVIDENCE_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
+    SUBJECT_FIELD_NUMBER: builtins.int
     code: builtins.str
     """A key of the table of findings, such as "rank-stuck"."""
     severity: global___Severity.ValueType
@@ -158,6 +159,8 @@ class Finding(google.protobuf.message.Message):
     """The attempt's number; absent outside a job."""
     node: builtins.str
     """Set where the finding is about one node's hardware."""
+    subject: builtins.str
+    """Tells it from others with its code, node, GPUs and pairs, such as by an Xid's number."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks to blame, not their victims."""
@@ -191,12 +194,15 @@ class Finding(google.protobuf.message.Message):
         evidence: collections.abc.Iterable[builtins.str] | None = ...,
         attempt: builtins.int | None = ...,
         node: builtins.str | None = ...,
+        subject: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_node", b"_node", "attempt", b"attempt", "node", b"node"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_node", b"_node", "attempt", b"attempt", "code", b"code", "evidence", b"evidence", "gpus", b"gpus", "node", b"node", "pairs", b"pairs", "ranks", b"ranks", "remedy", b"remedy", "severity", b"severity", "sites", b"sites", "stacks", b"stacks", "summary", b"summary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_node", b"_node", "_subject", b"_subject", "attempt", b"attempt", "node", b"node", "subject", b"subject"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_node", b"_node", "_subject", b"_subject", "attempt", b"attempt", "code", b"code", "evidence", b"evidence", "gpus", b"gpus", "node", b"node", "pairs", b"pairs", "ranks", b"ranks", "remedy", b"remedy", "severity", b"severity", "sites", b"sites", "stacks", b"stacks", "subject", b"subject", "summary", b"summary"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_node", b"_node"]) -> typing.Literal["node"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_subject", b"_subject"]) -> typing.Literal["subject"] | None: ...
 
 global___Finding = Finding

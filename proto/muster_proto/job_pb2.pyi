@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import muster_proto.audit_pb2
+import muster_proto.event_pb2
 import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import sys
@@ -96,6 +97,34 @@ JOB_STATE_HUNG: JobState.ValueType  # 7
 JOB_STATE_TIMED_OUT: JobState.ValueType  # 8
 JOB_STATE_CANCELLED: JobState.ValueType  # 9
 global___JobState = JobState
+
+class _ActivityKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ActivityKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ActivityKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ACTIVITY_KIND_OTHER: _ActivityKind.ValueType  # 0
+    ACTIVITY_KIND_PROBING_PAIR: _ActivityKind.ValueType  # 1
+    """One of many short steps of probing."""
+    ACTIVITY_KIND_WAITING_FOR_GPUS: _ActivityKind.ValueType  # 2
+    ACTIVITY_KIND_WORKER_SILENT: _ActivityKind.ValueType  # 3
+    """A cluster's worker is silent. A second cancel stops waiting for it."""
+    ACTIVITY_KIND_NODE_SUSPENDED: _ActivityKind.ValueType  # 4
+    """A node of a `muster run` is silent, and is taken to be suspended."""
+
+class ActivityKind(_ActivityKind, metaclass=_ActivityKindEnumTypeWrapper):
+    """The activities that a program treats apart from the rest."""
+
+ACTIVITY_KIND_OTHER: ActivityKind.ValueType  # 0
+ACTIVITY_KIND_PROBING_PAIR: ActivityKind.ValueType  # 1
+"""One of many short steps of probing."""
+ACTIVITY_KIND_WAITING_FOR_GPUS: ActivityKind.ValueType  # 2
+ACTIVITY_KIND_WORKER_SILENT: ActivityKind.ValueType  # 3
+"""A cluster's worker is silent. A second cancel stops waiting for it."""
+ACTIVITY_KIND_NODE_SUSPENDED: ActivityKind.ValueType  # 4
+"""A node of a `muster run` is silent, and is taken to be suspended."""
+global___ActivityKind = ActivityKind
 
 @typing.final
 class GpuRequest(google.protobuf.message.Message):
@@ -315,6 +344,11 @@ class JobInfo(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     PLACE_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
+    ACTIVITY_KIND_FIELD_NUMBER: builtins.int
+    QUEUE_PLACE_FIELD_NUMBER: builtins.int
+    STARTED_AT_FIELD_NUMBER: builtins.int
+    RUNNING_SINCE_FIELD_NUMBER: builtins.int
+    RAN_S_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     state: global___JobState.ValueType
@@ -335,6 +369,14 @@ class JobInfo(google.protobuf.message.Message):
     """The latest launch's nodes and GPUs, for people."""
     cause: builtins.str
     """The code of the finding that ended it badly."""
+    activity_kind: global___ActivityKind.ValueType
+    queue_place: builtins.int
+    """Of a queued job on a cluster: 1 is the next to get its turn."""
+    started_at: builtins.float
+    """Unix times of the first launch, and of the launch whose ranks still run."""
+    running_since: builtins.float
+    ran_s: builtins.float
+    """With ranks launched, in the attempts that have ended."""
     def __init__(
         self,
         *,
@@ -351,13 +393,28 @@ class JobInfo(google.protobuf.message.Message):
         priority: builtins.int = ...,
         place: builtins.str = ...,
         cause: builtins.str = ...,
+        activity_kind: global___ActivityKind.ValueType | None = ...,
+        queue_place: builtins.int | None = ...,
+        started_at: builtins.float | None = ...,
+        running_since: builtins.float | None = ...,
+        ran_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_signal", b"_signal", "ended_at", b"ended_at", "signal", b"signal"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_signal", b"_signal", "activity", b"activity", "cause", b"cause", "command", b"command", "ended_at", b"ended_at", "id", b"id", "name", b"name", "owner", b"owner", "place", b"place", "priority", b"priority", "signal", b"signal", "simulated", b"simulated", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "activity_kind", b"activity_kind", "ended_at", b"ended_at", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "started_at", b"started_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "activity", b"activity", "activity_kind", b"activity_kind", "cause", b"cause", "command", b"command", "ended_at", b"ended_at", "id", b"id", "name", b"name", "owner", b"owner", "place", b"place", "priority", b"priority", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_activity_kind", b"_activity_kind"]) -> typing.Literal["activity_kind"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_queue_place", b"_queue_place"]) -> typing.Literal["queue_place"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ran_s", b"_ran_s"]) -> typing.Literal["ran_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_running_since", b"_running_since"]) -> typing.Literal["running_since"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_signal", b"_signal"]) -> typing.Literal["signal"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_started_at", b"_started_at"]) -> typing.Literal["started_at"] | None: ...
 
 global___JobInfo = JobInfo
 
@@ -490,6 +547,7 @@ class Report(google.protobuf.message.Message):
     ATTEMPTS_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
     schema: builtins.int
     @property
     def job(self) -> global___JobInfo: ...
@@ -505,6 +563,10 @@ class Report(google.protobuf.message.Message):
     def plan(self) -> global___Attempt:
         """The latest preflight, if it launched nothing: a rejection, or the plan that would work."""
 
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.event_pb2.Event]:
+        """The job's history, oldest first. A long one keeps its start and its end."""
+
     def __init__(
         self,
         *,
@@ -513,8 +575,137 @@ class Report(google.protobuf.message.Message):
         attempts: collections.abc.Iterable[global___Attempt] | None = ...,
         findings: collections.abc.Iterable[muster_proto.finding_pb2.Finding] | None = ...,
         plan: global___Attempt | None = ...,
+        events: collections.abc.Iterable[muster_proto.event_pb2.Event] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "findings", b"findings", "job", b"job", "plan", b"plan", "schema", b"schema"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "events", b"events", "findings", b"findings", "job", b"job", "plan", b"plan", "schema", b"schema"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class ReportChange(google.protobuf.message.Message):
+    """What makes a report out of the one before. report_changes.py writes and applies it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class AttemptsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___Attempt: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___Attempt | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class FindingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> muster_proto.finding_pb2.Finding: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: muster_proto.finding_pb2.Finding | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class EventsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> muster_proto.event_pb2.Event: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: muster_proto.event_pb2.Event | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class TrainingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> muster_proto.audit_pb2.Training: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: muster_proto.audit_pb2.Training | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    JOB_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
+    HAS_PLAN_FIELD_NUMBER: builtins.int
+    ATTEMPT_COUNT_FIELD_NUMBER: builtins.int
+    ATTEMPTS_FIELD_NUMBER: builtins.int
+    FINDING_COUNT_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    EVENT_COUNT_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
+    TRAININGS_FIELD_NUMBER: builtins.int
+    has_plan: builtins.bool
+    attempt_count: builtins.int
+    """Each list's length, and its new or changed entries by place."""
+    finding_count: builtins.int
+    event_count: builtins.int
+    @property
+    def job(self) -> global___JobInfo:
+        """These two are absent if they are as before."""
+
+    @property
+    def plan(self) -> global___Attempt: ...
+    @property
+    def attempts(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Attempt]: ...
+    @property
+    def findings(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, muster_proto.finding_pb2.Finding]: ...
+    @property
+    def events(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, muster_proto.event_pb2.Event]: ...
+    @property
+    def trainings(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, muster_proto.audit_pb2.Training]:
+        """For an attempt of which nothing else has changed."""
+
+    def __init__(
+        self,
+        *,
+        job: global___JobInfo | None = ...,
+        plan: global___Attempt | None = ...,
+        has_plan: builtins.bool = ...,
+        attempt_count: builtins.int = ...,
+        attempts: collections.abc.Mapping[builtins.int, global___Attempt] | None = ...,
+        finding_count: builtins.int = ...,
+        findings: collections.abc.Mapping[builtins.int, muster_proto.finding_pb2.Finding] | None = ...,
+        event_count: builtins.int = ...,
+        events: collections.abc.Mapping[builtins.int, muster_proto.event_pb2.Event] | None = ...,
+        trainings: collections.abc.Mapping[builtins.int, muster_proto.audit_pb2.Training] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_count", b"attempt_count", "attempts", b"attempts", "event_count", b"event_count", "events", b"events", "finding_count", b"finding_count", "findings", b"findings", "has_plan", b"has_plan", "job", b"job", "plan", b"plan", "trainings", b"trainings"]) -> None: ...
+
+global___ReportChange = ReportChange

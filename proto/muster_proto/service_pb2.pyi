@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import muster_proto.event_pb2
 import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.job_pb2
@@ -103,19 +104,23 @@ class LogChunk(google.protobuf.message.Message):
     STREAM_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    LOST_BYTES_FIELD_NUMBER: builtins.int
     stream: builtins.int
     """1 or 2."""
     rank: builtins.int
     """-1 for the launcher's own."""
     data: builtins.bytes
+    lost_bytes: builtins.int
+    """Output was dropped here, and `data` says so for a client that does not know this field."""
     def __init__(
         self,
         *,
         stream: builtins.int = ...,
         rank: builtins.int = ...,
         data: builtins.bytes = ...,
+        lost_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "rank", b"rank", "stream", b"stream"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "lost_bytes", b"lost_bytes", "rank", b"rank", "stream", b"stream"]) -> None: ...
 
 global___LogChunk = LogChunk
 
@@ -414,7 +419,7 @@ class MeetResponse(google.protobuf.message.Message):
     secret: builtins.str
     job_id: builtins.str
     lifeline_port: builtins.int
-    """For a connection that carries nothing, and breaks only when a host has gone."""
+    """For a connection that carries only pings, and breaks only when a host has gone."""
     problem: builtins.str
     """Why node 0 itself cannot run the job."""
     def __init__(
@@ -529,13 +534,17 @@ class FollowRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
+    CHANGES_ONLY_FIELD_NUMBER: builtins.int
     job_id: builtins.str
+    changes_only: builtins.bool
+    """After the first report, send only what has changed."""
     def __init__(
         self,
         *,
         job_id: builtins.str = ...,
+        changes_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes_only", b"changes_only", "job_id", b"job_id"]) -> None: ...
 
 global___FollowRequest = FollowRequest
 
@@ -544,17 +553,64 @@ class FollowResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REPORT_FIELD_NUMBER: builtins.int
+    CHANGE_FIELD_NUMBER: builtins.int
     @property
-    def report(self) -> muster_proto.job_pb2.Report: ...
+    def report(self) -> muster_proto.job_pb2.Report:
+        """One of the two."""
+
+    @property
+    def change(self) -> muster_proto.job_pb2.ReportChange: ...
     def __init__(
         self,
         *,
         report: muster_proto.job_pb2.Report | None = ...,
+        change: muster_proto.job_pb2.ReportChange | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["report", b"report"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["change", b"change", "report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["change", b"change", "report", b"report"]) -> None: ...
 
 global___FollowResponse = FollowResponse
+
+@typing.final
+class EventsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: builtins.int
+    cursor: builtins.int
+    """A response's cursor, to go on after a lost connection. Without one, events begin now."""
+    def __init__(
+        self,
+        *,
+        cursor: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cursor", b"_cursor", "cursor", b"cursor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cursor", b"_cursor", "cursor", b"cursor"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_cursor", b"_cursor"]) -> typing.Literal["cursor"] | None: ...
+
+global___EventsRequest = EventsRequest
+
+@typing.final
+class EventsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
+    cursor: builtins.int
+    missed: builtins.bool
+    """Events after the request's cursor are no longer kept, as after a restart."""
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.event_pb2.Event]: ...
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[muster_proto.event_pb2.Event] | None = ...,
+        cursor: builtins.int = ...,
+        missed: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "events", b"events", "missed", b"missed"]) -> None: ...
+
+global___EventsResponse = EventsResponse
 
 @typing.final
 class CancelRequest(google.protobuf.message.Message):

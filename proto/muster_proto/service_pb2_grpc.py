@@ -51,6 +51,11 @@ class JobsStub(object):
                 request_serializer=muster__proto_dot_service__pb2.FollowRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.FollowResponse.FromString,
                 _registered_method=True)
+        self.Events = channel.unary_stream(
+                '/muster.v1.Jobs/Events',
+                request_serializer=muster__proto_dot_service__pb2.EventsRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.EventsResponse.FromString,
+                _registered_method=True)
         self.Logs = channel.unary_stream(
                 '/muster.v1.Jobs/Logs',
                 request_serializer=muster__proto_dot_service__pb2.LogsRequest.SerializeToString,
@@ -109,6 +114,13 @@ class JobsServicer(object):
 
     def Follow(self, request, context):
         """The report now and after each change, until the job ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Events(self, request, context):
+        """Of jobs and nodes, as they happen. Other users' jobs show no findings and no codes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -177,6 +189,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Follow,
                     request_deserializer=muster__proto_dot_service__pb2.FollowRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.FollowResponse.SerializeToString,
+            ),
+            'Events': grpc.unary_stream_rpc_method_handler(
+                    servicer.Events,
+                    request_deserializer=muster__proto_dot_service__pb2.EventsRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.EventsResponse.SerializeToString,
             ),
             'Logs': grpc.unary_stream_rpc_method_handler(
                     servicer.Logs,
@@ -297,6 +314,33 @@ class Jobs(object):
             '/muster.v1.Jobs/Follow',
             muster__proto_dot_service__pb2.FollowRequest.SerializeToString,
             muster__proto_dot_service__pb2.FollowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Events(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/muster.v1.Jobs/Events',
+            muster__proto_dot_service__pb2.EventsRequest.SerializeToString,
+            muster__proto_dot_service__pb2.EventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,12 @@ class JobsStub:
     ]
     """The report now and after each change, until the job ends."""
 
+    Events: grpc.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.EventsRequest,
+        muster_proto.service_pb2.EventsResponse,
+    ]
+    """Of jobs and nodes, as they happen. Other users' jobs show no findings and no codes."""
+
     Logs: grpc.UnaryStreamMultiCallable[
         muster_proto.service_pb2.LogsRequest,
         muster_proto.service_pb2.LogsResponse,
@@ -102,6 +108,12 @@ class JobsAsyncStub:
         muster_proto.service_pb2.FollowResponse,
     ]
     """The report now and after each change, until the job ends."""
+
+    Events: grpc.aio.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.EventsRequest,
+        muster_proto.service_pb2.EventsResponse,
+    ]
+    """Of jobs and nodes, as they happen. Other users' jobs show no findings and no codes."""
 
     Logs: grpc.aio.UnaryStreamMultiCallable[
         muster_proto.service_pb2.LogsRequest,
@@ -170,6 +182,14 @@ class JobsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[muster_proto.service_pb2.FollowResponse], collections.abc.AsyncIterator[muster_proto.service_pb2.FollowResponse]]:
         """The report now and after each change, until the job ends."""
+
+    @abc.abstractmethod
+    def Events(
+        self,
+        request: muster_proto.service_pb2.EventsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[muster_proto.service_pb2.EventsResponse], collections.abc.AsyncIterator[muster_proto.service_pb2.EventsResponse]]:
+        """Of jobs and nodes, as they happen. Other users' jobs show no findings and no codes."""
 
     @abc.abstractmethod
     def Logs(
