@@ -1,14 +1,18 @@
 """Reports as messages, for tests of what compares and shows them."""
 
 import math
+from datetime import datetime
 
 from machines import machine
+from muster_analysis.report.view import View
 from muster_proto import job_pb2
 from muster_proto.audit_pb2 import StepTime
 from muster_proto.job_pb2 import Report
 
 START = 1_700_000_000
 GIB = 2**30
+
+VIEW = View(now=1.8e9, columns=100, folder="/home/ada", local_time=datetime.fromtimestamp)
 
 
 def step_time(data, compute, peers):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from made_reports import report
+from made_reports import VIEW, report
 from muster.runs.report_file import write_report
 from muster_analysis.findings import WARNING, finding
 from muster_analysis.report.comparing import Difference, compare
@@ -17,7 +17,7 @@ def codes(a, b):
 
 
 def printed(a, b):
-    return " ".join(" ".join(comparison_lines(compare(a, b))).split())
+    return " ".join(" ".join(comparison_lines(compare(a, b), VIEW)).split())
 
 
 def training(made):

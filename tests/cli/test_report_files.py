@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from made_reports import report
+from made_reports import VIEW, report
 from muster.errors import BadInput
 from muster.runs.report_file import read_report
 from muster_analysis.report.comparing import compare
@@ -105,9 +105,9 @@ def test_a_damaged_value_is_named(read, path, value, words):
 @pytest.mark.parametrize("key", ["submitted_at", "ended_at"])
 def test_a_report_without_its_times_claims_no_duration(read, key):
     data = json.loads(TEXT)
-    assert " after " in headline(read(TEXT))
+    assert " after " in headline(read(TEXT), VIEW)
     del data["job"][key]
-    assert " after " not in headline(read(json.dumps(data)))
+    assert " after " not in headline(read(json.dumps(data)), VIEW)
 
 
 def numbers_in(data, path=""):
@@ -129,9 +129,9 @@ def test_any_number_is_either_refused_or_shown_and_compared(read, value):
             odd = read(edited(path, value, content))
         except BadInput:
             continue
-        assert "</html>" in page(odd) and list(report_lines(odd, full=True))
+        assert "</html>" in page(odd, VIEW) and list(report_lines(odd, VIEW, full=True))
         for comparison in (compare(sound, odd), compare(odd, sound)):
-            assert list(comparison_lines(comparison))
+            assert list(comparison_lines(comparison, VIEW))
             json.dumps(comparison_json(comparison), allow_nan=False)
         shown += 1
     assert shown > 10

@@ -1,6 +1,6 @@
 import click
 
-from muster.console.output import say
+from muster.console.output import say, view
 from muster.runs import lookup
 from muster_analysis.report.terminal.job import headline
 from muster_proto import specs
@@ -19,4 +19,4 @@ def cancel(names: tuple[str, ...]) -> None:
     for job in found:
         if "silent" in (activity := job.report().job.activity):
             say(f"{activity}; a second cancel stops waiting for it")
-        say(headline(job.wait()))
+        say(headline(job.wait(), view()))

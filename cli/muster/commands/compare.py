@@ -1,7 +1,7 @@
 import click
 
 from muster.commands.report import find_report
-from muster.console.output import show, show_json
+from muster.console.output import show, show_json, view
 from muster.runs import lookup
 from muster_analysis.report import comparing
 from muster_analysis.report.terminal.comparison import comparison_json, comparison_lines
@@ -20,4 +20,4 @@ def compare(a: str, b: str, as_json: bool) -> None:
     if as_json:
         show_json(comparison_json(comparison))
     else:
-        show(comparison_lines(comparison))
+        show(comparison_lines(comparison, view()))

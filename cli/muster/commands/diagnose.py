@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from muster.console.output import say, show, show_json
+from muster.console.output import say, show, show_json, view
 from muster.errors import FOUND_ERROR, BadInput
 from muster_analysis.diagnose import diagnosis
 from muster_analysis.diagnose.diagnosis import Diagnosis, Saved
@@ -142,7 +142,7 @@ def _lines(saved: Sequence[Saved], result: Diagnosis) -> Iterator[str]:
         yield styled(f"{file.name}: {', '.join(file.kinds) or 'not recognised'}", dim=True)
     for found in result.findings:
         yield ""
-        yield from finding_lines(found, full=found.severity == NOTE)
+        yield from finding_lines(found, view(), full=found.severity == NOTE)
     recognised = any(file.kinds for file in saved)
     if recognised and all(found.severity == NOTE for found in result.findings):
         yield ""

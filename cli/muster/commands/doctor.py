@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from muster import places
-from muster.console.output import show, show_json, tell
+from muster.console.output import show, show_json, tell, view
 from muster.console.progress import ActivityLine
 from muster.errors import FOUND_ERROR, BadInput
 from muster.runtime.single_node import hardware_for, run_alone, scratch_folder
@@ -118,7 +118,8 @@ def _lines(report: Report, planned: bool) -> Iterator[str]:
     sections = [
         [*host_lines(node.name, node.machine), *gpu_lines(node.machine)],
         list(matrix_lines(node.machine)),
-        list(findings_lines(report.findings, full=True)) or [styled("No fault found.", "green")],
+        list(findings_lines(report.findings, view(), full=True))
+        or [styled("No fault found.", "green")],
         list(plan_lines(report.plan)) if planned else [styled("No plan works.", "red")],
     ]
     yield "\n\n".join("\n".join(section) for section in sections if section)

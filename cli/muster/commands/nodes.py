@@ -3,9 +3,9 @@ import collections
 import click
 
 from muster.client import Client
-from muster.console.output import say, show, show_json
-from muster.console.table import Cell, show_table
+from muster.console.output import say, show, show_json, show_table, view
 from muster_analysis.report.terminal.findings import findings_lines
+from muster_analysis.report.terminal.table import Cell
 from muster_proto import finding_pb2
 from muster_proto.contract_json import SCHEMA, to_json
 from muster_proto.service_pb2 import NodeInfo
@@ -30,7 +30,7 @@ def nodes(verbose: bool, as_json: bool) -> None:
             for each in node.findings:
                 each.node = node.name
             if node.findings:
-                show(["", *findings_lines(node.findings, full=True)])
+                show(["", *findings_lines(node.findings, view(), full=True)])
 
 
 def _row(node: NodeInfo) -> list[Cell]:

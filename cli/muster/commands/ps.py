@@ -2,14 +2,15 @@ import time
 
 import click
 
-from muster.console.output import say, show_json
-from muster.console.table import Cell, show_table
+from muster.console.output import say, show_json, show_table, view
 from muster.errors import BadInput, MusterError
 from muster.runs import history, lookup
 from muster_analysis.report.terminal.job import age, state_colour
+from muster_analysis.report.terminal.table import Cell
 from muster_proto import job_pb2
 from muster_proto.contract_json import SCHEMA, to_json, word
 from muster_proto.job_pb2 import JobInfo
+from muster_proto.util.quantities import UNKNOWN
 
 RECENT = 20
 
@@ -71,6 +72,6 @@ def _row(job: JobInfo, owners: bool) -> list[Cell]:
         (word(job_pb2.JobState, job.state), state_colour(job)),
         job.place + (" (simulated)" if job.simulated else ""),
         time.strftime("%b %d %H:%M", time.localtime(job.submitted_at)),
-        age(job),
+        age(job, view()) or UNKNOWN,
         job.activity or job.cause,
     ]

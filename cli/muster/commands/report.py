@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from muster.console.output import show, show_json
+from muster.console.output import show, show_json, view
 from muster.errors import BadInput
 from muster.runs import lookup
 from muster.runs.report_file import check_destination, read_report, write_report
@@ -33,4 +33,4 @@ def report(job_or_file: str, output: Path | None, as_json: bool) -> None:
     if as_json:
         show_json(to_json(found))
     elif not output:
-        show(report_lines(found, full=True))
+        show(report_lines(found, view(), full=True))

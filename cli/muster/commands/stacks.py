@@ -1,6 +1,6 @@
 import click
 
-from muster.console.output import say, show, show_json
+from muster.console.output import say, show, show_json, view
 from muster.runs import lookup
 from muster_analysis.report.terminal.findings import stack_lines
 from muster_proto.contract_json import SCHEMA, to_json
@@ -16,6 +16,6 @@ def stacks(name: str, as_json: bool) -> None:
     if as_json:
         show_json({"schema": SCHEMA, "stacks": [to_json(stack) for stack in found]})
     elif found:
-        show(line for stack in found for line in stack_lines(stack, full=True))
+        show(line for stack in found for line in stack_lines(stack, view(), full=True))
     else:
         say("no rank has reported a stack: they are stopped, unwatched or not Python")

@@ -1,6 +1,6 @@
 import click
 
-from muster.console.output import show, show_json
+from muster.console.output import show, show_json, view
 from muster.runs import lookup
 from muster_analysis.report.terminal.job import report_lines
 from muster_proto.contract_json import to_json
@@ -15,4 +15,4 @@ def status(job: str, as_json: bool) -> None:
     if as_json:
         show_json(to_json(report))
     else:
-        show(report_lines(report, full=False))
+        show(report_lines(report, view(), full=False))

@@ -9,7 +9,7 @@ import click
 
 from muster.client import Client
 from muster.commands.logs import print_chunks
-from muster.console.output import say, show, show_json
+from muster.console.output import say, show, show_json, view
 from muster.console.progress import Progress
 from muster.errors import BadInput, MusterError
 from muster.runs.lookup import ClusterJob
@@ -76,7 +76,7 @@ def submit(
     if dry_run and report.attempts:
         show(shlex.join(node.command) for node in report.attempts[0].nodes)
     else:
-        for words in (*closing_words(report), headline(report)):
+        for words in (*closing_words(report), headline(report, view())):
             say(words)
     sys.exit(specs.exit_code(report.job))
 

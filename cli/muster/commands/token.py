@@ -7,8 +7,7 @@ from pathlib import Path
 
 import click
 
-from muster.console.output import say, show, show_json
-from muster.console.table import show_table
+from muster.console.output import say, show, show_json, show_table
 from muster.errors import BadInput
 from muster.spec.options import parse_duration
 from muster_coordinator.auth import credentials, issuing

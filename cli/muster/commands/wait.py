@@ -2,7 +2,7 @@ import sys
 
 import click
 
-from muster.console.output import say, show_json, tell
+from muster.console.output import say, show_json, tell, view
 from muster.runs import lookup
 from muster_analysis.report.terminal.findings import finding_lines
 from muster_analysis.report.terminal.job import headline
@@ -19,6 +19,6 @@ def wait(job: str, as_json: bool) -> None:
     if as_json:
         show_json(to_json(report))
     if cause := next((f for f in report.findings if f.code == report.job.cause), None):
-        tell(finding_lines(cause))
-    say(headline(report))
+        tell(finding_lines(cause, view()))
+    say(headline(report, view()))
     sys.exit(specs.exit_code(report.job))

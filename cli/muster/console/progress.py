@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from muster.console.output import say, tell
+from muster.console.output import say, tell, view
 from muster_analysis.findings.training_codes import TRAINING_CODES
 from muster_analysis.report.terminal.findings import finding_lines
 from muster_analysis.report.terminal.machine import plan_lines
@@ -53,7 +53,7 @@ class Progress:
             gist = found.code if found.code in TRAINING_CODES else found.summary
             if (key := (found.attempt, found.node, gist)) not in self._findings:
                 self._findings.add(key)
-                lines += finding_lines(found)
+                lines += finding_lines(found, view())
         for attempt in report.attempts[self._attempts :]:
             if attempt.number > 1:
                 lines.append(styled(f"restarting: attempt {attempt.number}", bold=True))

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from muster.console.output import say, show, show_json, tell
+from muster.console.output import say, show, show_json, tell, view
 from muster.console.progress import Progress
 from muster.runs import history
 from muster.runs.report_file import save_report
@@ -56,7 +56,7 @@ class Recording:
             say(words)
         troubled = report.job.state in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG)
         more = f"; `muster report {self.job_id}` has more" if self._kept and troubled else ""
-        say(headline(report) + more)
+        say(headline(report, view()) + more)
 
 
 def _keep_run() -> history.Run | None:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from muster.console.output import say
+from muster.console.output import say, view
 from muster.errors import BadInput
 from muster.runs.report_check import check_report
 from muster_proto.contract_json import SCHEMA, from_json, to_json
@@ -32,7 +32,7 @@ def write_report(report: Report, path: Path) -> None:
     if path.suffix.lower() == ".html":
         from muster_analysis.report.html import page
 
-        content = page(report)
+        content = page(report, view())
     else:
         content = json.dumps(to_json(report), indent=2) + "\n"
     replace_whole(path.resolve(), content)

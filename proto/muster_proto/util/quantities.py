@@ -14,12 +14,18 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def seconds(value: float | None) -> str:
+def seconds(value: float | None, *, rough: bool = False) -> str:
+    """Such as "31.4 ms" or "2.37 min"; or `rough`, "0 s" or "2 min"."""
     if value is None:
         return UNKNOWN
-    for least, size, unit in ((7200, 3600, "h"), (120, 60, "min"), (0.9995, 1, "s")):
+    for least, size, unit in (
+        (7200, 3600, "h"),
+        (120, 60, "min"),
+        (0 if rough else 0.9995, 1, "s"),
+    ):
         if abs(value) >= least:
-            return f"{number(value / size)} {unit}"
+            amount = round(value / size, 1 if unit == "h" else 0) if rough else value / size
+            return f"{number(amount)} {unit}"
     return f"{number(round(value * 1000, 2))} ms"
 
 

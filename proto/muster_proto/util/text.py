@@ -1,12 +1,18 @@
 """Small pieces of wording."""
 
 import codecs
+import functools
 import re
 import signal
 from collections.abc import Iterable, Mapping
 
+from muster_proto.util import quantities
+
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+# Of a wait or a limit, where a measurement's digits would be noise.
+duration = functools.partial(quantities.seconds, rough=True)
 
 
 def printable(text: str) -> str:
@@ -50,12 +56,6 @@ def counted(count: int, noun: str) -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else ".")
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def signal_name(number: int) -> str:

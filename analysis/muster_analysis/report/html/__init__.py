@@ -6,23 +6,22 @@ on the page, so that it survives mail filters and can forbid scripts outright.
 
 import functools
 import operator
-import time
-from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
 
 from muster_analysis.report.contents import trained_attempt
 from muster_analysis.report.html import charts, curves, findings, pairs, steps, timeline, verdict
-from muster_analysis.report.terminal.findings import describe_frame, short_path
+from muster_analysis.report.terminal.findings import describe_frame
 from muster_analysis.report.terminal.training_tables import settings, tables
+from muster_analysis.report.view import View
 from muster_proto import finding_pb2
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Report
 from muster_proto.util import text
 
 
-def page(report: Report) -> str:
+def page(report: Report, view: View) -> str:
     # The page's head says that a run is simulated.
     cards = findings.cards(
         f for f in report.findings if not (f.code == "simulated" and report.job.simulated)
@@ -31,19 +30,20 @@ def page(report: Report) -> str:
         _environment()
         .get_template("page.html")
         .render(
+            view=view,
             job=report.job,
-            verdict=verdict.verdict(report),
+            verdict=verdict.verdict(report, view),
             cards=cards,
             several_attempts=len(report.attempts) > 1,
             matrices=pairs.matrices(report),
-            timeline=timeline.timeline(report, time.time()),
-            training=_training(report),
+            timeline=timeline.timeline(report, view.now),
+            training=_training(report, view),
             launched=any(attempt.HasField("launched_at") for attempt in report.attempts),
         )
     )
 
 
-def _training(report: Report) -> dict[str, object] | None:
+def _training(report: Report, view: View) -> dict[str, object] | None:
     attempt = trained_attempt(report)
     if not attempt.HasField("training"):
         return None
@@ -55,14 +55,14 @@ def _training(report: Report) -> dict[str, object] | None:
         "charts": curves.charts(training),
         "undrawn": curves.undrawn(training, any(node.gpus for node in attempt.nodes)),
         "settings": settings(training),
-        "tables": tables(training),
+        "tables": tables(training, view),
     }
 
 
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.PackageLoader("muster_analysis.report", "html"),
         autoescape=True,
         finalize=_printable,
         undefined=jinja2.StrictUndefined,
@@ -73,7 +73,6 @@ def _environment() -> jinja2.Environment:
         BOX=charts.BOX,
         text=text,
         describe_frame=describe_frame,
-        short_path=short_path,
         frame_runs=findings.frame_runs,
         severity=lambda found: word(finding_pb2.Severity, found.severity),
     )

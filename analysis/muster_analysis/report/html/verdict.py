@@ -1,15 +1,16 @@
 """What a reader learns before scrolling: how the job ended, why, and its size."""
 
-import time
 from dataclasses import dataclass
+from datetime import datetime, timezone
 
 from muster_analysis.report.contents import measured, trained_attempt
 from muster_analysis.report.terminal.job import age
+from muster_analysis.report.view import View
 from muster_proto import finding_pb2, job_pb2, specs
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Report
 from muster_proto.util import text
-from muster_proto.util.quantities import number, seconds
+from muster_proto.util.quantities import UNKNOWN, number, seconds
 
 _VERBS = {
     job_pb2.JOB_STATE_UNSPECIFIED: "is in a state that this Muster does not know",
@@ -34,7 +35,7 @@ class Verdict:
     figures: list[tuple[str, str]]
 
 
-def verdict(report: Report) -> Verdict:
+def verdict(report: Report, view: View) -> Verdict:
     job = report.job
     tone = word(job_pb2.JobState, job.state)
     name = f"Job “{job.name}”" if job.name else f"Job {job.id}"
@@ -56,8 +57,8 @@ def verdict(report: Report) -> Verdict:
         lead = "Muster found nothing wrong."
     else:
         lead = text.sentence(job.activity) if job.activity else ""
-    submitted = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(job.submitted_at))
-    return Verdict(tone, title, lead, submitted if job.submitted_at else "", _figures(report))
+    submitted = f"{datetime.fromtimestamp(job.submitted_at, timezone.utc):%Y-%m-%d %H:%M} UTC"
+    return Verdict(tone, title, lead, submitted if job.submitted_at else "", _figures(report, view))
 
 
 def _only_planned(report: Report) -> bool:
@@ -66,9 +67,9 @@ def _only_planned(report: Report) -> bool:
     )
 
 
-def _figures(report: Report) -> list[tuple[str, str]]:
+def _figures(report: Report, view: View) -> list[tuple[str, str]]:
     job = report.job
-    figures = [("Took" if specs.has_ended(job) else "So far", age(job))]
+    figures = [("Took" if specs.has_ended(job) else "So far", age(job, view) or UNKNOWN)]
     if not report.attempts:
         return figures
     nodes = report.attempts[-1].nodes

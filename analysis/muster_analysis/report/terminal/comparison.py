@@ -1,6 +1,6 @@
 """Two runs side by side, for the terminal and as JSON."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +9,8 @@ from muster_analysis.report.contents import measured
 from muster_analysis.report.terminal.findings import findings_lines
 from muster_analysis.report.terminal.job import headline, state_colour
 from muster_analysis.report.terminal.style import styled
-from muster_analysis.report.terminal.table import column_lines
+from muster_analysis.report.terminal.table import Cell, heading, table_lines
+from muster_analysis.report.view import View
 from muster_proto.contract_json import SCHEMA, to_json
 from muster_proto.util import text
 from muster_proto.util.quantities import PART_NAMES, UNKNOWN, number, percent, seconds, size
@@ -46,24 +47,28 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def comparison_lines(comparison: Comparison) -> Iterator[str]:
+def comparison_lines(comparison: Comparison, view: View) -> Iterator[str]:
     for run in (comparison.a, comparison.b):
-        line = styled(f"{run.label}: {headline(run.report)}", state_colour(run.report.job))
+        line = styled(f"{run.label}: {headline(run.report, view)}", state_colour(run.report.job))
         yield line + (styled(f"; found {', '.join(run.alarms)}", "yellow") if run.alarms else "")
     yield ""
     yield styled(_speed(comparison), bold=True)
     yield from map(styled, _where_time_went(comparison))
     if comparison.findings:
         yield ""
-        yield from findings_lines(comparison.findings)
+        yield from findings_lines(comparison.findings, view)
     differences = [(d.name, _shown(d.a), _shown(d.b)) for d in comparison.differences]
     losses = [(f"{s.start:,} to {s.end:,}", _loss(s.a), _loss(s.b)) for s in comparison.loss]
-    yield from column_lines(
-        (("Measured", "A", "B"), list(_measurements(comparison.a, comparison.b))),
-        (("Collectives in a step", "A", "B"), _collectives(comparison.a, comparison.b)),
-        (("What differed", "A", "B"), differences),
-        (("Mean loss by samples seen", "A", "B"), losses),
-    )
+    sections = {
+        "Measured": list(_measurements(comparison.a, comparison.b)),
+        "Collectives in a step": _collectives(comparison.a, comparison.b),
+        "What differed": differences,
+        "Mean loss by samples seen": losses,
+    }
+    rows: list[Sequence[Cell]] = []
+    for title, section in sections.items():
+        rows += [[""], heading(title, "A", "B"), *section] if section else []
+    yield from table_lines(rows, view.columns)
     remarks = comparison.caveats + ([] if differences else ["The two plans are the same."])
     if remarks:
         yield ""

@@ -1,17 +1,16 @@
 """A job's report, for the terminal."""
 
-import time
 from collections.abc import Iterator
 
 from muster_analysis.report.terminal.findings import findings_lines
 from muster_analysis.report.terminal.machine import matrix_lines, plan_lines
 from muster_analysis.report.terminal.style import styled
 from muster_analysis.report.terminal.training import training_lines
+from muster_analysis.report.view import View
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Attempt, JobInfo, Report
 from muster_proto.util import text
-from muster_proto.util.quantities import UNKNOWN
 
 _COLOURS = {job_pb2.JOB_STATE_SUCCEEDED: "green", job_pb2.JOB_STATE_CANCELLED: "yellow"}
 
@@ -20,14 +19,14 @@ def state_colour(job: JobInfo) -> str:
     return _COLOURS.get(job.state, "red" if specs.has_ended(job) else "cyan")
 
 
-def age(job: JobInfo) -> str:
+def age(job: JobInfo, view: View) -> str | None:
     """Only a report's contract keys are sure to be there, and its times are not among them."""
     if not job.submitted_at or (specs.has_ended(job) and not job.ended_at):
-        return UNKNOWN
-    return text.duration(max((job.ended_at or time.time()) - job.submitted_at, 0))
+        return None
+    return text.duration(max((job.ended_at or view.now) - job.submitted_at, 0))
 
 
-def headline(report: Report) -> str:
+def headline(report: Report, view: View) -> str:
     """Such as "job r3 (train, simulated) hung after 12 s and 2 attempts"."""
     job, attempts = report.job, len(report.attempts)
     state = word(job_pb2.JobState, job.state)
@@ -37,18 +36,16 @@ def headline(report: Report) -> str:
         state = f"is {'in ' if job.state == job_pb2.JOB_STATE_PREFLIGHT else ''}{state}"
     name = job.name + (", simulated" if job.simulated else "")
     line = f"job {job.id} ({name}) {state}"
-    if (took := age(job)) == UNKNOWN:
+    if (took := age(job, view)) is None:
         return line
     line += f" after {took}"
     return line + (f" and {attempts} attempts" if attempts > 1 else "")
 
 
-def attempt_heading(attempt: Attempt) -> str:
+def attempt_heading(attempt: Attempt, view: View) -> str:
     heading = f"attempt {attempt.number}"
     if attempt.HasField("launched_at"):
-        heading += time.strftime(
-            ", launched %Y-%m-%d %H:%M:%S", time.localtime(attempt.launched_at)
-        )
+        heading += f", launched {view.local_time(attempt.launched_at):%Y-%m-%d %H:%M:%S}"
     if attempt.HasField("launched_at") and attempt.HasField("ended_at"):
         ran = text.duration(attempt.ended_at - attempt.launched_at)
         heading += f", {word(job_pb2.JobState, attempt.outcome)} after {ran}"
@@ -69,19 +66,19 @@ def next_plan_lines(report: Report) -> Iterator[str]:
         yield from plan_lines(report.plan, name_nodes=bool(report.job.owner))
 
 
-def report_lines(report: Report, *, full: bool) -> Iterator[str]:
-    yield styled(headline(report), state_colour(report.job), bold=True)
+def report_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
+    yield styled(headline(report, view), state_colour(report.job), bold=True)
     yield styled(f"command: {report.job.command}")
     if report.job.activity:
         yield styled(report.job.activity)
     if report.findings:
         yield ""
-        yield from findings_lines(report.findings, full=full)
+        yield from findings_lines(report.findings, view, full=full)
     for attempt in report.attempts:
         yield ""
-        yield styled(attempt_heading(attempt), bold=True)
+        yield styled(attempt_heading(attempt, view), bold=True)
         yield from plan_lines(attempt, name_nodes=bool(report.job.owner))
-        yield from training_lines(attempt.training, full=full)
+        yield from training_lines(attempt.training, view, full=full)
     if has_next_plan(report):
         yield ""
         yield from next_plan_lines(report)

@@ -1,26 +1,35 @@
 """Tables of untrusted text."""
 
-import itertools
-import shutil
-import textwrap
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
 
-from muster_analysis.report.terminal.style import styled
 from muster_proto.util.text import printable
 
+# The text, or the text and its colour.
+Cell = str | tuple[str, str]
+UNWRAPPED = 400
 
-def column_lines(*tables: tuple[Sequence[str], Sequence[Sequence[str]]]) -> Iterator[str]:
-    """Tables whose columns line up, each as its headings and rows. Long cells wrap, uncut."""
-    filled = [[headings, *rows] for headings, rows in tables if rows]
-    if not filled:
-        return
-    first, *others = (max(map(len, cells)) for cells in zip(*itertools.chain(*filled), strict=True))
-    first = min(first, 40)
-    room = max((shutil.get_terminal_size((100, 24)).columns - first) // len(others) - 3, 12)
-    widths = [first, *(min(width, room) for width in others)]
-    for rows in filled:
-        yield ""
-        for place, row in enumerate(rows):
-            cells = map(textwrap.wrap, map(printable, row), widths)
-            for pieces in itertools.zip_longest(*cells, fillvalue=""):
-                yield styled("   ".join(map(str.ljust, pieces, widths)).rstrip(), bold=not place)
+
+def heading(*names: str) -> list[Cell]:
+    return [(name, "bold") for name in names]
+
+
+def table_lines(rows: Iterable[Sequence[Cell]], columns: int = UNWRAPPED) -> Iterator[str]:
+    """Cells that do not fit are wrapped, and never cut."""
+    # On demand, since most commands print no table.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        cells = ((cell, "") if isinstance(cell, str) else cell for cell in row)
+        table.add_row(
+            *(
+                Text.assemble((printable(t).replace("\n", " "), look), overflow="fold")
+                for t, look in cells
+            )
+        )
+    console = Console(file=io.StringIO(), width=columns, height=1, _environ={})
+    for line in console.render_lines(table, pad=False):
+        yield "".join(style.render(text) if style else text for text, style, _ in line).rstrip()

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from muster_analysis.findings.training_codes import TRAINING_CODES
 from muster_analysis.report.contents import measured
 from muster_analysis.report.terminal.style import styled
+from muster_analysis.report.terminal.table import heading, table_lines
 from muster_analysis.report.terminal.training_tables import settings, tables
+from muster_analysis.report.view import View
 from muster_proto.audit_pb2 import Training
 from muster_proto.job_pb2 import Report
 from muster_proto.util import text
@@ -36,25 +38,20 @@ def closing_words(report: Report) -> Iterator[str]:
         yield f"warned of {', '.join(codes)}; `muster report {report.job.id}` has the details"
 
 
-def training_lines(training: Training, *, full: bool) -> Iterator[str]:
+def training_lines(training: Training, view: View, *, full: bool) -> Iterator[str]:
     if not training.steps:
         return
     yield styled("training: ", bold=True) + styled(pace(training))
     batch = "Global batch", number(measured(training, "global_batch"))
     for name, value in (batch, *settings(training)[1:], ("Loss", _loss(training))):
         yield styled(f"  {name.lower()}: {value}")
-    for table in reversed(tables(training)):
+    for table in reversed(tables(training, view)):
         hidden = 0 if full else max(len(table.rows) - BRIEF_ROWS, 0)
-        yield from _aligned(table.headings, table.rows[: len(table.rows) - hidden])
+        rows = table.rows[: len(table.rows) - hidden]
+        yield ""
+        yield from (f"  {line}" for line in table_lines([heading(*table.headings), *rows]))
         if hidden:
             yield styled(f"  and {text.counted(hidden, 'more row')}", dim=True)
-
-
-def _aligned(headings: list[str], rows: list[list[str]]) -> Iterator[str]:
-    widths = [max(map(len, cells)) for cells in zip(headings, *rows, strict=True)]
-    yield ""
-    for place, row in enumerate((headings, *rows)):
-        yield styled("  " + "  ".join(map(str.ljust, row, widths)).rstrip(), bold=not place)
 
 
 def _loss(training: Training) -> str:

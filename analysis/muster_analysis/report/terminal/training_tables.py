@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from muster_analysis.report.contents import measured
-from muster_analysis.report.terminal.findings import short_path
+from muster_analysis.report.view import View
 from muster_proto.audit_pb2 import CollectiveSource, GpuUse, Training
 from muster_proto.util.quantities import PART_NAMES, UNKNOWN, number, percent, seconds, size
 
@@ -32,9 +32,9 @@ def settings(training: Training) -> list[tuple[str, str]]:
     ]
 
 
-def tables(training: Training) -> list[Table]:
+def tables(training: Training, view: View) -> list[Table]:
     """Those that have any rows."""
-    return [t for t in (_collectives(training), _gpus(training), _ranks(training)) if t.rows]
+    return [t for t in (_collectives(training, view), _gpus(training), _ranks(training)) if t.rows]
 
 
 def gpu_name(training: Training, gpu: GpuUse) -> str:
@@ -46,10 +46,10 @@ def _some(shapes: list[str]) -> str:
     return "; ".join(shapes[:2]) + ("; and others" if shapes[2:] else "")
 
 
-def _collectives(training: Training) -> Table:
+def _collectives(training: Training, view: View) -> Table:
     def row(source: CollectiveSource) -> list[str]:
         time, step = measured(source, "time_s"), training.step.total_s
-        line = f" at {short_path(source.file)}:{source.line}" if source.file else ""
+        line = f" at {view.short_path(source.file)}:{source.line}" if source.file else ""
         share = time / step if time is not None and step > 0 else None
         return [source.name + line, number(source.calls_per_step), seconds(time), percent(share)]
 

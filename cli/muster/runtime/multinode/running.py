@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from muster import places
-from muster.console.output import say
+from muster.console.output import say, view
 from muster.errors import MusterError
 from muster.runs.recording import Recording
 from muster.runtime import roles
@@ -163,5 +163,7 @@ class NodeRun:
 def _ending(report: Report) -> Ending:
     code = specs.exit_code(report.job)
     cause = next((f.summary for f in report.findings if f.severity == ERROR and code), "")
-    message = " ".join(filter(None, [f"{headline(report)}.", cause, "Node 0 has the report."]))
+    message = " ".join(
+        filter(None, [f"{headline(report, view())}.", cause, "Node 0 has the report."])
+    )
     return Ending(exit_code=code, message=message)
