@@ -2,16 +2,11 @@
 
 import os
 import pwd
-from typing import NamedTuple
+
+from muster_worker.shim.messages import Account
 
 FIRST_ORDINARY_UID = 1000
 NOBODY = 65534
-
-
-class Account(NamedTuple):
-    uid: int
-    gid: int
-    groups: list[int]
 
 
 class NotAllowed(Exception):
@@ -30,4 +25,4 @@ def account_for(owner: str, *, allow_root: bool) -> Account | None:
         return None
     if (entry.pw_uid < FIRST_ORDINARY_UID or entry.pw_uid == NOBODY) and not allow_root:
         raise NotAllowed(f"{owner} is a system account, and its worker lacks --allow-root")
-    return Account(entry.pw_uid, entry.pw_gid, os.getgrouplist(owner, entry.pw_gid))
+    return Account(uid=entry.pw_uid, gid=entry.pw_gid, groups=os.getgrouplist(owner, entry.pw_gid))

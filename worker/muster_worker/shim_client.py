@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import json
+import logging
 import os
 import signal
 import socket
@@ -13,15 +14,25 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from muster_proto.util.timeouts import within
 from muster_worker import shim
-from muster_worker.accounts import Account
 from muster_worker.programs.channel import Channel
+from muster_worker.programs.messages import Order
 from muster_worker.shim import logfile, processes
+from muster_worker.shim.messages import (
+    Account,
+    Ended,
+    Event,
+    PassSignal,
+    Release,
+    Request,
+    Start,
+    Stop,
+    Suspend,
+)
 
-Event = dict[str, Any]
+log = logging.getLogger("muster")
 
 # -I and -S keep the user's environment and site-packages out of the shim, and start it quickly.
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from muster_worker.shim.main import main; main()"
@@ -54,7 +65,7 @@ class Supervised:
         self._channel: Channel | None = None
         self.pid = _living_shim(folder)
         # The shim's last event, once every process is gone.
-        self.end: Event | None = None
+        self.end: Ended | None = None
 
     @classmethod
     def start(
@@ -70,16 +81,13 @@ class Supervised:
         grace_s: float = 0,
         patience_s: float = 2,
     ) -> "Supervised":
-        """`grace_s` is for ranks that outlive a failure, `patience_s` for SIGKILL to work.
-
-        A `scheduled` job's processes may all be signalled by their scheduler at once.
-        """
+        """`Start` explains the options."""
         folder = Path(tempfile.mkdtemp(prefix=f"{program}-", dir=context.scratch))
         (folder / shim.WORK).mkdir(0o700)
         os.mkfifo(folder / shim.CONTROL, 0o600)
         if context.account:
             folder.chmod(0o711)
-            os.chown(folder / shim.WORK, context.account.uid, context.account.gid)
+            os.chown(folder / shim.WORK, context.account["uid"], context.account["gid"])
         self = cls(folder, logs)
         ours, theirs = socket.socketpair()
         root = Path(shim.__file__).parents[2]
@@ -96,44 +104,44 @@ class Supervised:
             )
         self.pid, self._channel = self._process.pid, Channel(ours)
         self._channel.send(
-            {
-                "program": program,
-                "python": context.python,
-                "workdir": context.workdir,
-                "env": {**context.env, shim.MARK: str(folder)},
-                "account": context.account and context.account._asdict(),
-                "umask": context.umask,
-                "scratch": str(context.scratch),
-                "folder": str(folder),
-                "logs": str(self.logs),
-                "attempt": attempt,
-                "echo": echo,
-                "detached": detached,
-                "scheduled": scheduled,
-                "grace_s": grace_s,
-                "patience_s": patience_s,
-            }
+            Start(
+                program=program,
+                python=context.python,
+                workdir=context.workdir,
+                env={**context.env, shim.MARK: str(folder)},
+                account=context.account,
+                umask=context.umask,
+                scratch=str(context.scratch),
+                folder=str(folder),
+                logs=str(self.logs),
+                attempt=attempt,
+                echo=echo,
+                detached=detached,
+                scheduled=scheduled,
+                grace_s=grace_s,
+                patience_s=patience_s,
+            )
         )
         asyncio.get_running_loop().add_reader(ours, self._on_readable, ours)
         return self
 
-    def order(self, order: Event, claims: Sequence[int] = ()) -> None:
+    def order(self, order: Order, claims: Sequence[int] = ()) -> None:
         assert self._channel, "an adopted shim has had its order"
         with contextlib.suppress(OSError):  # the shim has ended, and its last event says why
             self._channel.send(order, claims)
 
-    def send_signal(self, number: int) -> None:
-        self._request({"signal": number})
+    def suspend(self, suspended: bool) -> None:
+        self._request(Suspend(signal=signal.SIGSTOP if suspended else signal.SIGCONT))
 
     def pass_signals(self, signals: Sequence[int]) -> None:
         """`signals` is all so far. The shim sends each once, whichever worker asks."""
         for place in range(self._signals_passed, len(signals)):
-            self._request({"signal": signals[place], "place": place})
+            self._request(PassSignal(signal=signals[place], place=place))
         self._signals_passed = len(signals)
 
     def stop(self, number: int = signal.SIGKILL, grace_s: float = 0) -> None:
         """Only the first call signals. Later ones can shorten the grace."""
-        self._request({"signal": number, "grace_s": grace_s})
+        self._request(Stop(signal=number, grace_s=grace_s))
 
     def wake(self) -> None:
         """Make a call of `events` return early."""
@@ -147,7 +155,11 @@ class Supervised:
         self._news.clear()
         self._gone = self._gone or not (self._channel or _living_shim(self.folder))
         gone, events = self._gone, self._read_events()
-        self.end = self.end or next((e for e in events if e["event"] == "ended"), None)
+        for event in events:
+            if event["event"] == "ended":
+                self.end = event
+                for warning in event.get("warnings", ()):
+                    log.warning("%s", warning)
         if gone and self.end is None:
             await self._sweep()
             how = (
@@ -155,7 +167,7 @@ class Supervised:
                 if self._channel
                 else "its processes went while the worker was away"
             )
-            self.end = {"event": "ended", "error": how, "lost": not self._channel}
+            self.end = Ended(event="ended", error=how, lost=not self._channel)
             events.append(self.end)
         return events
 
@@ -163,12 +175,17 @@ class Supervised:
         chunks = (chunk.data for chunk, _ in logfile.read(str(self.logs)))
         return b"".join(chunks).decode(errors="replace")
 
+    def last_words(self) -> str:
+        """Why a program ended without a result."""
+        error = self.end and self.end.get("error")
+        return error or self.output().strip().rpartition("\n")[2]
+
     async def close(self) -> None:
         """End whatever still runs, and wait until it has gone."""
         if self._control < 0:
             return
         self.stop()
-        self._request({"release": True})
+        self._request(Release(release=True))
         while not self._gone or self.end is None:
             await self.events(0.1)
         if self._process and self._channel:
@@ -177,7 +194,7 @@ class Supervised:
         os.close(self._control)
         self._control = -1
 
-    def _request(self, request: Event) -> None:
+    def _request(self, request: Request) -> None:
         with contextlib.suppress(OSError):
             os.write(self._control, json.dumps(request).encode() + b"\n")
 

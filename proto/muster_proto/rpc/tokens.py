@@ -134,7 +134,11 @@ def fetch_certificate(address: str) -> tuple[str, bytes]:
     context.set_alpn_protocols(["h2"])
     with (
         socket.create_connection(split_address(address), CONNECT_S) as plain,
-        context.wrap_socket(plain) as secure,
+        context.wrap_socket(plain, do_handshake_on_connect=False) as secure,
     ):
+        try:
+            secure.do_handshake()
+        except TimeoutError:  # unlike a connection that times out, this shows that the port is open
+            raise ConnectionError("the TLS handshake timed out") from None
         pem = ssl.DER_cert_to_PEM_cert(secure.getpeercert(binary_form=True) or b"")
         return join_address(*secure.getpeername()[:2]), pem.encode()

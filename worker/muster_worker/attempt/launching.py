@@ -9,10 +9,10 @@ from muster_proto.job_pb2 import JobSpec
 from muster_proto.node_pb2 import Assignment, Rendezvous
 from muster_proto.specs import environment_of, hang_timeout_s, placement_env
 from muster_worker import sentinel
+from muster_worker.programs.messages import LaunchOrder
 from muster_worker.sentinel.muster_sentinel import FOLDER, NO_AUDIT, OWNER
 from muster_worker.sentinel.muster_sentinel.arming import STOP_NOTICE, STORE
 from muster_worker.shim import STOPPING
-from muster_worker.shim_client import Event
 
 # Reading the recorder holds the GIL in proportion to its size.
 RECORDER_ENTRIES = "256"
@@ -55,7 +55,7 @@ def shown_command(spec: JobSpec, arguments: list[str]) -> list[str]:
     return [spec.python, "-m", "torch.distributed.run", *arguments]
 
 
-def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
+def launch_order(assignment: Assignment, port: int, work: Path) -> LaunchOrder:
     spec, users = assignment.spec, environment_of(assignment.spec)
     path = [str(Path(sentinel.__file__).parent), users.get("PYTHONPATH", "")]
     may_start_ranks = spec.launcher == job_pb2.LAUNCHER_EXEC or assignment.launch.ranks == 1
@@ -89,13 +89,14 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> Event:
         # Muster has read them already, and torchrun would apply them a second time.
         env.update(dict.fromkeys(name for name in users if name.startswith("PET_")))
         rank_env.update({name: value for name, value in users.items() if name.startswith("PET_")})
-    return {
-        "arguments": arguments(assignment, port),
-        "env": env,
-        "rank_env": rank_env,
-        "store_variable": STORE,
-        "output": output_file(assignment),
-    }
+    return LaunchOrder(
+        arguments=arguments(assignment, port),
+        env=env,
+        rank_env=rank_env,
+        store_variable=STORE,
+        output=output_file(assignment),
+        beacon=False,
+    )
 
 
 def output_file(assignment: Assignment) -> str:

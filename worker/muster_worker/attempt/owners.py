@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from muster_proto import job_pb2
 from muster_proto.node_pb2 import Assignment
 from muster_worker import accounts
 from muster_worker.attempt import launching
 from muster_worker.preflight.deadlines import timed_events
+from muster_worker.programs.messages import AccessOrder, AccessResult
+from muster_worker.shim import CANNOT_ENTER
 from muster_worker.shim_client import Context, Supervised
 
 
@@ -42,21 +44,24 @@ async def _check_access(assignment: Assignment, context: Context) -> tuple[str, 
     program = Supervised.start("access", context)
     try:
         program.order(
-            {
-                "env": {},
-                "script": launcher == job_pb2.LAUNCHER_SCRIPT and first,
-                "program": launcher in (job_pb2.LAUNCHER_PROGRAM, job_pb2.LAUNCHER_EXEC) and first,
-                "writes": launching.output_file(assignment),
-                "torch_build": assignment.spec.torch_build,
-            }
+            AccessOrder(
+                env={},
+                script=first if launcher == job_pb2.LAUNCHER_SCRIPT else "",
+                program=first
+                if launcher in (job_pb2.LAUNCHER_PROGRAM, job_pb2.LAUNCHER_EXEC)
+                else "",
+                writes=launching.output_file(assignment),
+                torch_build=assignment.spec.torch_build,
+            )
         )
         async with contextlib.aclosing(timed_events(program)) as events:
             async for event in events:
                 if event["event"] == "result":
-                    return str(event["problem"]), Software(event["nccl_conf"], event["torch"])
+                    result = cast(AccessResult, event)
+                    return str(result["problem"]), Software(result["nccl_conf"], result["torch"])
     finally:
         await program.close()
-    said = (program.end or {}).get("error") or program.output().strip().rpartition("\n")[2]
-    return (
-        said if said.startswith("cannot") else f"cannot use {context.python}: {said or 'no answer'}"
-    )[:500], Software({})
+    said, end = program.last_words(), program.end
+    if not (end and end.get("code", CANNOT_ENTER) == CANNOT_ENTER and "lost" not in end):
+        said = f"cannot use {context.python}: {said or 'no answer'}"
+    return said[:500], Software({})

@@ -69,7 +69,7 @@ class AttemptRunner:
 
     def suspend(self, suspended: bool) -> None:
         if self._shim:
-            self._shim.send_signal(signal.SIGSTOP if suspended else signal.SIGCONT)
+            self._shim.suspend(suspended)
 
     @property
     def is_stopping(self) -> bool:
@@ -266,7 +266,8 @@ class AttemptRunner:
                 launch_records.write(
                     self._as_job.scratch, assignment, self.status, shim.folder.name
                 )
-                shim.order(launch | {"beacon": True}, [*held, beacon.fileno()])
+                launch["beacon"] = True
+                shim.order(launch, [*held, beacon.fileno()])
         else:
             shim.order(launch, held)
         self._launched = True

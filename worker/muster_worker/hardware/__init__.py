@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:  # the NVML reader is in this package, and starts faster without protobuf
     from muster_proto.hardware_pb2 import Gpu, Machine
+from muster_worker.programs.messages import DeviceOrder
 
 
 class Hardware(Protocol):
@@ -23,7 +24,7 @@ class Hardware(Protocol):
         """How these GPUs stand, from time to time while a job runs."""
 
 
-def program_order(hardware: Hardware, gpus: Sequence[Gpu]) -> dict[str, Any]:
+def program_order(hardware: Hardware, gpus: Sequence[Gpu]) -> DeviceOrder:
     """What a probe or a rehearsal must know of the GPUs that it can see, in CUDA's order."""
     width = "/sys/bus/pci/devices/{}/current_link_width"
     return {

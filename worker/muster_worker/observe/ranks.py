@@ -24,8 +24,8 @@ from muster_worker.observe.heartbeats import (
 )
 from muster_worker.observe.oom import OomCounter
 from muster_worker.sentinel.muster_sentinel import WANT_STACKS
+from muster_worker.shim.messages import Ended, Event
 from muster_worker.shim.processes import Tree, is_alive, read_proc, stat_fields
-from muster_worker.shim_client import Event
 
 TREE_AGE_S = 1.0
 SILENT_S = 1.5
@@ -140,7 +140,7 @@ class RankObserver:
         self._dumps = dict(zip((rank.rank for rank in ranks), stacks, strict=True))
         return self.sample()
 
-    def conclude(self, end: Event) -> tuple[list[RankObservation], Exit]:
+    def conclude(self, end: Ended) -> tuple[list[RankObservation], Exit]:
         tails = {int(rank): text.printable(tail) for rank, tail in end.get("tails", {}).items()}
         ranks = self.sample()
         if self._spawner is not None:

@@ -3,17 +3,25 @@
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
+from typing import Literal, TypedDict
 
 from muster_proto.watch_pb2 import Heartbeat
 from muster_worker.observe.activity import ActivityMeter
 from muster_worker.observe.clock import RunningClock
+from muster_worker.shim.messages import Event
 from muster_worker.shim.processes import Tree
-from muster_worker.shim_client import Event, Supervised
+from muster_worker.shim_client import Supervised
 
 # Imports, contexts and first connections, while they show activity; and without it.
 START_UP_S = 180.0
 IDLE_START_UP_S = 30.0
 LATE_S = 1.0
+
+
+class Overdue(TypedDict):
+    event: Literal["overdue"]
+    phase: str
+    after_s: float
 
 
 @dataclass
@@ -25,8 +33,8 @@ class _Phase:
 
 async def timed_events(
     program: Supervised, when_late: Callable[[], None] | None = None
-) -> AsyncGenerator[Event, None]:
-    """The program's events, to its end or to {"event": "overdue", "phase": ..., "after_s": ...}."""
+) -> AsyncGenerator[Event | Overdue, None]:
+    """The program's events, to its end or until it is overdue."""
     clock, tree, meter = RunningClock(), Tree(), ActivityMeter()
     phases = {0: _Phase("import", 0.0, None)}
     while program.end is None:
@@ -53,5 +61,5 @@ async def timed_events(
             if when_late:
                 when_late()
         if overdue:
-            yield {"event": "overdue", "phase": phase.name, "after_s": lasted}
+            yield Overdue(event="overdue", phase=phase.name, after_s=lasted)
             return

@@ -4,14 +4,16 @@ import collections
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto.links import SLOW_RATIO, ends
 from muster_proto.util import text
 from muster_worker.hardware import Hardware, program_order
 from muster_worker.preflight.cache import Cache, pair_key
-from muster_worker.preflight.deadlines import timed_events
-from muster_worker.shim_client import Context, Event, Supervised
+from muster_worker.preflight.deadlines import Overdue, timed_events
+from muster_worker.programs.messages import ProbeOrder, ProbeResult
+from muster_worker.shim_client import Context, Supervised
 
 # Without NVSwitch, a process can map only this many peers for each GPU.
 MAX_PEERS = 8
@@ -20,7 +22,7 @@ MAX_PEERS = 8
 Check = tuple[int, ...]
 
 
-def judge_pair(result: Event) -> hw.Link:
+def judge_pair(result: ProbeResult | Overdue) -> hw.Link:
     """What one result says of a pair. Only trouble in a direct copy is the pair's fault."""
     direct = result.get("phase") == "direct"
     if result["event"] == "overdue":
@@ -48,15 +50,13 @@ def judge_pair(result: Event) -> hw.Link:
     return link
 
 
-def judge_alone(result: Event) -> str:
+def judge_alone(result: ProbeResult | Overdue) -> str:
     """Why the GPU is out of use, or nothing if this does not show that it should be."""
-    if result["event"] == "overdue" and result["phase"] != "import":
-        return "it stopped answering after a probe"
+    if result["event"] == "overdue":
+        return "" if result["phase"] == "import" else "it stopped answering after a probe"
     if "wrong" in result:
         return "it changed bytes within its own memory"
-    return (
-        "a probe met an uncorrectable error" if "uncorrectable" in result.get("error", "") else ""
-    )
+    return "a probe met an uncorrectable error" if result.get("uncorrectable") else ""
 
 
 def next_batch(checks: Sequence[Check]) -> list[Check]:
@@ -106,9 +106,14 @@ class Prober:
 
     async def _run(self, program: Supervised, batch: list[Check]) -> None:
         indices = sorted({gpu for check in batch for gpu in check})
-        order = program_order(self._hardware, [self._gpus[index] for index in indices])
-        order["env"] = {"CUDA_VISIBLE_DEVICES": ",".join(self._gpus[i].uuid for i in indices)}
-        program.order(order | {"checks": [[indices.index(gpu) for gpu in c] for c in batch]})
+        gpus = [self._gpus[index] for index in indices]
+        program.order(
+            ProbeOrder(
+                **program_order(self._hardware, gpus),
+                env={"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)},
+                checks=[[indices.index(gpu) for gpu in check] for check in batch],
+            )
+        )
         current: Check = ()
         opening = -1
         try:
@@ -119,9 +124,13 @@ class Prober:
                     elif event["event"] == "opening":
                         opening = indices[event["gpu"]]
                     elif event["event"] != "stopping":
+                        result = cast(ProbeResult | Overdue, event)
                         if event["event"] == "ended":
-                            event = {"event": "result", "error": _last_words(program)}
-                        healthy = self._settle(current, event, opening)
+                            why = f"code {event.get('code')}: {program.last_words()[:300]}"
+                            result = ProbeResult(
+                                event="result", error=f"the probe ended with {why}"
+                            )
+                        healthy = self._settle(current, result, opening)
                         current = self._finish(current)
                         batch.pop(0)
                         if not healthy or not batch:
@@ -150,7 +159,7 @@ class Prober:
                 memory.unfinished.pop(self._key(check), None)
         return ()
 
-    def _settle(self, check: Check, result: Event, opening: int) -> bool:
+    def _settle(self, check: Check, result: ProbeResult | Overdue, opening: int) -> bool:
         """Take in one result. Returns whether the process can go on with its batch."""
         if not check:
             self._give_up(list(self._checks), judge_pair(result).detail)  # it never got going
@@ -161,11 +170,12 @@ class Prober:
                 self._quarantine(check[0], reason)
             return not reason and "error" not in result and result["event"] == "result"
         link = judge_pair(result)
-        self._remember(check, link, result.get("widths", (None, None)))
+        said = result if result["event"] == "result" else ProbeResult(event="result")
+        self._remember(check, link, said.get("widths", (None, None)))
         if result.get("phase") == "context":
-            everyone = "CUDA here" in link.detail or "without CUDA" in link.detail
+            everyone = said.get("no_cuda")
             self._give_up([c for c in self._checks if everyone or opening in c], link.detail)
-            if "uncorrectable" in link.detail:
+            if said.get("uncorrectable"):
                 self._quarantine(opening, judge_alone(result))
         elif link.state == hw.LINK_STATE_HUNG or link.state == hw.LINK_STATE_UNKNOWN:
             self._checks[:0] = [(gpu,) for gpu in check]
@@ -200,9 +210,3 @@ class Prober:
 
     def _key(self, pair: Check) -> str:
         return pair_key(self._machine, self._links[pair])
-
-
-def _last_words(program: Supervised) -> str:
-    end = program.end or {}
-    said = end.get("error") or program.output().strip().rpartition("\n")[2]
-    return f"the probe ended with code {end.get('code')}: {said[:300]}"

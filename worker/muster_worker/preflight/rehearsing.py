@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 from pathlib import Path
+from typing import cast
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto.links import ends, nominal_host_gbps
@@ -12,8 +13,9 @@ from muster_proto.specs import placement_env
 from muster_proto.util import text
 from muster_worker.hardware import Hardware, program_order
 from muster_worker.preflight.deadlines import timed_events
+from muster_worker.programs.messages import RehearsalOrder, RehearsalResult
 from muster_worker.sentinel.muster_sentinel.record import read_untrusted
-from muster_worker.shim_client import Context, Event, Supervised
+from muster_worker.shim_client import Context, Supervised
 
 _OUTCOMES = {
     "error": hw.REHEARSAL_OUTCOME_ERROR,
@@ -79,15 +81,15 @@ async def rehearse(
     program = Supervised.start("rehearsal", context)
     try:
         program.order(
-            program_order(hardware, gpus)
-            | {
-                "env": {**placement_env(placement), **_logging_to(program.work)},
-                "store": str(program.work / "store"),
-                "address": [meeting.address, meeting.port] if meeting.nodes else None,
-                "first_rank": order.first_rank or meeting.node_rank * ranks,
-                "world_size": order.world_size or max(meeting.nodes, 1) * ranks,
-                "slowest_gbps": max(min(speeds, default=10.0), 0.01),
-            }
+            RehearsalOrder(
+                **program_order(hardware, gpus),
+                env={**placement_env(placement), **_logging_to(program.work)},
+                store=str(program.work / "store"),
+                address=(meeting.address, meeting.port) if meeting.nodes else None,
+                first_rank=order.first_rank or meeting.node_rank * ranks,
+                world_size=order.world_size or max(meeting.nodes, 1) * ranks,
+                slowest_gbps=max(min(speeds, default=10.0), 0.01),
+            )
         )
         detail = await _await_outcome(program, ranks, result)
     finally:
@@ -104,7 +106,7 @@ async def rehearse(
 
 
 async def _await_outcome(program: Supervised, ranks: int, result: hw.Rehearsal) -> str:
-    passed: list[Event] = []
+    speeds: list[float] = []
     async with contextlib.aclosing(timed_events(program)) as events:
         async for event in events:
             if event["event"] == "overdue":
@@ -113,15 +115,14 @@ async def _await_outcome(program: Supervised, ranks: int, result: hw.Rehearsal) 
                     hw.REHEARSAL_OUTCOME_NOT_STARTED if starting else hw.REHEARSAL_OUTCOME_HUNG
                 )
                 return f"'{event['phase']}' did not finish in {text.duration(event['after_s'])}"
-            if event["event"] == "result" and event["outcome"] != "passed":
-                result.outcome = _OUTCOMES[event["outcome"]]
-                return str(event["detail"])
             if event["event"] == "result":
-                passed.append(event)
-            if len(passed) == ranks:
-                result.outcome = hw.REHEARSAL_OUTCOME_PASSED
-                result.bus_gbps = min(event["bus_gbps"] for event in passed)
+                said = cast(RehearsalResult, event)
+                if said["outcome"] != "passed":
+                    result.outcome = _OUTCOMES[said["outcome"]]
+                    return str(said["detail"])
+                speeds.append(said["bus_gbps"])
+            if len(speeds) == ranks:
+                result.outcome, result.bus_gbps = hw.REHEARSAL_OUTCOME_PASSED, min(speeds)
                 return ""
     result.outcome = hw.REHEARSAL_OUTCOME_NOT_STARTED
-    last = program.output().strip().rpartition("\n")[2]
-    return str((program.end or {}).get("error") or f"the rehearsal ended early: {last}")
+    return f"the rehearsal ended early: {program.last_words()}"

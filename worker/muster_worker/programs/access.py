@@ -6,13 +6,14 @@ import importlib.util
 import os
 import shutil
 import sys
-from typing import Any
+from typing import cast
 
 from . import nccl_conf
 from .channel import Channel, take_order
+from .messages import AccessOrder, AccessResult
 
 
-def _problem(order: dict[str, Any]) -> str:
+def _problem(order: AccessOrder) -> str:
     if order["script"] and not os.access(order["script"], os.R_OK):
         return f"cannot read {os.path.abspath(order['script'])}"
     if order["program"] and not shutil.which(order["program"]):
@@ -27,7 +28,7 @@ def _problem(order: dict[str, Any]) -> str:
 
 
 def main(channel: Channel) -> int:
-    order = take_order(channel)
+    order = cast(AccessOrder, take_order(channel))
     problem, installed = _problem(order), ""
     torch = importlib.util.find_spec("torch")
     if torch and torch.origin:
@@ -35,5 +36,5 @@ def main(channel: Channel) -> int:
     else:
         problem = problem or f"finds no torch in {sys.executable}"
     conf = nccl_conf.read(os.environ, os.getcwd(), order["torch_build"])
-    channel.send({"event": "result", "problem": problem, "torch": installed, "nccl_conf": conf})
+    channel.send(AccessResult(event="result", problem=problem, torch=installed, nccl_conf=conf))
     return 0

@@ -7,7 +7,9 @@ import json
 import os
 import socket
 import threading
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
+
+from .messages import Phase
 
 MAX_LINE_BYTES = 16 << 20
 _MAX_FDS = 250
@@ -25,7 +27,7 @@ class Channel:
         os.set_inheritable(fd, False)
         return cls(socket.socket(fileno=fd))
 
-    def send(self, message: dict[str, Any], fds: Sequence[int] = ()) -> None:
+    def send(self, message: Mapping[str, Any], fds: Sequence[int] = ()) -> None:
         data = json.dumps(dict(message, fds=len(fds))).encode() + b"\n"
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         with self._sending:
@@ -77,5 +79,5 @@ def take_order(channel: Channel) -> dict[str, Any]:
 
 
 def begin_phase(channel: Channel, name: str, allow_s: float | None, rank: int = 0) -> None:
-    """Tell the worker what may take how long. None is start-up, which gets the long deadline."""
-    channel.send({"event": "phase", "rank": rank, "name": name, "allow_s": allow_s})
+    """Tell the worker what may take how long."""
+    channel.send(Phase(event="phase", rank=rank, name=name, allow_s=allow_s))

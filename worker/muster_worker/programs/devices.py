@@ -14,16 +14,20 @@ _TIMED_S = 0.002
 _NO_SUCH_DEVICE = (100, 101)  # the driver's codes: none at all, and none of that number
 
 
+class NoCuda(RuntimeError):
+    """This interpreter can use no GPU at all."""
+
+
 class Devices:
     backend = "nccl"
 
     def device(self, gpu: int) -> torch.device:
         if not torch.version.cuda:
-            raise RuntimeError(f"torch {torch.__version__} was built without CUDA")
+            raise NoCuda(f"torch {torch.__version__} was built without CUDA")
         try:
             torch.cuda.init()  # is_available() would keep the reason to itself
         except Exception as error:
-            raise RuntimeError(f"torch {torch.__version__} cannot use CUDA here: {error}") from None
+            raise NoCuda(f"torch {torch.__version__} cannot use CUDA here: {error}") from None
         return torch.device("cuda", gpu)
 
     def select(self, gpu: int) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 
 from .channel import Channel, take_order
 from .importing import quickly, without
+from .messages import Exited, Started
 from .system import die_with_parent, open_stream, unblock_job_signals
 
 # Slurm counts one task on each node. Scripts that ask it for their rank must get the rank's.
@@ -70,7 +71,7 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
         options["preexec_fn"] = _become_a_rank
         super().__init__(*args, **options)
         rank = int(env["RANK"])
-        started = {"event": "started", "rank": rank, "pid": self.pid, "streams": list(streams)}
+        started = Started(event="started", rank=rank, pid=self.pid, streams=list(streams))
         self.channel.send(started, [reader for reader, _ in streams.values()])
         for ends in streams.values():
             for fd in ends:
@@ -80,7 +81,7 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
 
     def _report_exit(self, rank: int) -> None:
         code = self.wait()
-        self.channel.send({"event": "exited", "rank": rank, "code": code, "at": time.time()})
+        self.channel.send(Exited(event="exited", rank=rank, code=code, at=time.time()))
         with self.exited:
             self.running.discard(self.pid)
             self.exited.notify_all()

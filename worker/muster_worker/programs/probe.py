@@ -6,12 +6,11 @@ because a CUDA error can poison every later call.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from .channel import Channel, begin_phase, take_order
-from .devices import Devices, devices_for
+from .devices import Devices, NoCuda, devices_for
+from .messages import Began, Opening, ProbeResult
 
 # Each GPU holds one buffer of this size, and half as much again during a strided copy.
 BUFFER_BYTES = 16 << 20
@@ -35,7 +34,7 @@ class _Probe:
     def open(self, gpu: int) -> None:
         if gpu in self._buffers:
             return
-        self._channel.send({"event": "opening", "gpu": gpu})
+        self._channel.send(Opening(event="opening", gpu=gpu))
         self._begin("context", None)
         self._devices.select(gpu)  # or pinning would open GPU 0, and this one answer for its faults
         buffer = self._poison.to(self._devices.device(gpu), copy=True)
@@ -46,15 +45,15 @@ class _Probe:
         self._devices.synchronize(gpu)
         self._buffers[gpu] = buffer
 
-    def alone(self, gpu: int) -> dict[str, Any]:
+    def alone(self, gpu: int) -> ProbeResult:
         self._begin("alone", COPY_S)
         source, target = self._buffers[gpu].chunk(2)
         self._checked_copy((gpu, gpu), source, target, None)
-        return {}
+        return ProbeResult(event="result")
 
-    def pair(self, a: int, b: int, width_files: list[str]) -> dict[str, Any]:
+    def pair(self, a: int, b: int, width_files: list[str]) -> ProbeResult:
         if not self._devices.offers_p2p(a, b):
-            return {"advertised": False}
+            return ProbeResult(event="result", advertised=False)
         ways = ((a, b), (b, a))
         host = [self._speed(way, "host") for way in ways]
         widths = [_read_width(file) for file in width_files]  # before the link idles again
@@ -64,7 +63,9 @@ class _Probe:
             self._begin("direct", COPY_S + 20 * FIRST_BYTES / (min(direct) * 1e9))
             views = [self._buffers[gpu][: FIRST_BYTES // 4 : 2] for gpu in (source, target)]
             self._checked_copy((source, target), views[0], views[1], None)
-        return {"advertised": True, "host_gbps": host, "direct_gbps": direct, "widths": widths}
+        return ProbeResult(
+            event="result", advertised=True, host_gbps=host, direct_gbps=direct, widths=widths
+        )
 
     def _speed(self, way: tuple[int, int], route: str) -> float:
         def copy(size: int, allow_s: float) -> float:
@@ -115,7 +116,7 @@ def main(channel: Channel) -> int:
     torch.set_num_threads(1)
     probe = _Probe(channel, devices_for(order))
     for check in order["checks"]:
-        channel.send({"event": "began"})
+        channel.send(Began(event="began"))
         try:
             for gpu in check:
                 probe.open(gpu)
@@ -126,10 +127,13 @@ def main(channel: Channel) -> int:
                     check[0], check[1], [order["gpus"][g]["width_file"] for g in check]
                 )
         except _WrongBytes as wrong:
-            result = {"wrong": str(wrong), "phase": probe.phase}
+            result = ProbeResult(event="result", wrong=str(wrong), phase=probe.phase)
         except Exception as error:
             message = str(error).strip().partition("\n")[0][:500] or type(error).__name__
-            channel.send({"event": "result", "error": message, "phase": probe.phase})
+            result = ProbeResult(event="result", error=message, phase=probe.phase)
+            result["no_cuda"] = isinstance(error, NoCuda)
+            result["uncorrectable"] = "uncorrectable" in message  # torch gives only CUDA's words
+            channel.send(result)
             return 1
-        channel.send(dict(result, event="result"))
+        channel.send(result)
     return 0

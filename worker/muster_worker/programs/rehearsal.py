@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from .channel import Channel, begin_phase, take_order
 from .devices import Devices, devices_for
+from .messages import RehearsalResult
 from .system import die_with_parent
 
 COLLECTIVE_S = 15.0
@@ -174,18 +175,19 @@ def _run_rank(channel: Channel, order: dict[str, Any], gpu: int) -> int:
     die_with_parent()
     torch.set_num_threads(1)
     rank = _Rank(channel, order, gpu)
+    result = RehearsalResult(event="result", outcome="passed")
     try:
-        result = dict(rank.rehearse(), outcome="passed")
+        result["bus_gbps"] = rank.rehearse()["bus_gbps"]
     except _Failed as failure:
-        result = {"outcome": failure.outcome, "detail": str(failure)}
+        result["outcome"], result["detail"] = failure.outcome, str(failure)
     except Exception as error:
         message = str(error).strip() or type(error).__name__
         if rank.started:
-            result = {"outcome": "error", "detail": message[-2000:]}
+            result["outcome"], result["detail"] = "error", message[-2000:]
         else:
             # torch follows a CUDA error with lines of general advice.
-            result = {"outcome": "not-started", "detail": message.splitlines()[0][:2000]}
-    channel.send(dict(result, event="result", rank=gpu))
+            result["outcome"], result["detail"] = "not-started", message.splitlines()[0][:2000]
+    channel.send(result)
     time.sleep(_NEVER.total_seconds())  # a rank that left would fail those still finishing
     return 0
 
@@ -200,5 +202,5 @@ def main(channel: Channel) -> int:
     how = "an exit"
     if os.WIFSIGNALED(status):
         how = f"signal {os.WTERMSIG(status)} ({signal.strsignal(os.WTERMSIG(status))})"
-    channel.send({"event": "result", "outcome": "error", "detail": f"a rank died of {how}"})
+    channel.send(RehearsalResult(event="result", outcome="error", detail=f"a rank died of {how}"))
     return 1

@@ -11,5 +11,8 @@ LOCK = "lock"  # held for as long as the shim lives, and holds its pid
 STOPPING = "stopping"  # appears once the ranks have been told to stop
 WORK = "work"  # the job's own to write in
 
+# The program's exit code if its owner cannot enter the job's folder.
+CANNOT_ENTER = 126
+
 # Marks every process of an attempt, for the day when its shim is killed.
 MARK = "MUSTER_ATTEMPT"

@@ -17,13 +17,26 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from muster_worker.programs import system
 from muster_worker.programs.channel import Channel
+from muster_worker.programs.messages import LaunchOrder
 from muster_worker.sentinel.muster_sentinel import record
-from muster_worker.shim import CONTROL, EVENTS, LOCK, STOPPING, WORK, cgroup, logfile, processes
+from muster_worker.shim import (
+    CANNOT_ENTER,
+    CONTROL,
+    EVENTS,
+    LOCK,
+    STOPPING,
+    WORK,
+    cgroup,
+    logfile,
+    processes,
+)
+from muster_worker.shim.messages import Ended, Event, Request, Start, Stopping
 from muster_worker.shim.output import Relay
 from muster_worker.shim.signals import Signals
 from muster_worker.shim.teardown import Teardown, descendants, rank_processes
@@ -37,7 +50,7 @@ OUTPUT_PATIENCE_S = 5.0
 
 
 class Shim:
-    def __init__(self, worker: Channel, start: dict[str, Any]) -> None:
+    def __init__(self, worker: Channel, start: Start) -> None:
         self._worker, self._start = worker, start
         self._folder = Path(start["folder"])
         lock = os.open(self._folder / LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -50,7 +63,10 @@ class Shim:
         self._control = os.open(self._folder / CONTROL, os.O_RDWR | os.O_NONBLOCK)
         self._relay = Relay(logfile.Writer(start["logs"], start["attempt"]), start["echo"])
         self._selector = selectors.DefaultSelector()
-        self._cgroup = cgroup.create(f"muster-{os.getpid()}")
+        self._warnings: set[str] = set()
+        self._cgroup = None
+        with self._warning_that("the job has no cgroup"):
+            self._cgroup = cgroup.create(f"muster-{os.getpid()}")
         self._signals = Signals(scheduled=start["scheduled"])
         self._leaders: list[int] = []
         self._claims: list[int] = []
@@ -67,9 +83,7 @@ class Shim:
             self._spawn()
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             why = getattr(error, "strerror", error)
-            self._record(
-                {"event": "ended", "error": f"cannot start {self._start['python']}: {why}"}
-            )
+            self._end(Ended(event="ended", error=f"cannot start {self._start['python']}: {why}"))
             return
         self._selector.register(self._worker.socket, selectors.EVENT_READ, self._hear_worker)
         self._selector.register(self._program.socket, selectors.EVENT_READ, self._hear_program)
@@ -80,10 +94,8 @@ class Shim:
             self._step(0.02 if pressing else 1.0)
         self._step(0)
         self._finish_output()
-        if self._cgroup:
-            cgroup.remove(self._cgroup)
         tails, survivors = self._relay.tails(), self._teardown.survivors
-        self._record({"event": "ended", "code": self._code, "tails": tails, "survivors": survivors})
+        self._end(Ended(event="ended", code=self._code, tails=tails, survivors=survivors))
         for claim in self._claims:
             os.close(claim)
         # Until a worker has taken the result, the beacon must say that it is not lost.
@@ -96,6 +108,27 @@ class Shim:
             self._step(1.0)
         if self._abandoned:
             shutil.rmtree(self._start["scratch"], ignore_errors=True)
+
+    def _end(self, event: Ended) -> None:
+        if self._cgroup:
+            with self._warning_that("the job's cgroup stays behind"):
+                self._cgroup.rmdir()
+        event["warnings"] = sorted(self._warnings)
+        if not self._record(event):
+            event["tails"] = {}  # the exit code still fits in the reserved space
+            self._record(event)
+
+    @contextlib.contextmanager
+    def _warning_that(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._warnings.add(f"{consequence}: {error}")
+
+    def _kill_cgroup(self) -> None:
+        if self._cgroup:
+            with self._warning_that("the job's cgroup could not be killed"):
+                cgroup.kill(self._cgroup)
 
     def _handle_signals(self) -> None:
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -153,8 +186,11 @@ class Shim:
                     return
 
     def _become_the_job(self) -> None:
-        if self._cgroup:
-            cgroup.join(self._cgroup)
+        try:
+            if self._cgroup:
+                cgroup.join(self._cgroup)
+        except OSError as error:  # this is the child, which can speak only in the job's output
+            os.write(2, os.fsencode(f"muster: the job runs outside {self._cgroup}: {error}\n"))
         system.block_job_signals()
         self._become_the_owner()
 
@@ -170,7 +206,7 @@ class Shim:
             os.chdir(self._start["workdir"])
         except OSError as error:
             os.write(2, os.fsencode(f"cannot enter {error.filename}: {error.strerror}\n"))
-            os._exit(126)
+            os._exit(CANNOT_ENTER)
 
     def _step(self, timeout_s: float) -> None:
         for key, _ in self._selector.select(timeout_s):
@@ -195,20 +231,21 @@ class Shim:
             self._stop(signal.SIGTERM, ORPHAN_GRACE_S)
 
     def _take_order(self) -> None:
-        if (order := self._worker.take()) is None:
+        if (message := self._worker.take()) is None:
             return
-        self._ordered, self._claims = True, order["fds"]
+        self._ordered, self._claims = True, message["fds"]
+        order = cast(LaunchOrder, message)  # other orders have nothing for the shim
         if order.get("beacon"):
             beacon = socket.socket(fileno=self._claims.pop())
             beacon.setblocking(False)
             self._selector.register(beacon, selectors.EVENT_READ, lambda: _answer(beacon))
         if order.get("output"):
             self._start_copier(order["output"])
-        order["terminals"] = self._relay.terminals()
+        message["terminals"] = self._relay.terminals()
 
         def pass_on() -> None:
             with contextlib.suppress(OSError):
-                self._program.send(order)
+                self._program.send(message)
 
         # A long order blocks until the program has imported torch and reads it.
         threading.Thread(target=pass_on, daemon=True).start()
@@ -217,18 +254,18 @@ class Shim:
         alive = self._program.read()
         try:
             while (event := self._program.take()) is not None:
-                self._note(event)
+                self._note(cast(Event, event), event.pop("fds"))
         except (ValueError, KeyError, TypeError, OSError, RecursionError):
             alive = False  # it runs as the job, so it can say anything
         if not alive:
             self._selector.unregister(self._program.socket)
 
-    def _note(self, event: dict[str, Any]) -> None:
-        fds = event.pop("fds")
-        if event["event"] == "started" and event["pid"] in descendants():
-            self._leaders.append(event["pid"])
-        for fd, stream in zip(fds, event.get("streams", ()), strict=False):
-            self._relay.add(fd, int(event["rank"]), 1 if stream == 1 else 2)
+    def _note(self, event: Event, fds: list[int]) -> None:
+        if event["event"] == "started":
+            if event["pid"] in descendants():
+                self._leaders.append(event["pid"])
+            for fd, stream in zip(fds, event["streams"], strict=False):
+                self._relay.add(fd, int(event["rank"]), 1 if stream == 1 else 2)
         if event["event"] == "exited" and event["code"] and not self._failed_at:
             self._failed_at = time.monotonic()
         if event["event"] not in ("stopping", "ended") and self._events_size < MAX_EVENT_BYTES:
@@ -236,12 +273,12 @@ class Shim:
 
     def _hear_control(self) -> None:
         for line in os.read(self._control, 1 << 16).splitlines():
-            request = json.loads(line)
+            request: Request = json.loads(line)
             if "release" in request:
                 self._released = True
             elif "grace_s" in request:
                 self._stop(request["signal"], request["grace_s"])
-            elif request["signal"] in (signal.SIGSTOP, signal.SIGCONT):
+            elif "place" not in request:
                 processes.send(descendants(), request["signal"])
             elif request["place"] >= self._signals_sent:
                 self._signals_sent = request["place"] + 1
@@ -259,7 +296,7 @@ class Shim:
             return
         reporters = record.pids_in(str(self._folder / WORK))
         gone = [pid for pid in reporters if not processes.is_alive(pid)][-1000:]
-        self._record({"event": "stopping", "at": time.time(), "gone": gone})
+        self._record(Stopping(event="stopping", at=time.time(), gone=gone))
         with contextlib.suppress(OSError):
             (self._folder / STOPPING).touch()
         ranks = self._ranks()
@@ -270,10 +307,10 @@ class Shim:
         processes.send(set(descendants()) - {copier}, signal.SIGCONT)
         launcher = self._process.pid if self._leaders else 0
         self._teardown = Teardown(
-            ranks, launcher, copier, self._cgroup, self._start["patience_s"], deadline
+            ranks, launcher, copier, self._kill_cgroup, self._start["patience_s"], deadline
         )
 
-    def _record(self, event: dict[str, Any]) -> None:
+    def _record(self, event: Event) -> bool:
         line = json.dumps(event).encode() + b"\n"
         try:
             whole = os.pwrite(self._events, line, self._events_size) == len(line)
@@ -281,10 +318,9 @@ class Shim:
             whole = False
         if whole:
             self._events_size += len(line)
-        elif event.get("tails"):
-            self._record(event | {"tails": {}})  # the exit code still fits in the reserved space
         with contextlib.suppress(OSError):
             self._worker.socket.send(b".", socket.MSG_DONTWAIT)
+        return whole
 
 
 def _answer(beacon: socket.socket) -> None:
@@ -294,5 +330,5 @@ def _answer(beacon: socket.socket) -> None:
 
 def main() -> None:
     worker = Channel.inherited(int(sys.argv[-1]))
-    Shim(worker, worker.receive()).run()
+    Shim(worker, cast(Start, worker.receive())).run()
     os._exit(0)  # the relay's thread may be blocked on a terminal

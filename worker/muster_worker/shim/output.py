@@ -59,10 +59,11 @@ class Relay:
         self._thread.join(timeout_s)
         return not self._thread.is_alive()
 
-    def tails(self) -> dict[int, str]:
-        tails: dict[int, str] = {}
+    def tails(self) -> dict[str, str]:
+        tails: dict[str, str] = {}
         for (rank, _), data in sorted(self._tails.items()):
-            tails[rank] = tails.get(rank, "") + data.decode(errors="replace").rstrip("\n") + "\n"
+            lines = data.decode(errors="replace").rstrip("\n") + "\n"
+            tails[str(rank)] = tails.get(str(rank), "") + lines
         return tails
 
     def _run(self) -> None:

@@ -3,11 +3,9 @@
 import json
 import os
 import signal
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Callable, Collection
 
 from muster_worker.sentinel.muster_sentinel import record
-from muster_worker.shim import cgroup
 from muster_worker.shim.processes import Tree, is_alive, read_proc, send
 
 # For wrappers, helpers and the launcher, once the ranks have gone.
@@ -63,11 +61,11 @@ class Teardown:
         ranks: Collection[int],
         spare: int,
         copier: int,
-        group: Path | None,
+        kill_cgroup: Callable[[], None],
         patience_s: float,
         deadline: float,
     ) -> None:
-        self._ranks, self._spare, self._cgroup = ranks, spare, group
+        self._ranks, self._spare, self._kill_cgroup = ranks, spare, kill_cgroup
         self._copier, self._patience_s = copier, patience_s
         self._deadline = deadline
         self._swept_at: float | None = None
@@ -89,7 +87,6 @@ class Teardown:
             self._swept_at = now
         self.survivors = [pid for pid in descendants() if pid != self._copier]
         if now >= self._swept_at + LEFTOVER_GRACE_S:
-            if self._cgroup:
-                cgroup.kill(self._cgroup)
+            self._kill_cgroup()
             send(self.survivors, signal.SIGKILL)
         return not self.survivors or now >= self._swept_at + LEFTOVER_GRACE_S + self._patience_s

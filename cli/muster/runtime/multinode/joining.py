@@ -10,10 +10,11 @@ import socket
 import ssl
 import subprocess
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar, cast
+
+import tenacity
 
 from muster.errors import BadInput, Denied, Rejected, Unreachable
 from muster.runtime.roles import NodeRole
@@ -46,27 +47,27 @@ async def join_node_0(
 ) -> Admission:
     """Tries every address and port until one is the job's. Raises MusterError."""
     problems: dict[str, str] = {}
-    began, turn, met = time.monotonic(), asyncio.Lock(), list[Admission]()
+    turn, met = asyncio.Lock(), list[Admission]()
 
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type((grpc.aio.AioRpcError, OSError, ValueError)),
+        wait=tenacity.wait_exponential(multiplier=0.05, exp_base=1.02, max=1),
+    )
     async def keep_trying(address: str) -> Admission:
-        while True:
-            try:
-                target, pem = await _in_thread(lambda: tokens.fetch_certificate(address))
-                async with turn:  # two addresses may lead to the one node 0
-                    met[:] = met or [await _meet(target, pem, request, secret)]
-                    return met[0]
-            except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                    raise Denied(
-                        f"node 0 at {address} refuses this node: {error.details()}"
-                    ) from None
-                taken = error.code() == grpc.StatusCode.NOT_FOUND
-                problems[address] = (
-                    str(error.details()) if taken else "it does not answer as Muster"
-                )
-            except (OSError, ValueError) as error:
-                problems[address] = _in_words(error)
-            await asyncio.sleep(min(0.05 + (time.monotonic() - began) / 50, 1))
+        try:
+            target, pem = await _in_thread(lambda: tokens.fetch_certificate(address))
+            async with turn:  # two addresses may lead to the one node 0
+                met[:] = met or [await _meet(target, pem, request, secret)]
+                return met[0]
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise Denied(f"node 0 at {address} refuses this node: {error.details()}") from None
+            taken = error.code() == grpc.StatusCode.NOT_FOUND
+            problems[address] = str(error.details()) if taken else "it does not answer as Muster"
+            raise
+        except (OSError, ValueError) as error:
+            problems[address] = _in_words(error)
+            raise
 
     hosts = await _in_thread(lambda: _addresses(role))
     places = [tokens.join_address(host, port) for port in role.ports for host in hosts]
@@ -112,7 +113,7 @@ def _in_words(error: OSError | ValueError) -> str:
         return "the port is closed; node 0 has not started, or a firewall rejects the port"
     if isinstance(error, socket.gaierror | UnicodeError):
         return "the name is not known"
-    if isinstance(error, ssl.SSLError | ConnectionError) or "handshake" in str(error):
+    if isinstance(error, ssl.SSLError | ConnectionError):
         return "something other than Muster listens there"
     return _DROPPED if isinstance(error, TimeoutError) else str(getattr(error, "strerror", error))
 

@@ -1,0 +1,115 @@
+"""What the programs are ordered to do, and what they say. Each is one line of JSON."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict, Union
+
+
+class Order(TypedDict):
+    # None removes a variable.
+    env: dict[str, str | None]
+
+
+class AccessOrder(Order):
+    """Each path is empty if the job has none."""
+
+    script: str
+    program: str
+    writes: str
+    torch_build: str
+
+
+class LaunchOrder(Order):
+    arguments: list[str]
+    rank_env: dict[str, str]
+    store_variable: str
+    # The rest is for the shim: the file of --output, and whether the last descriptor is a beacon.
+    output: str
+    beacon: bool
+
+
+class DeviceOrder(TypedDict):
+    simulation: dict[str, Any] | None
+    gpus: list[dict[str, Any]]
+
+
+class ProbeOrder(Order, DeviceOrder):
+    # One GPU alone or a pair, by their places in `gpus`.
+    checks: list[list[int]]
+
+
+class RehearsalOrder(Order, DeviceOrder):
+    store: str
+    address: tuple[str, int] | None
+    first_rank: int
+    world_size: int
+    slowest_gbps: float
+
+
+class Started(TypedDict):
+    """It comes with a descriptor for each of `streams`."""
+
+    event: Literal["started"]
+    rank: int
+    pid: int
+    streams: list[int]
+
+
+class Exited(TypedDict):
+    event: Literal["exited"]
+    rank: int
+    code: int
+    at: float
+
+
+class Phase(TypedDict):
+    event: Literal["phase"]
+    rank: int
+    name: str
+    # None is start-up, which gets the long deadline.
+    allow_s: float | None
+
+
+class Began(TypedDict):
+    """A probe's next check."""
+
+    event: Literal["began"]
+
+
+class Opening(TypedDict):
+    event: Literal["opening"]
+    gpu: int
+
+
+class Result(TypedDict):
+    """Which of the three kinds below it is follows from the program."""
+
+    event: Literal["result"]
+
+
+class AccessResult(Result):
+    problem: str
+    torch: str
+    nccl_conf: dict[str, str]
+
+
+class ProbeResult(Result, total=False):
+    advertised: bool
+    host_gbps: list[float]
+    direct_gbps: list[float]
+    widths: list[int | None]
+    # After a failure, `phase` and one of `wrong` and `error`.
+    phase: str
+    wrong: str
+    error: str
+    no_cuda: bool
+    uncorrectable: bool
+
+
+class RehearsalResult(Result, total=False):
+    outcome: str
+    detail: str
+    bus_gbps: float
+
+
+ProgramEvent = Union[Started, Exited, Phase, Began, Opening, Result]
