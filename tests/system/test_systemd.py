@@ -137,6 +137,7 @@ def start_a_job(bed):
     assert facts["path"].startswith("/opt/muster/releases/")
     cgroup = bed(f"grep ^0:: /proc/{facts['pid']}/cgroup")
     assert re.search(r"/muster-worker\.service/muster-\d+$", cgroup)
+    assert bed("cat /sys/fs/cgroup/system.slice/muster-worker.service/cgroup.procs") == ""
     bed("test -e /tmp/from-the-job")
     return job
 
@@ -191,7 +192,7 @@ def check_that_the_job_ends_whole(bed, job):
     assert re.search(r"code 7\b", json.dumps(report["findings"])), json.dumps(report)
     said = re.findall("before|meanwhile|after", bed(f"muster logs {job}", "alice"))
     assert said == ["before", "meanwhile", "after"]
-    leftovers = "find /sys/fs/cgroup -type d -path '*/muster-worker.service/*'"
+    leftovers = "find /sys/fs/cgroup -type d -path '*/muster-worker.service/muster-*'"
     wait_for(lambda: not bed(leftovers), "the job's cgroup to go")
 
 

@@ -53,9 +53,9 @@ class Context:
 
 
 class Supervised:
-    def __init__(self, folder: Path, logs: Path | None = None) -> None:
+    def __init__(self, folder: Path) -> None:
         """Adopts the shim that an earlier worker left in this folder. `start` makes a new one."""
-        self.folder, self.work, self.logs = folder, folder / shim.WORK, logs or folder
+        self.folder, self.work = folder, folder / shim.WORK
         # Open for reading too, so that a write neither blocks nor fails while no shim reads.
         self._control = os.open(self.folder / shim.CONTROL, os.O_RDWR | os.O_NONBLOCK)
         self._offset = self._signals_passed = 0
@@ -73,7 +73,7 @@ class Supervised:
         program: str,
         context: Context,
         *,
-        logs: Path | None = None,
+        rescue: Path | None = None,
         attempt: int = 0,
         echo: bool = False,
         detached: bool = False,
@@ -88,7 +88,7 @@ class Supervised:
         if context.account:
             folder.chmod(0o711)
             os.chown(folder / shim.WORK, context.account["uid"], context.account["gid"])
-        self = cls(folder, logs)
+        self = cls(folder)
         ours, theirs = socket.socketpair()
         root = Path(shim.__file__).parents[2]
         with theirs:
@@ -113,7 +113,8 @@ class Supervised:
                 umask=context.umask,
                 scratch=str(context.scratch),
                 folder=str(folder),
-                logs=str(self.logs),
+                logs=str(folder),
+                rescue=str(rescue or ""),
                 attempt=attempt,
                 echo=echo,
                 detached=detached,
@@ -172,7 +173,7 @@ class Supervised:
         return events
 
     def output(self) -> str:
-        chunks = (chunk.data for chunk, _ in logfile.read(str(self.logs)))
+        chunks = (chunk.data for chunk, _ in logfile.read(str(self.folder)))
         return b"".join(chunks).decode(errors="replace")
 
     def last_words(self) -> str:

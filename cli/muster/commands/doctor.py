@@ -6,11 +6,10 @@ from pathlib import Path
 
 import click
 
-from muster import places
 from muster.console.output import show, show_json, tell, view
 from muster.console.progress import ActivityLine
 from muster.errors import FOUND_ERROR, BadInput
-from muster.runtime.single_node import hardware_for, run_alone, scratch_folder
+from muster.runtime.single_node import hardware_for, run_alone, run_settings
 from muster.runtime.this_node import this_node, with_granted_gpus
 from muster.spec.flags import options_from
 from muster.spec.job_spec import build_spec
@@ -26,7 +25,6 @@ from muster_proto.contract_json import to_json
 from muster_proto.job_pb2 import Report
 from muster_proto.node_pb2 import Placement
 from muster_proto.specs import placement_env
-from muster_worker.settings import Settings
 
 
 @click.command()
@@ -67,9 +65,7 @@ def doctor(
     spec = build_spec(options, (), needs_torch=not quick)
     spec.purpose, spec.retest, spec.rank_per_cpu = job_pb2.PURPOSE_DOCTOR, retest, False
     here = with_granted_gpus(here, hardware, spec)
-    with scratch_folder() as scratch:
-        cache = places.cache_folder()
-        settings = Settings(here.name, hardware, scratch, cache, scratch, allotment=here.allotment)
+    with run_settings(here, hardware) as settings:
         report = asyncio.run(run_alone(spec, settings, _Activities()))
     if report.job.state == job_pb2.JOB_STATE_CANCELLED:
         sys.exit(specs.exit_code(report.job))
@@ -105,6 +101,7 @@ def doctor(
 
 class _Activities:
     job_id = "doctor"
+    folder: Path | None = None
 
     def __init__(self) -> None:
         self._line = ActivityLine(every_pair=True)

@@ -8,19 +8,17 @@ from typing import Any
 
 import click
 
-from muster import places
 from muster.errors import BadInput
 from muster.runs.recording import Recording
 from muster.runs.report_file import check_destination
 from muster.runtime.roles import NodeRole, Start
-from muster.runtime.single_node import hardware_for, run_alone, scratch_folder
+from muster.runtime.single_node import hardware_for, run_alone, run_settings
 from muster.runtime.this_node import Ticket, role_of, this_node, with_granted_gpus
 from muster.spec.flags import ARGUMENTS, JobCommand, job_flags, options_from
 from muster.spec.job_spec import build_spec
 from muster.spec.options import RunOptions
 from muster_proto import job_pb2, specs
 from muster_proto.rpc import meeting
-from muster_worker.settings import Settings
 
 
 @click.command(
@@ -90,10 +88,8 @@ def run(
     if node_run:
         node_run = dataclasses.replace(node_run, node=node)
         sys.exit(node_run.run(options, spec, functools.partial(hardware_for, simulate), record))
-    with scratch_folder() as scratch:
+    with run_settings(node, hardware) as settings:
         recording = record()
-        logs, cache = recording.folder or scratch, places.cache_folder()
-        settings = Settings(node.name, hardware, scratch, cache, logs, allotment=node.allotment)
         report = asyncio.run(run_alone(spec, settings, recording, parent))
     recording.conclude(report)
     sys.exit(specs.exit_code(report.job))

@@ -12,7 +12,7 @@ from muster_proto.rpc.tokens import BadToken, NoAnswer, Token
 from muster_worker.hardware import Hardware
 from muster_worker.preflight import claims
 from muster_worker.service import daemon
-from muster_worker.service.worker import Worker
+from muster_worker.service.modes import ServiceWorker
 from muster_worker.settings import Settings
 
 
@@ -96,7 +96,7 @@ def _membership(
 
 
 async def _serve(settings: Settings, token: Token) -> None:
-    node = Worker(settings)
+    node = ServiceWorker(settings)
     daemons.log.info("%s starts, with %d jobs from before", settings.name, node.adopt())
     try:
         await node.idle_checks.refresh()

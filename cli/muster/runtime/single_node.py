@@ -12,11 +12,13 @@ from muster import places
 from muster.errors import BadInput
 from muster.runtime.foreground import Foreground
 from muster.runtime.parent_pipe import ParentPipe
-from muster_coordinator.server.coordinator import Clock, Coordinator
+from muster.runtime.run_logs import RunLogs
+from muster.runtime.this_node import Node
+from muster_coordinator.auth.credentials import Identity
+from muster_coordinator.server.coordinator import Clock, Context, Coordinator
 from muster_coordinator.server.jobs_api import JobsApi
 from muster_coordinator.server.nodes_api import NodesApi
 from muster_coordinator.state.cluster import Cluster
-from muster_coordinator.storage.logs import Logs
 from muster_coordinator.storage.store import Store
 from muster_proto import service_pb2_grpc, specs
 from muster_proto.job_pb2 import JobSpec, Report
@@ -26,7 +28,7 @@ from muster_proto.service_pb2 import CancelRequest, FollowRequest, SignalRequest
 from muster_proto.util.files import FileError
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.nvidia import Nvidia
-from muster_worker.service.worker import Worker
+from muster_worker.service.modes import LocalWorker
 from muster_worker.settings import Settings
 
 if TYPE_CHECKING:
@@ -45,16 +47,20 @@ def hardware_for(machine_file: Path | None, twin: str = "") -> Hardware:
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
+def run_settings(node: Node, hardware: Hardware) -> Iterator[Settings]:
     scratch = places.make_scratch()
     try:
-        yield scratch
+        yield Settings(
+            node.name, hardware, scratch, places.cache_folder(), allotment=node.allotment
+        )
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 class Listener(Protocol):
     job_id: str
+    # Where the output is kept.
+    folder: Path | None
 
     def hear(self, report: Report, socket_path: str) -> None: ...
 
@@ -106,13 +112,25 @@ async def own_coordinator(coordinator: Coordinator, scratch: Path) -> AsyncItera
             await server.stop(grace=0.5)
 
 
+class _LocalCoordinator(Coordinator):
+    """Its socket is private, so a worker that calls can only be this process's own."""
+
+    node: str
+
+    async def caller(self, context: Context, kind: str) -> Identity:
+        return Identity(kind, self.node) if kind == "node" else await super().caller(context, kind)
+
+
 async def run_alone(
     spec: JobSpec, settings: Settings, listener: Listener, parent: ParentPipe | None = None
 ) -> Report:
     """A job on this node. When it returns, every process that was started for it has ended."""
     now, job_id, calls = Clock(), listener.job_id, list[Any]()
-    coordinator = Coordinator(Cluster(Store(), now(), solo_id=job_id), Logs(), now, private=True)
-    worker = Worker(settings)
+    cluster = Cluster(Store(), now(), solo_id=job_id)
+    coordinator = _LocalCoordinator(
+        cluster, RunLogs(listener.folder, cluster.job), now, private=True
+    )
+    coordinator.node, worker = settings.name, LocalWorker(settings, listener.folder)
 
     def send(number: int) -> None:
         if number in specs.ENDING_SIGNALS:

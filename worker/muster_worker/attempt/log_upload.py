@@ -1,12 +1,16 @@
 """Sending an attempt's output to the coordinator, from where the coordinator says that it ends."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+
+import tenacity
 
 from muster_proto.node_pb2 import Assignment
 from muster_proto.rpc.channels import grpc
 from muster_proto.service_pb2 import LogPosition, PushLogsRequest, PushLogsResponse
+from muster_proto.util.timeouts import within
 from muster_worker.shim import logfile
 
 Push = Callable[[PushLogsRequest], Awaitable[PushLogsResponse]]
@@ -20,25 +24,26 @@ BATCH_CHUNKS = 2000
 _FINAL = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INTERNAL)
 
 
-async def ship(folder: Path, assignment: Assignment, push: Push, ended: asyncio.Event) -> None:
+async def upload(folder: Path, assignment: Assignment, push: Push, ended: asyncio.Event) -> None:
     """Returns once the attempt has ended and all its output has been taken."""
+
+    def may_pass(error: BaseException) -> bool:
+        return isinstance(error, grpc.aio.AioRpcError) and not (
+            ended.is_set() and error.code() in _FINAL
+        )
+
+    send = tenacity.retry(retry=tenacity.retry_if_exception(may_pass), wait=tenacity.wait_fixed(1))
     position = LogPosition()
-    while True:
-        last = ended.is_set()
-        request = _batch(folder, assignment, position)
-        try:
+    with contextlib.suppress(grpc.aio.AioRpcError):
+        while True:
+            last = ended.is_set()
+            request = _batch(folder, assignment, position)
             if request.chunks:
-                position = (await push(request)).position
+                position = (await send(push)(request)).position
             elif last:
                 return
-        except grpc.aio.AioRpcError as error:
-            if last and error.code() in _FINAL:
-                return
-            await asyncio.sleep(1)
-        if not last:
-            waiting = asyncio.create_task(ended.wait())
-            await asyncio.wait([waiting], timeout=PAUSE_S)
-            waiting.cancel()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await within(ended.wait(), PAUSE_S)
 
 
 def _batch(folder: Path, assignment: Assignment, start: LogPosition) -> PushLogsRequest:

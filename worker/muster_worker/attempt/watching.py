@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 from pathlib import Path
 
-from muster_proto.node_pb2 import Assignment, AttemptStatus
 from muster_proto.watch_pb2 import RankObservation
+from muster_worker.attempt.state import Attempt
 from muster_worker.hardware import Hardware
 from muster_worker.observe import recording
 from muster_worker.observe.measures import MeasuresReader
@@ -25,30 +24,18 @@ log = logging.getLogger("muster")
 
 
 class Watcher:
-    """Fills in `status`. `assignment` gives the latest orders."""
+    """Fills in the attempt's status, and follows its latest orders."""
 
-    def __init__(
-        self,
-        shim: Supervised,
-        status: AttemptStatus,
-        assignment: Callable[[], Assignment],
-        changed: Callable[[], None],
-        record_in: Path | None,
-    ) -> None:
+    def __init__(self, shim: Supervised, attempt: Attempt, record_in: Path | None) -> None:
+        self._shim, self._attempt, self._status = shim, attempt, attempt.status
         self._record_in = record_in
-        self._shim, self._status, self._assignment, self._changed = (
-            shim,
-            status,
-            assignment,
-            changed,
-        )
-        self._observer = RankObserver(shim.work, shim.pid, alone=assignment().nodes <= 1)
+        self._observer = RankObserver(shim.work, shim.pid, alone=attempt.assignment.nodes <= 1)
         self._reported_at = 0.0
         self._measures = MeasuresReader(shim.work)
         self._began = self._measures_due = time.monotonic()
 
     async def watch(self, hardware: Hardware) -> None:
-        gpus = list(self._assignment().launch.placement.gpus)
+        gpus = list(self._attempt.assignment.launch.placement.gpus)
         health = asyncio.create_task(self._follow_health(hardware, gpus))
         try:
             await self._until_gone()
@@ -61,7 +48,7 @@ class Watcher:
         stop, due = b"", 0.0
         while shim.end is None:
             observer.note(await shim.events(max(due - time.monotonic(), 0)))
-            assignment = self._assignment()
+            assignment = self._attempt.assignment
             shim.pass_signals(assignment.signals)
             if assignment.stack_requests > status.stack_requests:
                 self._report(await observer.sample_with_stacks())
@@ -114,7 +101,7 @@ class Watcher:
                 self._status.ranks.append(rank)
         self._status.sample += 1
         self._reported_at = time.monotonic()
-        self._changed()
+        self._attempt.changed()
 
     async def _follow_health(self, hardware: Hardware, indices: list[int]) -> None:
         if indices:

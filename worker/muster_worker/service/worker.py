@@ -1,8 +1,8 @@
 """The worker: reports what it has, and makes that match what it is told it should have."""
 
+import abc
 import asyncio
 import contextlib
-import shutil
 from collections.abc import AsyncIterator, Sequence
 from typing import cast
 
@@ -10,19 +10,28 @@ from muster_proto import service_pb2_grpc
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Assignment
 from muster_proto.rpc.channels import grpc
-from muster_proto.service_pb2 import Ending, PushLogsRequest, PushLogsResponse, SyncRequest
+from muster_proto.service_pb2 import (
+    Ending,
+    PushLogsRequest,
+    PushLogsResponse,
+    SyncRequest,
+    SyncResponse,
+)
 from muster_proto.util.timeouts import within
-from muster_worker.attempt import launch_records, order_checks, reconcile
+from muster_worker.attempt import reconcile
 from muster_worker.attempt.runner import AttemptRunner
+from muster_worker.attempt.state import Attempt
+from muster_worker.attempt.workspaces import Workspace
 from muster_worker.preflight.claims import GpuClaims
-from muster_worker.service.idle_checks import IdleChecks
 from muster_worker.settings import Settings
 
 HEARTBEAT_S = 1.0
 PUSH_S = 20.0
 
 
-class Worker:
+class Worker(abc.ABC):
+    """`modes` has its three kinds."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._runners: dict[str, AttemptRunner] = {}
@@ -31,40 +40,32 @@ class Worker:
         self._connected = asyncio.Event()
         self._leaving = False
         self._signals: list[int] = []
-        self.idle_checks = IdleChecks(
-            settings, lambda: not self._runners, lambda: self._changed.set()
-        )
 
-    def adopt(self) -> int:
-        """Take over what earlier workers launched. Returns how many attempts that is."""
-        for folder in self._settings.scratch.iterdir():
-            if record := launch_records.read(folder):
-                self._begin(record.assignment).adopt(folder, record)
-            else:
-                shutil.rmtree(folder, ignore_errors=True)
-        return len(self._runners)
+    @abc.abstractmethod
+    def _workspace(self) -> Workspace:
+        """For a new attempt."""
+
+    def _accept(self, orders: SyncResponse) -> list[Assignment]:
+        return list(orders.assignments)
+
+    def _machine(self) -> Machine:
+        """What the coordinator knows of the node between surveys."""
+        return Machine(simulated=self._settings.hardware.simulated)
+
+    async def _after_attempts(self) -> None:  # noqa: B027
+        """Some attempts' processes have gone, and the coordinator is about to hear so."""
 
     async def serve(self, channel: grpc.aio.Channel) -> Ending | None:
-        """Work for the coordinator at the other end, until the call ends. Attempts outlast it.
-
-        Raises NotAPlan.
-        """
+        """Work for the coordinator at the other end, until the call ends. Attempts outlast it."""
         self._nodes = cast("service_pb2_grpc.NodesAsyncStub", service_pb2_grpc.NodesStub(channel))
         self._changed = asyncio.Event()  # an earlier call's reader may still wait on the old one
         call = self._nodes.Sync(self._reports(self._changed))
         try:
             async for response in call:
                 self._connected.set()
-                self.idle_checks.hear(response)
                 if response.HasField("ending"):
                     return response.ending
-                own = self._settings.own_spec
-                await self._reconcile(
-                    [
-                        order_checks.checked(order, own) if own else order
-                        for order in response.assignments
-                    ]
-                )
+                await self._reconcile(self._accept(response))
         finally:
             self._connected.clear()
             call.cancel()
@@ -81,7 +82,7 @@ class Worker:
     @property
     def progress(self) -> list[tuple[int, int]]:
         """Changes while any rank here goes on."""
-        beats = (rank.heartbeat for r in self._runners.values() for rank in r.status.ranks)
+        beats = (rank.heartbeat for r in self._runners.values() for rank in r.attempt.status.ranks)
         return [(beat.progress, beat.steps) for beat in beats]
 
     async def wind_down(self, grace_s: float) -> None:
@@ -93,9 +94,8 @@ class Worker:
         self._changed.set()
 
     async def close(self) -> None:
-        """A service's launched jobs run on. Nothing else is left running."""
         for runner in self._runners.values():
-            await runner.close(leave_running=self._settings.is_service)
+            await runner.close()
 
     def suspend(self, suspended: bool) -> None:
         for runner in self._runners.values():
@@ -105,10 +105,8 @@ class Worker:
         sent = None
         while not self._leaving and changed is self._changed:
             changed.clear()
-            machine = self.idle_checks.machine
-            if not self._settings.is_service:
-                machine = Machine(simulated=self._settings.hardware.simulated)
-            statuses = [runner.status for runner in self._runners.values()]
+            machine = self._machine()
+            statuses = [runner.attempt.status for runner in self._runners.values()]
             news, sent = None if machine == sent else machine, machine
             yield SyncRequest(
                 node=self._settings.name, machine=news, attempts=statuses, signals=self._signals
@@ -129,19 +127,21 @@ class Worker:
         await asyncio.gather(*(self._runners[attempt_id].close() for attempt_id in over))
         for job_id in set(self._claims) - {assignment.job_id for assignment in assignments}:
             self._claims.pop(job_id).hold(())
-        if over and self._settings.is_service:
-            await self.idle_checks.refresh()
+        if over:
+            await self._after_attempts()
         for attempt_id in over:
             del self._runners[attempt_id]
             self._changed.set()
         for assignment in assignments:
             if assignment.attempt_id not in self._runners:
-                self._begin(assignment)
+                self._begin(assignment, self._workspace())
 
-    def _begin(self, assignment: Assignment) -> AttemptRunner:
+    def _begin(self, assignment: Assignment, workspace: Workspace) -> AttemptRunner:
         gpu_claims = self._claims.setdefault(assignment.job_id, GpuClaims())
-        runner = AttemptRunner(
-            assignment, self._settings, gpu_claims, lambda: self._changed.set(), self._push
-        )
+        attempt = Attempt(assignment, self._report_now)
+        runner = AttemptRunner(attempt, self._settings, workspace, gpu_claims, self._push)
         self._runners[assignment.attempt_id] = runner
         return runner
+
+    def _report_now(self) -> None:
+        self._changed.set()

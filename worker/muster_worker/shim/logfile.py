@@ -6,8 +6,10 @@ flood costs neither the start of the log nor its end.
 
 import contextlib
 import os
+import shutil
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 SEGMENT_BYTES = 32 << 20
@@ -56,6 +58,18 @@ class Writer:
             self._fd = os.open(f"{self._stem}{self._segment}", os.O_WRONLY | os.O_CREAT, 0o600)
             if self._segment > LATEST_SEGMENTS:
                 os.unlink(f"{self._stem}{self._segment - LATEST_SEGMENTS}")
+
+
+def copy_attempt(source: str, target: str, attempt: int) -> None:
+    """Replace what `target` has of the attempt's output."""
+    pattern = f"output.{attempt}.*"
+    names = {path.name for path in Path(source).glob(pattern)}
+    for name in names:
+        shutil.copy(Path(source, name), Path(target, f".{name}"))
+        Path(target, f".{name}").replace(Path(target, name))
+    for path in Path(target).glob(pattern):
+        if path.name not in names:
+            path.unlink()
 
 
 def read(folder: str, start: Position = Position()) -> Iterator[tuple[Chunk, Position]]:  # noqa: B008

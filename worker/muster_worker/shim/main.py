@@ -107,6 +107,9 @@ class Shim:
         ):
             self._step(1.0)
         if self._abandoned:
+            if rescue := self._start.get("rescue"):
+                with contextlib.suppress(OSError):  # nobody is left to tell
+                    logfile.copy_attempt(self._start["logs"], rescue, self._start["attempt"])
             shutil.rmtree(self._start["scratch"], ignore_errors=True)
 
     def _end(self, event: Ended) -> None:

@@ -19,7 +19,7 @@ from muster_proto.service_pb2 import Ending
 from muster_proto.util import text
 from muster_proto.util.timeouts import within
 from muster_worker.attempt.order_checks import NotAPlan
-from muster_worker.service.worker import Worker
+from muster_worker.service.modes import MemberWorker
 from muster_worker.settings import Settings
 
 # For ranks whose peers have gone, and that are therefore blocked or failing.
@@ -31,11 +31,15 @@ PING_S = 2.0
 
 
 class Member:
-    def __init__(self, admission: Admission, settings: Settings, *, may_leave: bool) -> None:
+    def __init__(
+        self, admission: Admission, settings: Settings, spec: JobSpec, *, may_leave: bool
+    ) -> None:
         """With `may_leave`, SIGTERM for this node alone takes it out of the job, which restarts."""
         self._admission, self._may_leave = admission, may_leave
-        self._worker = Worker(dataclasses.replace(settings, name=admission.response.node))
-        self._spec = settings.own_spec
+        self._worker = MemberWorker(
+            dataclasses.replace(settings, name=admission.response.node), spec
+        )
+        self._spec = spec
         self._left = asyncio.Event()
         self._signal = 0
 
@@ -55,7 +59,7 @@ class Member:
             broke = error.code() == grpc.StatusCode.UNKNOWN
             result = f"its coordinator failed ({error.details()})" if broke else None
         finally:
-            if self._left.is_set() and self._spec:
+            if self._left.is_set():
                 given = self._spec.HasField("shutdown_timeout_s")
                 grace_s = self._spec.shutdown_timeout_s if given else LEAVING_GRACE_S
             await self._worker.wind_down(grace_s)
@@ -104,7 +108,7 @@ class Member:
 
     async def _until_wedged(self, lifeline: asyncio.StreamWriter, answered: asyncio.Event) -> str:
         """Time is counted in steps, so that a suspension of this node too does not count."""
-        limit_s = max(specs.wedged_timeout_s(self._spec or JobSpec()), meeting.LOST_AFTER_S)
+        limit_s = max(specs.wedged_timeout_s(self._spec), meeting.LOST_AFTER_S)
         silent_s, progress = 0.0, self._worker.progress
         answered.set()
         while silent_s < limit_s:

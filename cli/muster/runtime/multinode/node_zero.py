@@ -11,21 +11,20 @@ from muster.errors import BadInput
 from muster.runtime.batch import hosts
 from muster.runtime.multinode.joining import Admission
 from muster.runtime.roles import NodeRole
+from muster.runtime.run_logs import RunLogs
 from muster.runtime.single_node import OwnCoordinator, own_coordinator
 from muster_coordinator.auth import certificate
 from muster_coordinator.multinode.api import Apology, TeamApi, TeamCoordinator
 from muster_coordinator.multinode.cluster import TeamCluster
 from muster_coordinator.multinode.roster import SECOND_TRY_S, Roster, Rules
 from muster_coordinator.server.coordinator import Clock
-from muster_coordinator.storage.logs import Logs
 from muster_proto import service_pb2_grpc
 from muster_proto.rpc import tokens
 from muster_proto.rpc.channels import PRIVATE_OPTIONS, grpc
 from muster_proto.rpc.sockets import listen_everywhere
-from muster_proto.service_pb2 import Ending, LogPosition, MeetRequest, MeetResponse, PushLogsRequest
+from muster_proto.service_pb2 import Ending, MeetRequest, MeetResponse
 from muster_proto.util.timeouts import within
 from muster_worker.preflight import claims, network
-from muster_worker.shim import logfile
 
 # For every node to hear how the job ended.
 DISMISSAL_S = 5.0
@@ -53,25 +52,6 @@ def _is_this_host(address: str) -> bool:
     # A pod's own name is not in DNS until the pod is ready.
     own_name = hosts.same_host(address, socket.gethostname())
     return own_name or any(map(network.is_own, network.resolve(address)))
-
-
-class _RunLogs(Logs):
-    """Keeps every node's output in the run's folder, as a run on one node does."""
-
-    def __init__(self, folder: Path, team: TeamCluster) -> None:
-        super().__init__()
-        self._folder, self._team = folder, team
-        self._writers: dict[int, logfile.Writer] = {}
-        self._positions: dict[tuple[str, str], LogPosition] = {}
-
-    def append(self, node: str, push: PushLogsRequest) -> LogPosition:
-        source, attempt = (push.attempt_id, node), self._team.job(push.job_id).attempts[-1].number
-        if push.start == self._positions.setdefault(source, LogPosition()):
-            writer = self._writers.setdefault(attempt, logfile.Writer(str(self._folder), attempt))
-            for chunk in push.chunks:
-                writer.write(logfile.Chunk(1 if chunk.stream == 1 else 2, chunk.rank, chunk.data))
-            self._positions[source] = push.end
-        return self._positions[source]
 
 
 @dataclass(frozen=True)
@@ -104,7 +84,7 @@ async def host(
     request: MeetRequest,
     secret: bytes,
     scratch: Path,
-    logs: Path,
+    logs: Path | None,
 ) -> AsyncIterator[Host]:
     """`request` is this node's own, which sets the terms."""
     now = Clock()
@@ -113,7 +93,7 @@ async def host(
         role.rejoin_s, tuple(role.hosts),
     )  # fmt: skip
     team = TeamCluster(job_id, Roster(rules, now()), now())
-    coordinator = TeamCoordinator(team, _RunLogs(logs, team), now)
+    coordinator = TeamCoordinator(team, RunLogs(logs, team.job), now)
     key, pem = certificate.make()
     lifelines = await asyncio.start_server(coordinator.hold_lifeline, sock=listen_everywhere(0))
     own = coordinator.admit(request)

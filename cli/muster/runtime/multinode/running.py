@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 
-from muster import places
 from muster.console.output import say, view
 from muster.errors import MusterError
 from muster.runs.recording import Recording
@@ -17,7 +16,7 @@ from muster.runtime.multinode.member import Member
 from muster.runtime.multinode.terms import terms_of
 from muster.runtime.parent_pipe import ParentPipe
 from muster.runtime.roles import NodeRole
-from muster.runtime.single_node import scratch_folder
+from muster.runtime.single_node import run_settings
 from muster.runtime.this_node import Node
 from muster.spec.options import RunOptions
 from muster_analysis.findings import ERROR
@@ -58,14 +57,9 @@ class NodeRun:
         port = node_zero.take_port(
             self.role, is_host.lower() in ("1", "t", "true", "y", "yes") if is_host else None
         )
-        with scratch_folder() as scratch:
-            (scratch / "logs").mkdir()
-            settings = Settings(
-                self.node.name, hardware, scratch, places.cache_folder(), scratch / "logs",
-                own_spec=spec, allotment=self.node.allotment,
-            )  # fmt: skip
+        with run_settings(self.node, hardware) as settings:
             if port is None:
-                return asyncio.run(self._follow(request, settings, hardware_of))
+                return asyncio.run(self._follow(request, spec, settings, hardware_of))
             request.node_rank = 0
             with port[1]:
                 return asyncio.run(self._lead(port[0], request, spec, settings, record()))
@@ -104,7 +98,7 @@ class NodeRun:
                 f"{meeting.SECRET} is not set, so this job is as open as torchrun's rendezvous: "
                 f"whoever reaches port {port} can join it"
             )
-        logs = recording.folder or settings.scratch
+        logs = recording.folder
         with self._foreground(quiet=False) as foreground:
             async with node_zero.host(
                 recording.job_id, self.role, port, request, self._secret, settings.scratch, logs
@@ -112,7 +106,7 @@ class NodeRun:
                 await host.own.submit(spec)
                 if self.parent:
                     self.parent.report_gone_to(host.note_failed_start)
-                member = Member(host.admission, settings, may_leave=False)
+                member = Member(host.admission, settings, spec, may_leave=False)
                 taking_part = asyncio.create_task(member.take_part(foreground))
                 report = await host.own.follow(recording, taking_part)
                 try:
@@ -124,7 +118,11 @@ class NodeRun:
         return specs.exit_code(report.job)
 
     async def _follow(
-        self, request: MeetRequest, settings: Settings, hardware_of: Callable[[str], Hardware]
+        self,
+        request: MeetRequest,
+        spec: JobSpec,
+        settings: Settings,
+        hardware_of: Callable[[str], Hardware],
     ) -> int:
         role, loop = self.role, asyncio.get_running_loop()
         # Nodes that were started together share one output, in which node 0 speaks for all.
@@ -151,10 +149,10 @@ class NodeRun:
             name = admission.response.node
             if not quiet:
                 say(f"joined job {admission.response.job_id} at {admission.target} as {name}")
-            spec = settings.own_spec
-            elastic = bool(spec and spec.max_restarts and role.min_nodes < role.max_nodes)
+            elastic = bool(spec.max_restarts and role.min_nodes < role.max_nodes)
             settings = dataclasses.replace(settings, hardware=hardware_of(name))
-            ending = await Member(admission, settings, may_leave=elastic).take_part(foreground)
+            member = Member(admission, settings, spec, may_leave=elastic)
+            ending = await member.take_part(foreground)
         if not quiet:
             say(ending.message)
         return ending.exit_code if 0 <= ending.exit_code < 256 else 1

@@ -1,0 +1,135 @@
+"""As whom and in which folder an attempt runs, and whether it outlives its worker."""
+
+import abc
+import asyncio
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from muster_proto import job_pb2
+from muster_proto.hardware_pb2 import Machine
+from muster_proto.node_pb2 import Assignment
+from muster_proto.specs import environment_of
+from muster_worker.attempt import launch_records
+from muster_worker.attempt.owners import Software, as_owner
+from muster_worker.attempt.state import Attempt
+from muster_worker.preflight import network, survey
+from muster_worker.programs import nccl_conf
+from muster_worker.programs.messages import LaunchOrder
+from muster_worker.settings import Settings
+from muster_worker.shim_client import Context, Supervised
+
+# For the other ranks, once one has failed.
+FAILURE_GRACE_S = 2.0
+# The driver can take long to tear down a large context.
+KILL_PATIENCE_S = 30.0
+
+
+class Workspace(abc.ABC):
+    # From `set_up` on. The context of `probing` also bounds the GPUs, by its CUDA_VISIBLE_DEVICES.
+    job: Context
+    probing: Context
+    software: Software
+    # The file in which the watch is recorded.
+    recording: Path | None = None
+
+    def __init__(self, settings: Settings, folder: Path | None = None) -> None:
+        self._settings, self._folder = settings, folder
+
+    @abc.abstractmethod
+    async def set_up(self, assignment: Assignment) -> None:
+        """Raises NotAllowed."""
+
+    @abc.abstractmethod
+    def mark_drained(self, machine: Machine) -> None:
+        """Mark the GPUs that the attempt must avoid, and that its coordinator does not know of."""
+
+    @abc.abstractmethod
+    def start_shim(self, assignment: Assignment) -> Supervised: ...
+
+    @abc.abstractmethod
+    def launch(
+        self, attempt: Attempt, shim: Supervised, order: LaunchOrder, held: list[int]
+    ) -> None:
+        """The shim takes over the claims that are `held`."""
+
+    async def remove(self) -> None:
+        if self._folder:
+            await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+
+    def _context(self, spec: job_pb2.JobSpec, scratch: Path) -> Context:
+        return Context(spec.python, os.fsdecode(spec.workdir), environment_of(spec), scratch)
+
+    def _shim(self, assignment: Assignment) -> "functools.partial[Supervised]":
+        spec = assignment.spec
+        given = spec.HasField("shutdown_timeout_s")
+        return functools.partial(
+            Supervised.start,
+            "command" if spec.launcher == job_pb2.LAUNCHER_EXEC else "launcher",
+            self.job,
+            attempt=assignment.attempt_number,
+            scheduled=self._settings.allotment is not None,
+            grace_s=spec.shutdown_timeout_s if given else FAILURE_GRACE_S,
+            patience_s=KILL_PATIENCE_S,
+        )
+
+
+class RunWorkspace(Workspace):
+    """Under `muster run`, the job has this process's account and terminal, and ends with it."""
+
+    def __init__(
+        self, settings: Settings, rescue: Path | None = None, recording: Path | None = None
+    ) -> None:
+        """If this process is killed, the shim leaves its output in the folder `rescue`."""
+        super().__init__(settings)
+        self._rescue, self.recording = rescue, recording
+
+    async def set_up(self, assignment: Assignment) -> None:
+        spec = assignment.spec
+        self.job = self.probing = self._context(spec, self._settings.scratch)
+        self.software = Software(nccl_conf.read(self.job.env, self.job.workdir, spec.torch_build))
+
+    def mark_drained(self, machine: Machine) -> None:
+        survey.honour_service(machine)
+
+    def start_shim(self, assignment: Assignment) -> Supervised:
+        shim = self._shim(assignment)(echo=True, rescue=self._rescue)
+        self._folder = shim.folder
+        return shim
+
+    def launch(
+        self, attempt: Attempt, shim: Supervised, order: LaunchOrder, held: list[int]
+    ) -> None:
+        shim.order(order, held)
+
+
+class ServiceWorkspace(Workspace):
+    """The job runs as its owner, in a folder from which the next worker can adopt it."""
+
+    async def set_up(self, assignment: Assignment) -> None:
+        self._folder = self._folder or Path(tempfile.mkdtemp(dir=self._settings.scratch))
+        self._folder.chmod(0o711)
+        self.probing = self._settings.own_context(self._folder)
+        self.job, self.software = await as_owner(
+            assignment,
+            self._context(assignment.spec, self._folder),
+            allow_root=self._settings.allow_root,
+        )
+
+    def mark_drained(self, machine: Machine) -> None:
+        pass  # it was this coordinator that drained them
+
+    def start_shim(self, assignment: Assignment) -> Supervised:
+        return self._shim(assignment)(detached=True)
+
+    def launch(
+        self, attempt: Attempt, shim: Supervised, order: LaunchOrder, held: list[int]
+    ) -> None:
+        with network.beacon() as beacon:
+            attempt.status.beacon_port, order["beacon"] = beacon.getsockname()[1], True
+            launch_records.write(
+                self.job.scratch, attempt.assignment, attempt.status, shim.folder.name
+            )
+            shim.order(order, [*held, beacon.fileno()])
