@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from model_worker import FATAL_XID, ModelNode
 from muster_coordinator import lifecycle
 from muster_coordinator.lifecycle.lost_nodes import Beacon
+from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.scheduling.admission import NeverFits
-from muster_coordinator.state.cluster import Cluster
 from muster_coordinator.storage.store import Store, StoreError
 from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import GpuRequest, JobSpec
@@ -62,7 +62,7 @@ class Simulation:
         sizes = [self.random.choice((2, 2, 4)) for _ in range(self.random.randint(2, 3))]
         self.nodes = {f"n{i}": ModelNode(f"n{i}", size, self) for i, size in enumerate(sizes)}
         self.store = FillingStore()
-        self.cluster = Cluster(self.store, self.now, node_timeout_s=NODE_TIMEOUT_S)
+        self.cluster = SharedQueue(self.store, self.now, node_timeout_s=NODE_TIMEOUT_S)
         self.connections, self.cut_off, self.repairs = {}, set(), []
         # Each schedule has its own few kinds of fault, which finds more than all kinds at once.
         self.faults = self.random.sample(FAULTS, self.random.randint(1, 5))
@@ -86,7 +86,7 @@ class Simulation:
                 busy = any(node.shims or node.runners for node in self.nodes.values())
                 if not (self.repairs or self.unsent or self.cluster.jobs or busy):
                     return self._check_endings()
-            reasons = {key: self.cluster.reason(key, self.now) for key in self.cluster.jobs}
+            reasons = {key: reason(self.cluster, key, self.now) for key in self.cluster.jobs}
             raise Violation(f"jobs never ended: {reasons}")
 
     # What the nodes ask of the world.
@@ -132,7 +132,7 @@ class Simulation:
                 live.beacons[attempt_id] = Beacon.ALIVE if alive else Beacon.REFUSED
         with contextlib.suppress(StoreError):
             cluster.pass_time(self.now)
-        if cluster.needs_scheduling or self.now % 2 == 0:
+        if cluster.changes.needs_scheduling or self.now % 2 == 0:
             with contextlib.suppress(StoreError):
                 cluster.schedule(self.now)
 
@@ -150,8 +150,8 @@ class Simulation:
             except StoreError:
                 call.unrecorded = request.machine if request.HasField("machine") else None
                 call.heard = node.name in self.cluster.nodes
-        if call.heard and (call.orders is None or node.name in self.cluster.changed_nodes):
-            self.cluster.changed_nodes.discard(node.name)
+        if call.heard and (call.orders is None or node.name in self.cluster.changes.nodes):
+            self.cluster.changes.nodes.discard(node.name)
             call.orders = self.cluster.orders(node.name)
             call.down.append(call.orders)
         # The last orders can be lost only with their connection.
@@ -207,7 +207,7 @@ class Simulation:
 
     def _crash_coordinator(self, _):
         def start():
-            self.cluster = Cluster(self.store, self.now, node_timeout_s=NODE_TIMEOUT_S)
+            self.cluster = SharedQueue(self.store, self.now, node_timeout_s=NODE_TIMEOUT_S)
 
         if self.cluster:
             self.cluster, self.connections = None, {}
@@ -234,7 +234,7 @@ class Simulation:
 
     def _hang_up(self, name):
         if self.connections.pop(name, None):
-            self.cluster.disconnect(name)
+            self.cluster.nodes.disconnect(name)
 
     def _fill_disk(self, _):
         self.store.full = True
@@ -244,19 +244,21 @@ class Simulation:
         if self.cluster and self.cluster.jobs:
             job = self.cluster.jobs[self._any(self.cluster.jobs)]
             self._note(f"job {job.info.id} is cancelled")
-            with contextlib.suppress(StoreError), self.cluster.changing(job):
+            with contextlib.suppress(StoreError), self.cluster.jobs.changing(self.now, job):
                 lifecycle.cancel(job, None, self.now)
 
     def _drain(self, name):
         def resume():
             if self.cluster and not self.store.full:
-                self.cluster.drain(name, None, None)
+                self.cluster.nodes.resume(name, None, self.now)
             else:
                 self.repairs.append((self.now + 1, resume))
 
         if self.cluster and name in self.cluster.nodes and not self.store.full:
             gpus = [gpu.index for gpu in self.cluster.nodes[name].record.machine.gpus]
-            self.cluster.drain(name, self.random.choice([None, *gpus]), "for repair")
+            self.cluster.nodes.drain(
+                name, self.random.choice([None, *gpus]), "for repair", self.now
+            )
             self._until(resume, f"{name} is drained")
 
     def _intrude(self, name):
@@ -323,6 +325,11 @@ class Simulation:
                 if not (ran and job.spec.name.endswith(" 0")):
                     raise Violation(f"job {job_id} is said to have succeeded, and did not")
         return collections.Counter(job.info.state for job in self.ended.values())
+
+
+def reason(cluster, job_id, now):
+    cluster.explain(info := job_pb2.JobInfo(id=job_id), now)
+    return info.activity
 
 
 def _one_owner(name, gpus):

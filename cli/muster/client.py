@@ -11,8 +11,9 @@ import tenacity
 
 from muster import places
 from muster.errors import BadInput, Denied, MusterError, Rejected, Unreachable
+from muster_proto import report_changes, service_pb2_grpc, specs
 from muster_proto import service_pb2 as api
-from muster_proto import service_pb2_grpc, specs
+from muster_proto.event_pb2 import Event
 from muster_proto.finding_pb2 import Stack
 from muster_proto.job_pb2 import JobInfo, JobSpec, Report
 from muster_proto.rpc import channels
@@ -132,8 +133,19 @@ class Client:
 
     def follow(self, job_id: str | int) -> Iterator[Report]:
         """The report now and after each change, until the job ends."""
-        request = api.FollowRequest(job_id=str(job_id))
-        return (response.report for response in self._stream(lambda jobs: jobs.Follow(request)))
+        request = api.FollowRequest(job_id=str(job_id), changes_only=True)
+        return report_changes.reports(self._stream(lambda jobs: jobs.Follow(request)))
+
+    def events(self) -> Iterator[Event]:
+        """What happens to jobs and nodes from the first `next` on. It never ends.
+
+        Events between a restart of the coordinator and the new connection are not lost. Those
+        from just before the restart may be, and are still in each job's report.
+        """
+        request = api.EventsRequest()
+        for response in self._stream(lambda jobs: jobs.Events(request)):
+            request.cursor = response.cursor
+            yield from response.events
 
     def wait(self, job_id: str | int) -> Report:
         """The last report."""

@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import muster_proto.event_pb2
 import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.job_pb2
@@ -69,6 +70,36 @@ class Part(google.protobuf.message.Message):
 global___Part = Part
 
 @typing.final
+class NodeRules(google.protobuf.message.Message):
+    """How a job stands to its nodes. Its placement sets them once, and a queue's job has none set."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ONLY_NODE_FIELD_NUMBER: builtins.int
+    NEEDS_EVERY_NODE_FIELD_NUMBER: builtins.int
+    WAITS_ON_NODE_FIELD_NUMBER: builtins.int
+    OWN_ENVIRONMENTS_FIELD_NUMBER: builtins.int
+    only_node: builtins.bool
+    """There can be no doubt which node is meant, so nothing names it."""
+    needs_every_node: builtins.bool
+    """No other node can stand in for one that cannot run the job."""
+    waits_on_node: builtins.bool
+    """It has no queue to go back to, so it waits for busy GPUs on its node or is rejected."""
+    own_environments: builtins.bool
+    """Each node runs the job with an environment of its own, in place of the spec's."""
+    def __init__(
+        self,
+        *,
+        only_node: builtins.bool = ...,
+        needs_every_node: builtins.bool = ...,
+        waits_on_node: builtins.bool = ...,
+        own_environments: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["needs_every_node", b"needs_every_node", "only_node", b"only_node", "own_environments", b"own_environments", "waits_on_node", b"waits_on_node"]) -> None: ...
+
+global___NodeRules = NodeRules
+
+@typing.final
 class Job(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -127,8 +158,7 @@ class Job(google.protobuf.message.Message):
     PARTS_FIELD_NUMBER: builtins.int
     UID_FIELD_NUMBER: builtins.int
     PREFLIGHTS_FIELD_NUMBER: builtins.int
-    SOLO_FIELD_NUMBER: builtins.int
-    TEAM_FIELD_NUMBER: builtins.int
+    RULES_FIELD_NUMBER: builtins.int
     GRANTED_FIELD_NUMBER: builtins.int
     RENDEZVOUS_FIELD_NUMBER: builtins.int
     SHARED_ENV_FIELD_NUMBER: builtins.int
@@ -141,14 +171,12 @@ class Job(google.protobuf.message.Message):
     NOT_BEFORE_FIELD_NUMBER: builtins.int
     RAN_S_FIELD_NUMBER: builtins.int
     VERDICT_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
     uid: builtins.str
     """Random. Attempt ids begin with it."""
     preflights: builtins.int
     """How many preflights have begun, including those that went back to the queue."""
-    solo: builtins.bool
-    """The job has its nodes to itself and no queue to go back to, as under `muster run`."""
-    team: builtins.bool
-    """A solo job that has a `muster run` on each of several nodes."""
     post_mortem: builtins.bool
     """The latest attempt only looks for the cause of the one before, with no restart left."""
     healing: builtins.bool
@@ -158,6 +186,8 @@ class Job(google.protobuf.message.Message):
     not_before: builtins.float
     ran_s: builtins.float
     """Time spent with ranks launched, over all attempts, for the time limit."""
+    restarts: builtins.int
+    """How much of --max-restarts is spent. Absent in a job that an older release stored."""
     @property
     def info(self) -> muster_proto.job_pb2.JobInfo: ...
     @property
@@ -172,6 +202,8 @@ class Job(google.protobuf.message.Message):
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """For the latest attempt's nodes, in their order. Empty while queued and once the job has ended."""
 
+    @property
+    def rules(self) -> global___NodeRules: ...
     @property
     def granted(self) -> muster_proto.job_pb2.GpuRequest:
         """What the scheduler gave the latest attempt on each node."""
@@ -192,12 +224,14 @@ class Job(google.protobuf.message.Message):
 
     @property
     def excluded(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Nodes that cannot run this job: the reason, by name."""
+        """Nodes that cannot run this job: the identity of the finding that says why, by name."""
 
     @property
     def verdict(self) -> muster_proto.finding_pb2.Finding:
         """The verdict that is stopping the attempt, until the last stacks arrive."""
 
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.event_pb2.Event]: ...
     def __init__(
         self,
         *,
@@ -208,8 +242,7 @@ class Job(google.protobuf.message.Message):
         parts: collections.abc.Iterable[global___Part] | None = ...,
         uid: builtins.str = ...,
         preflights: builtins.int = ...,
-        solo: builtins.bool = ...,
-        team: builtins.bool = ...,
+        rules: global___NodeRules | None = ...,
         granted: muster_proto.job_pb2.GpuRequest | None = ...,
         rendezvous: muster_proto.node_pb2.Rendezvous | None = ...,
         shared_env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
@@ -222,9 +255,12 @@ class Job(google.protobuf.message.Message):
         not_before: builtins.float = ...,
         ran_s: builtins.float = ...,
         verdict: muster_proto.finding_pb2.Finding | None = ...,
+        restarts: builtins.int | None = ...,
+        events: collections.abc.Iterable[muster_proto.event_pb2.Event] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["granted", b"granted", "info", b"info", "rendezvous", b"rendezvous", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "shared_env", b"shared_env", "solo", b"solo", "spanning", b"spanning", "spec", b"spec", "team", b"team", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_restarts", b"_restarts", "granted", b"granted", "info", b"info", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_restarts", b"_restarts", "attempts", b"attempts", "events", b"events", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "shared_env", b"shared_env", "spanning", b"spanning", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_restarts", b"_restarts"]) -> typing.Literal["restarts"] | None: ...
 
 global___Job = Job
 

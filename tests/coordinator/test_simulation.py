@@ -3,13 +3,13 @@
 import pytest
 
 from machines import machine, spec
-from muster_coordinator.state.cluster import Cluster
+from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.store import Store, StoreError
 from muster_proto import job_pb2
 from muster_proto.service_pb2 import SyncRequest
 from muster_worker.attempt import reconcile
-from simulation import FillingStore, Simulation, Violation, simulate
+from simulation import FillingStore, Simulation, Violation, reason, simulate
 
 
 def test_no_schedule_of_faults_breaks_a_rule():
@@ -32,8 +32,13 @@ def _recover_only_running_jobs(patch):
 
 
 def _ignore_failed_commits(patch):
-    save = Store.save_job
-    patch.setattr(Store, "save_job", lambda self, job: self.full or save(self, job))
+    rows = FillingStore.rows
+
+    def forgetful(self, query, *values):
+        lost = self.full and query.startswith("UPDATE jobs SET ended")
+        return [] if lost else (Store.rows if query == "COMMIT" else rows)(self, query, *values)
+
+    patch.setattr(FillingStore, "rows", forgetful)
 
 
 def _launch_again_after_a_crash(patch):
@@ -76,17 +81,17 @@ def test_a_planted_bug_is_noticed(plant, complaint, monkeypatch):
 
 
 def _cluster_with_a_job():
-    cluster = Cluster(FillingStore(), 1, node_timeout_s=1)
+    cluster = SharedQueue(FillingStore(), 1, node_timeout_s=1)
     cluster.hear("a", SyncRequest(machine=machine(2)), 1)
     wanted = spec(2, command=[b"train.py"], python="/python", workdir=b"/")
-    return cluster, cluster.job(cluster.submit(wanted, "owner", "key", "uid", 1))
+    return cluster, cluster.jobs.find(cluster.submit(wanted, "owner", "key", "uid", 1))
 
 
 def test_a_job_that_stops_fitting_waits_a_while_and_is_then_refused():
     cluster, job = _cluster_with_a_job()
     cluster.hear("a", SyncRequest(machine=machine(0)), 2)
     cluster.schedule(2)
-    assert "waiting for a node to join or recover" in cluster.reason(job.info.id, 2)
+    assert "waiting for a node to join or recover" in reason(cluster, job.info.id, 2)
     cluster.schedule(100)
     assert (job.info.state, job.info.cause) == (job_pb2.JOB_STATE_REJECTED, "never-fits")
 
@@ -96,4 +101,4 @@ def test_a_full_disk_does_not_make_a_node_seem_silent():
     cluster.store.full = True
     with pytest.raises(StoreError):
         cluster.hear("a", SyncRequest(machine=machine(4)), 50)
-    assert cluster.is_up(cluster.nodes["a"], 50)
+    assert cluster.nodes.is_up("a", 50)

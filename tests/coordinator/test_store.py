@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from muster_coordinator.auth import credentials
-from muster_coordinator.state.cluster import Cluster
+from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.storage import logs, store
 from muster_proto import job_pb2
 from muster_proto.service_pb2 import LogChunk, LogPosition, PushLogsRequest
@@ -22,8 +22,8 @@ def restored(tmp_path, name):
 
 def test_databases_of_the_first_schema_open_whole(tmp_path):
     database = store.Store(restored(tmp_path, "muster"))
-    cluster = Cluster(database, 0)
-    assert cluster.job("1").info.state == job_pb2.JOB_STATE_CANCELLED
+    cluster = SharedQueue(database, 0)
+    assert cluster.jobs.find("1").info.state == job_pb2.JOB_STATE_CANCELLED
     queued = cluster.jobs["2"]
     assert (queued.info.owner, list(queued.spec.environment)) == ("ann", [b"A=1"])
     assert cluster.nodes["a"].record.drained_gpus == {1: "loud fan"}
@@ -46,7 +46,8 @@ def test_history_is_bounded_and_ids_are_never_used_again(monkeypatch):
     monkeypatch.setattr(store, "KEPT_JOBS", 2)
     database = store.Store()
     for state in [job_pb2.JOB_STATE_QUEUED, *[job_pb2.JOB_STATE_FAILED] * 4]:
-        database.add_job(Job(info={"state": state}), "")
+        database.add_job(job := Job(info={"state": state}), "")
+        database.save_job(job)
     assert sorted(database.tidy()) == ["2", "3"]
     assert database.job("1") and not database.job("2") and database.add_job(Job(), "") == 6
 

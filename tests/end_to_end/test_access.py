@@ -9,6 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from muster import BadInput, Client, Denied, Unreachable
+from muster_analysis.report.events import describe
 from muster_proto import service_pb2 as api
 from muster_proto import service_pb2_grpc
 from muster_proto.job_pb2 import PURPOSE_DOCTOR, JobSpec
@@ -46,6 +47,34 @@ def test_only_the_owner_and_administrators_read_or_control_a_job(lab):
     assert boss.status(job).job.name == ann.status(job).job.name == "secret plan"
     boss.cancel(job)
     assert [j.id for j in ann.jobs(ended=True, mine=True)] == [job]
+
+
+def test_events_are_streamed_logged_and_kept_and_hide_others_findings(lab, muster):
+    ann, bob = (Token.decode(lab.make_token("user", name), "user") for name in ("ann", "bob"))
+    streams = [
+        service_pb2_grpc.JobsStub(channel_for(t)).Events(api.EventsRequest()) for t in (ann, bob)
+    ]
+    assert [len(next(stream).events) for stream in streams] == [0, 0]
+    client = Client(ann.encode())
+    first = client.submit_spec(SPEC)
+    second = JobSpec(after=[first])
+    second.MergeFrom(SPEC)
+    job = client.submit_spec(second)
+    client.cancel(first)
+
+    def story(stream):
+        for event in (event for response in stream for event in response.events):
+            if event.job_id == job:
+                yield describe(event)
+                if event.outcome:
+                    return
+
+    whole = ["submitted by ann", "found dependency-failed", "ended: cancelled (dependency-failed)"]
+    assert list(story(streams[0])) == whole
+    assert list(story(streams[1])) == ["submitted by ann", "ended: cancelled"]
+    assert f"job {job}: {whole[-1]}" in lab.coordinator.err
+    shown = lab("status", job, env={"MUSTER_TOKEN": ann.encode()}).out
+    assert [line.split("  ")[-1] for line in shown.splitlines()[-4:]] == ["history", *whole]
 
 
 def test_a_token_serves_only_its_own_kind_of_call_and_health_needs_none(lab):

@@ -33,6 +33,17 @@ def finding(
     )
 
 
+def identity(found: Finding, *, on_any_node: bool = False) -> str:
+    """Equal for two findings of one thing, whatever their wording, numbers and ranks."""
+    # A training finding spreads to more GPUs as more ranks show it.
+    hardware = (
+        []
+        if found.code in CODES and CODES[found.code].kind is Kind.TRAINING
+        else [*found.gpus, *((p.a, p.b) for p in found.pairs)]
+    )
+    return repr((found.code, "" if on_any_node else found.node, found.subject, *hardware))
+
+
 def is_hardware(found: Finding) -> bool:
     return CODES[found.code].kind is Kind.HARDWARE
 

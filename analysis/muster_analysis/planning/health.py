@@ -91,7 +91,14 @@ def gpu_warnings(gpu: hw.Gpu) -> Iterator[Finding]:
                     "Its line in dmesg says whether it is fatal. Muster leaves the GPU out if the "
                     "driver asks for a reset."
                 )
-            yield finding("gpu-xid", WARNING, f"{name} logged Xid {xid}", remedy=remedy, gpus=gpus)
+            yield finding(
+                "gpu-xid",
+                WARNING,
+                f"{name} logged Xid {xid}",
+                remedy=remedy,
+                gpus=gpus,
+                subject=str(xid),
+            )
 
 
 def link_findings(machine: hw.Machine, among: list[hw.Link] | None = None) -> Iterator[Finding]:

@@ -34,6 +34,7 @@ _OUTCOMES = {
 class Next:
     order: SurveyOrder | ProbeOrder | RehearseOrder
     activity: str
+    kind: job_pb2.ActivityKind.ValueType | None = None
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,13 @@ def next_step(job: Job, index: int, now: float, *, surveyed: bool) -> Next | Rea
         return Next(ProbeOrder(pairs=[link.pair for link in links]), activity)
     plan = make_plan(spec, machine, job.parts[index].gpu_ceiling or None)
     if isinstance(plan, Shortage):
-        if plan.awaited and spec.wait_for_gpus and job.solo and will_launch(job):
+        if plan.awaited and spec.wait_for_gpus and job.rules.waits_on_node and will_launch(job):
             reasons = " ".join(f.summary for f in plan.findings if f.code == "gpu-busy")
-            return Next(SurveyOrder(delay_s=SURVEY_AGAIN_S), f"waiting for GPUs. {reasons}")
+            return Next(
+                SurveyOrder(delay_s=SURVEY_AGAIN_S),
+                f"waiting for GPUs. {reasons}",
+                job_pb2.ACTIVITY_KIND_WAITING_FOR_GPUS,
+            )
         return Unable(plan.findings, shortage=True)
     return _rehearse(job, index, plan, now)
 
@@ -175,14 +180,22 @@ def rehearsal_finding(
         f"{text.settings(trial.env) or 'no variables'}: {_OUTCOMES[trial.outcome]}"
         for trial in trials
     ]
-    return finding(code, severity, summary, remedy=remedy, gpus=first.gpus, evidence=evidence)
+    return finding(
+        code,
+        severity,
+        summary,
+        remedy=remedy,
+        gpus=first.gpus,
+        evidence=evidence,
+        subject=text.settings(cure or {}) or None,
+    )
 
 
 def world_size_change(job: Job) -> list[Finding]:
     sizes = [sum(node.ranks for node in attempt.nodes) for attempt in job.attempts[-2:]]
     if sizes[0] != sizes[-1]:
         summary = f"the world size changes from {sizes[0]} to {sizes[-1]}"
-        return [finding("world-size-changed", WARNING, summary)]
+        return [finding("world-size-changed", WARNING, summary, subject=str(sizes))]
     request, count = job.spec.gpus, len(job.attempts[-1].nodes[0].gpus)
     if len(sizes) == 1 and request.kind == GpuRequest.KIND_COUNT and count < request.max:
         summary = (

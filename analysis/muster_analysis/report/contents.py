@@ -10,7 +10,9 @@ from muster_proto.state_pb2 import Job
 
 
 def report_of(job: Job) -> Report:
-    report = Report(schema=SCHEMA, job=job.info, findings=cause_first(job.findings))
+    report = Report(
+        schema=SCHEMA, job=job.info, findings=cause_first(job.findings), events=job.events
+    )
     report.attempts.extend(a for a in job.attempts if a.HasField("launched_at"))
     if job.attempts and not job.attempts[-1].HasField("launched_at"):
         dry_run = job.spec.purpose == job_pb2.PURPOSE_DRY_RUN

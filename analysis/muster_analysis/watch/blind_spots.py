@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from muster_analysis.findings import NOTE, WARNING, finding
 from muster_analysis.watch import operations
 from muster_analysis.watch.waits import pending
+from muster_proto.contract_json import word
 from muster_proto.finding_pb2 import Finding
 from muster_proto.util import text
 from muster_proto.watch_pb2 import BlindSpot, RankObservation
@@ -32,7 +33,9 @@ def unwatched(observations: Sequence[RankObservation], *, ended: bool) -> list[F
     if plain and ended:
         summary = f"{text.numbered('rank', plain)} never imported torch, so had nothing to watch"
         remedy = "Nothing, if that is intended."
-        findings.append(finding("rank-unwatched", NOTE, summary, remedy=remedy, ranks=plain))
+        findings.append(
+            finding("rank-unwatched", NOTE, summary, remedy=remedy, ranks=plain, subject="no torch")
+        )
     return findings
 
 
@@ -74,4 +77,11 @@ def _explain(kind: int, detail: str, torch: str, ranks: list[int]) -> Finding:
     else:
         summary = f"Muster cannot read the process groups of torch {torch} ({detail}), so no hang "
         summary += "is killed"
-    return finding("rank-unwatched", severity, summary, remedy=remedy, ranks=ranks)
+    return finding(
+        "rank-unwatched",
+        severity,
+        summary,
+        remedy=remedy,
+        ranks=ranks,
+        subject=f"{word(BlindSpot.Kind, kind)} {detail}".strip(),
+    )

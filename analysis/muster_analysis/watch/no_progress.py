@@ -73,6 +73,7 @@ class Standstill:
                 "no-progress",
                 WARNING,
                 summary,
+                subject="".join(sorted(places)).strip(),
                 sites=[s for r in live for s in frames.sites_of(r.rank, verdicts.stack_of(r))],
                 stacks=verdicts.stacks(live),
                 evidence=verdicts.unfinished(live),

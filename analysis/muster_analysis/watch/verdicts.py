@@ -50,6 +50,7 @@ def verdict(stall: Stall, severity: Severity.ValueType) -> Finding:
         severity,
         summary,
         remedy=remedy,
+        subject="".join(sorted({_at(stall, number) for number in stall.waits})).strip(),
         ranks=sorted(blamed),
         sites=[site for rank in involved for site in frames.sites_of(rank.rank, stack_of(rank))],
         stacks=stacks(involved, stall),
@@ -68,6 +69,7 @@ def slow_note(stall: Stall, limit: str) -> Finding:
     """The same facts as a verdict, about a wait that may yet end well."""
     found = verdict(stall, NOTE)
     found.code, found.remedy = "rank-slow", finding("rank-slow", NOTE).remedy
+    found.subject += " idle" if stall.idle_s >= QUIET_S else " busy"
     found.summary = f"{found.summary.removesuffix('.')}; {limit}."
     return found
 

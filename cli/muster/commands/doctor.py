@@ -107,7 +107,7 @@ class _Activities:
         self._line = ActivityLine(every_pair=True)
 
     def hear(self, report: Report, socket_path: str) -> None:
-        self._line.show(report.job.activity)
+        self._line.show(report.job)
 
 
 def _lines(report: Report, planned: bool) -> Iterator[str]:

@@ -7,11 +7,12 @@ import sys
 import click
 
 from muster.console.output import say, tell, view
-from muster_analysis.findings.training_codes import TRAINING_CODES
+from muster_analysis.findings import identity
 from muster_analysis.report.terminal.findings import finding_lines
 from muster_analysis.report.terminal.machine import plan_lines
 from muster_analysis.report.terminal.style import styled
-from muster_proto.job_pb2 import Report
+from muster_proto import job_pb2
+from muster_proto.job_pb2 import JobInfo, Report
 from muster_proto.util.text import printable
 
 
@@ -20,14 +21,15 @@ class ActivityLine:
 
     def __init__(self, *, every_pair: bool) -> None:
         self._every_pair = every_pair
-        self._said: set[str] = set()
+        self._said: set[str | int] = set()
         self._shown = ""
 
-    def show(self, activity: str) -> None:
+    def show(self, job: JobInfo) -> None:
+        activity, kind = job.activity, job.activity_kind
         if not sys.stderr.isatty():
-            wanted = self._every_pair or not activity.startswith(("probing GPUs", "checking that"))
+            wanted = self._every_pair or kind != job_pb2.ACTIVITY_KIND_PROBING_PAIR
             # A holder's memory changes all the time, and is no news.
-            gist = activity.partition(" (")[0]
+            gist = kind if kind == job_pb2.ACTIVITY_KIND_WAITING_FOR_GPUS else activity
             if activity and wanted and gist not in self._said:
                 self._said.add(gist)
                 say(activity)
@@ -43,15 +45,14 @@ class ActivityLine:
 class Progress:
     def __init__(self) -> None:
         self._activity = ActivityLine(every_pair=False)
-        self._findings: set[tuple[int, str, str]] = set()
+        self._findings: set[tuple[int, int, str]] = set()
         self._attempts = 0
 
     def update(self, report: Report) -> None:
         lines: list[str] = []
         for found in report.findings:
-            # The audit rewrites a finding as more ranks show it, which is no news.
-            gist = found.code if found.code in TRAINING_CODES else found.summary
-            if (key := (found.attempt, found.node, gist)) not in self._findings:
+            # A finding is rewritten as more ranks show it, which is no news.
+            if (key := (found.attempt, found.severity, identity(found))) not in self._findings:
                 self._findings.add(key)
                 lines += finding_lines(found, view())
         for attempt in report.attempts[self._attempts :]:
@@ -60,6 +61,6 @@ class Progress:
             lines += plan_lines(attempt, name_nodes=bool(report.job.owner))
         self._attempts = len(report.attempts)
         if lines:
-            self._activity.show("")
+            self._activity.show(JobInfo())
             tell(lines)
-        self._activity.show(report.job.activity)
+        self._activity.show(report.job)

@@ -15,12 +15,11 @@ from muster.runtime.parent_pipe import ParentPipe
 from muster.runtime.run_logs import RunLogs
 from muster.runtime.this_node import Node
 from muster_coordinator.auth.credentials import Identity
+from muster_coordinator.placement.one_node import OneNode
 from muster_coordinator.server.coordinator import Clock, Context, Coordinator
 from muster_coordinator.server.jobs_api import JobsApi
 from muster_coordinator.server.nodes_api import NodesApi
-from muster_coordinator.state.cluster import Cluster
-from muster_coordinator.storage.store import Store
-from muster_proto import service_pb2_grpc, specs
+from muster_proto import report_changes, service_pb2_grpc, specs
 from muster_proto.job_pb2 import JobSpec, Report
 from muster_proto.rpc import channels
 from muster_proto.rpc.channels import grpc
@@ -78,9 +77,11 @@ class OwnCoordinator:
         """Returns the last report. `serving` is this node's worker."""
 
         async def read() -> Report:
-            async for response in self.jobs.Follow(FollowRequest(job_id=listener.job_id)):
-                listener.hear(response.report, self.socket_path)
-            return response.report
+            report, request = Report(), FollowRequest(job_id=listener.job_id, changes_only=True)
+            async for response in self.jobs.Follow(request):
+                report = report_changes.applied(report, response)
+                listener.hear(report, self.socket_path)
+            return report
 
         reading = asyncio.create_task(read())
         try:
@@ -126,10 +127,8 @@ async def run_alone(
 ) -> Report:
     """A job on this node. When it returns, every process that was started for it has ended."""
     now, job_id, calls = Clock(), listener.job_id, list[Any]()
-    cluster = Cluster(Store(), now(), solo_id=job_id)
-    coordinator = _LocalCoordinator(
-        cluster, RunLogs(listener.folder, cluster.job), now, private=True
-    )
+    cluster = OneNode(job_id, now())
+    coordinator = _LocalCoordinator(cluster, RunLogs(listener.folder, cluster.jobs.find), now)
     coordinator.node, worker = settings.name, LocalWorker(settings, listener.folder)
 
     def send(number: int) -> None:

@@ -10,14 +10,22 @@
 plan, `launching` takes them all to the launch, and `running` from there to the end;
 `preflight_failures` ends a preflight early. A running attempt ends only when each worker has
 confirmed that its processes are gone, or has been given up. Why it is being stopped is recorded
-when the order is given, never guessed afterwards.
+when the order is given, never guessed afterwards. `history` turns each change into events.
 """
 
 from muster_analysis.watch.hangs import Watch
 from muster_coordinator.lifecycle import preparing, running
 from muster_coordinator.lifecycle.preflight_failures import requeue
 from muster_coordinator.lifecycle.preparing import begin_attempt
-from muster_coordinator.lifecycle.records import create, end, is_launching, record, refuse
+from muster_coordinator.lifecycle.records import (
+    create,
+    end,
+    is_launching,
+    may_restart,
+    record,
+    refuse,
+    set_activity,
+)
 from muster_coordinator.lifecycle.running import (
     ask_for_stacks,
     cancel,
@@ -32,8 +40,8 @@ from muster_proto.state_pb2 import Job
 
 __all__ = [
     "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "discount", "end", "hear",
-    "is_launching", "judge", "lose_node", "pass_signal", "pass_time", "record", "refuse",
-    "requeue",
+    "is_launching", "judge", "lose_node", "may_restart", "pass_signal", "pass_time", "record",
+    "refuse", "requeue", "set_activity",
 ]  # fmt: skip
 
 

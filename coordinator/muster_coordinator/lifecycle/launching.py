@@ -11,7 +11,7 @@ from muster_coordinator.lifecycle.preflight_failures import (
     give_up_if_again,
     give_up_on,
 )
-from muster_coordinator.lifecycle.records import give, record
+from muster_coordinator.lifecycle.records import give, record, set_activity
 from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
@@ -69,7 +69,7 @@ def _rendezvous(job: Job, index: int) -> Rendezvous | None:
 
 
 def _reach(job: Job, *, again: bool = False) -> None:
-    job.info.activity = "testing which addresses reach each other"
+    set_activity(job, "testing which addresses reach each other")
     contacts = [part.contact for part in job.parts]
     apart = len({contact.network for contact in contacts}) > 1
     for node, part in zip(job.attempts[-1].nodes, job.parts, strict=True):
@@ -98,7 +98,7 @@ def _after_reach(job: Job, now: float) -> None:
         give_up_if_again(job, index, found, now)
         return
     for node, contact, interface in zip(nodes, contacts, interfaces, strict=True):
-        users = contact.own_variables if job.team else environment_of(job.spec)
+        users = contact.own_variables if job.rules.own_environments else environment_of(job.spec)
         node.env.update(span.interface_env(interface, {*users, *node.machine.nccl_conf}))
         node.reason += f"; its peers reach it on {interface.name} ({interface.address})"
     port = job.parts[0].answer.free_port
@@ -149,7 +149,7 @@ def _span(job: Job, now: float) -> None:
         found = _spanning_finding(search.trials, None)
         give_up_on(job, names.index(search.trials[0].blamed_nodes[-1]), [found], now)
     elif not search.over:
-        job.info.activity = f"rehearsing collectives across {text.counted(len(nodes), 'node')}"
+        set_activity(job, f"rehearsing collectives across {text.counted(len(nodes), 'node')}")
         sizes = [max(len(node.gpus), 1) for node in nodes]
         for index, (node, part) in enumerate(zip(nodes, job.parts, strict=True)):
             order = RehearseOrder(
@@ -183,7 +183,7 @@ def _spanning_finding(trials: list[hw.Rehearsal], cure: cures.Env | None) -> Fin
 
 def _launch(job: Job) -> None:
     record(job, steps.world_size_change(job))
-    job.info.activity = ""
+    set_activity(job, "")
     job.ClearField("quarantine")
     for index, (node, part) in enumerate(zip(job.attempts[-1].nodes, job.parts, strict=True)):
         give(

@@ -1,6 +1,6 @@
 """What becomes of a preflight that cannot go on: another try, other nodes, or the end."""
 
-from muster_analysis.findings import ERROR, WARNING
+from muster_analysis.findings import ERROR, WARNING, identity
 from muster_analysis.planning import steps
 from muster_coordinator.lifecycle.records import end, enqueue, record
 from muster_proto import job_pb2
@@ -24,13 +24,11 @@ def start_again(job: Job, now: float) -> None:
     job.not_before = now + steps.SURVEY_AGAIN_S
 
 
-def needs_every_node(job: Job) -> bool:
-    return job.solo and job.spec.min_nodes == job.spec.max_nodes
-
-
 def give_up_if_again(job: Job, index: int, found: Finding, now: float) -> None:
     """A brief outage or a briefly full disk looks broken too, so once is not enough."""
-    if any(old.summary == found.summary for old in job.findings):
+    if not job.rules.only_node:
+        found.node = job.attempts[-1].nodes[index].name
+    if identity(found) in map(identity, job.findings):
         give_up_on(job, index, [found], now)
     else:
         record(job, [found], index)
@@ -39,8 +37,8 @@ def give_up_if_again(job: Job, index: int, found: Finding, now: float) -> None:
 
 def give_up_on(job: Job, index: int, findings: list[Finding], now: float) -> None:
     """This node cannot run this job. In a queue, or with a range of nodes, others may."""
-    if needs_every_node(job) or job.post_mortem:
-        if job.team and not job.post_mortem:
+    if job.rules.needs_every_node or job.post_mortem:
+        if not (job.rules.only_node or job.post_mortem):
             findings[0].severity = ERROR
         record(job, findings, index)
         end_unlaunched(job, job_pb2.JOB_STATE_REJECTED, now)
@@ -48,7 +46,7 @@ def give_up_on(job: Job, index: int, findings: list[Finding], now: float) -> Non
     for found in findings:
         found.severity = min(found.severity, WARNING)
     record(job, findings, index)
-    job.excluded[job.attempts[-1].nodes[index].name] = findings[0].summary
+    job.excluded[job.attempts[-1].nodes[index].name] = identity(findings[0])
     requeue(job, now)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from muster_analysis.findings import ERROR, NOTE, WARNING, finding, is_hardware
+from muster_analysis.findings import ERROR, NOTE, WARNING, finding, identity, is_hardware
 from muster_analysis.planning import health, p2p, steps
 from muster_analysis.planning.subset import links_among
 from muster_coordinator.lifecycle.launching import hear_shared_step
@@ -10,11 +10,10 @@ from muster_coordinator.lifecycle.preflight_failures import (
     end_unlaunched,
     give_up_if_again,
     give_up_on,
-    needs_every_node,
     requeue,
     start_again,
 )
-from muster_coordinator.lifecycle.records import give, names_nodes, record
+from muster_coordinator.lifecycle.records import give, record, set_activity
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import AttemptNode, GpuRequest
@@ -36,7 +35,7 @@ def begin_attempt(job: Job, nodes: Sequence[Node], granted: GpuRequest, now: flo
     attempt = job.attempts.add(number=number, id=attempt_id, began_at=now)
     job.granted.CopyFrom(granted)
     job.info.state = job_pb2.JOB_STATE_PREFLIGHT
-    job.info.activity = "looking for the cause" if job.post_mortem else ""
+    set_activity(job, "looking for the cause" if job.post_mortem else "")
     if any(node.machine.simulated for node in nodes) and not job.info.simulated:
         job.info.simulated = True
         record(job, [finding("simulated", NOTE)])
@@ -51,14 +50,13 @@ def begin_attempt(job: Job, nodes: Sequence[Node], granted: GpuRequest, now: flo
 
 def hear(job: Job, index: int, status: AttemptStatus, now: float) -> None:
     part = job.parts[index]
-    if status.error and needs_every_node(job):
+    if status.error and job.rules.needs_every_node:
         record(job, [finding("launch-failed", ERROR, status.error)], index)
         end_unlaunched(job, job_pb2.JOB_STATE_FAILED, now)
     elif status.error or status.unfit:
         name = job.attempts[-1].nodes[index].name
-        found = finding(
-            "node-unfit", WARNING, f"node {name} is skipped: {status.unfit or status.error}"
-        )
+        why = status.unfit or status.error
+        found = finding("node-unfit", WARNING, f"node {name} is skipped: {why}", subject=why)
         if status.unfit:
             give_up_on(job, index, [found], now)
         else:
@@ -66,7 +64,11 @@ def hear(job: Job, index: int, status: AttemptStatus, now: float) -> None:
     elif status.claim_lost:
         start_again(job, now)
     elif not status.done:
-        job.info.activity = status.activity or job.info.activity
+        if status.activity:
+            probing = part.assignment.HasField("probe")
+            set_activity(
+                job, status.activity, job_pb2.ACTIVITY_KIND_PROBING_PAIR if probing else None
+            )
     elif not part.ready:
         _hear_own_step(job, index, status, now)
     else:
@@ -87,7 +89,8 @@ def _hear_own_step(job: Job, index: int, status: AttemptStatus, now: float) -> N
     step = steps.next_step(job, index, now, surveyed=surveyed)
     if isinstance(step, steps.Next):
         give(part, step.order)
-        job.info.activity = f"{node.name}: {step.activity}" if names_nodes(job) else step.activity
+        where = "" if job.rules.only_node else f"{node.name}: "
+        set_activity(job, where + step.activity, step.kind)
     elif isinstance(step, steps.Ready):
         record(job, _own_findings(job, node, step), index)
         part.ready = True
@@ -98,7 +101,7 @@ def _hear_own_step(job: Job, index: int, status: AttemptStatus, now: float) -> N
         part.assignment.hold.gpus[:] = node.gpus
         part.assignment.hold.SetInParent()
         hear_shared_step(job, now)
-    elif step.shortage and not job.solo and not job.post_mortem:
+    elif step.shortage and not job.rules.waits_on_node and not job.post_mortem:
         requeue(job, now)
         job.not_before = now + RETRY_S
     else:
@@ -110,16 +113,16 @@ def _own_findings(job: Job, node: AttemptNode, step: steps.Ready | steps.Unable)
         first, second = health.examine(node.machine), step.findings
         if isinstance(step, steps.Unable) and job.spec.gpus.kind != GpuRequest.KIND_DEFAULT:
             first, second = second, first  # what denies the GPUs that were asked for is an error
-        return first + [f for f in second if f.summary not in {seen.summary for seen in first}]
+        return first + [f for f in second if identity(f) not in map(identity, first)]
     if job.post_mortem:
-        known = {found.summary for found in job.findings}
+        known = {identity(found, on_any_node=True) for found in job.findings}
         before = [n for n in job.attempts[-2].nodes if n.name == node.name]
         used = {gpu for n in before for gpu in n.gpus}
         pairs = {pair for n in before for pair in _direct_pairs(job, n)}
         for found in step.findings:
             # A fault that has only now appeared, under the job, is what ended it.
             under = used & set(found.gpus) or any((p.a, p.b) in pairs for p in found.pairs)
-            if is_hardware(found) and found.summary not in known and under:
+            if is_hardware(found) and identity(found, on_any_node=True) not in known and under:
                 found.severity = ERROR if found.severity == WARNING else found.severity
     return step.findings
 

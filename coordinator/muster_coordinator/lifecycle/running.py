@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterable, Sequence
 
-from muster_analysis.findings import ERROR, WARNING, finding, is_hardware
+from muster_analysis.findings import ERROR, WARNING, finding, identity, is_hardware
 from muster_analysis.findings.codes import CODES, FATAL_XIDS, Kind
 from muster_analysis.planning import health
 from muster_analysis.watch import blind_spots, crashes, hangs, verdicts
@@ -12,7 +12,7 @@ from muster_coordinator.lifecycle.records import (
     end,
     enqueue,
     is_launching,
-    names_nodes,
+    may_restart,
     record,
     record_audit,
 )
@@ -146,9 +146,10 @@ def _mark_launched(job: Job, now: float) -> None:
     attempt = job.attempts[-1]
     if not attempt.HasField("launched_at"):
         attempt.launched_at, job.info.state = now, job_pb2.JOB_STATE_RUNNING
+        job.info.started_at, job.info.running_since = job.info.started_at or now, now
         places = [(node.name, text.spans(node.gpus) or "CPU") for node in attempt.nodes]
         job.info.place = "; ".join(
-            f"{name}:{gpus}" if names_nodes(job) else gpus for name, gpus in places
+            gpus if job.rules.only_node else f"{name}:{gpus}" for name, gpus in places
         )
 
 
@@ -188,6 +189,7 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
     ranks = [rank for answer in answers for rank in answer.ranks]
     attempt.ended_at, attempt.outcome = now, attempt.outcome or job_pb2.JOB_STATE_SUCCEEDED
     job.ran_s += now - attempt.launched_at
+    job.info.ran_s += now - attempt.launched_at
     for index, answer in enumerate(answers):
         if answer.HasField("measures"):  # a coordinator that has restarted knows them only here
             watch.audit.hear(index, answer.measures)
@@ -202,7 +204,8 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
         if pids := part.answer.exit.unkillable_pids:
             summary = f"{text.numbered('pid', pids)} outlived SIGKILL, stuck in the kernel"
             remedy = "A wedged GPU or a dead network mount holds them. Only a reboot may free them."
-            record(job, [finding("launch-failed", WARNING, summary, remedy=remedy)], index)
+            found = finding("launch-failed", WARNING, summary, remedy=remedy, subject="unkillable")
+            record(job, [found], index)
     if attempt.outcome in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG):
         _restart_or_end(job, now)
     else:
@@ -241,14 +244,15 @@ def _explain_failure(job: Job, ranks: list[RankObservation], watch: hangs.Watch)
 def _restart_or_end(job: Job, now: float) -> None:
     attempt = job.attempts[-1]
     faults = (health.fault_of(gpu) for part in job.parts for gpu in part.answer.gpus)
-    broken = {fault.summary for fault in faults if fault}
+    broken = {identity(fault, on_any_node=True) for fault in faults if fault}
     for found in job.findings:
-        if found.summary in broken:
+        if identity(found, on_any_node=True) in broken:
             found.severity = ERROR
     errors = [f for f in job.findings if f.attempt == attempt.number and f.severity == ERROR]
     suspect = any(is_hardware(found) or found.code in _HEALABLE for found in errors)
     job.healing = suspect and bool(attempt.nodes[0].gpus) and not job.spec.skip_preflight
-    job.post_mortem = attempt.number > job.spec.max_restarts
+    job.post_mortem = not may_restart(job)
+    job.restarts += may_restart(job)
     if job.post_mortem and (not job.healing or any(part.lost for part in job.parts)):
         end(job, attempt.outcome, now)
     else:

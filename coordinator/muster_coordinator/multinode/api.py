@@ -8,7 +8,7 @@ import secrets
 from collections.abc import AsyncIterator
 
 from muster_coordinator.auth.credentials import Identity
-from muster_coordinator.multinode.cluster import TeamCluster
+from muster_coordinator.multinode.placement import SeveralNodes
 from muster_coordinator.multinode.roster import TurnedAway
 from muster_coordinator.server.coordinator import Clock, Context, Coordinator, bearer_of
 from muster_coordinator.server.nodes_api import NodesApi
@@ -23,12 +23,12 @@ from muster_proto.util.timeouts import within
 FIRST_REPORT_S = 60.0
 
 
-class TeamCoordinator(Coordinator):
+class NodeZero(Coordinator):
     """Users' calls come only by the private socket. A node's need the bearer that it was given."""
 
-    def __init__(self, team: TeamCluster, logs: Logs, now: Clock) -> None:
-        super().__init__(team, logs, now, private=True)
-        self.team = team
+    def __init__(self, run: SeveralNodes, logs: Logs, now: Clock) -> None:
+        super().__init__(run, logs, now)
+        self.run = run
         self.members: dict[str, str] = {}  # by bearer
 
     async def caller(self, context: Context, kind: str) -> Identity:
@@ -41,16 +41,16 @@ class TeamCoordinator(Coordinator):
 
     def admit(self, request: api.MeetRequest) -> api.MeetResponse:
         """Raises TurnedAway."""
-        name = self.team.roster.admit(_name(request), _rank(request), request.terms, self.now())
+        name = self.run.roster.admit(_name(request), _rank(request), request.terms, self.now())
         bearer = secrets.token_hex(32)
         self.members[bearer] = name
-        self.team.admitted(name)
+        self.run.admitted(name, self.now())
         asyncio.get_running_loop().call_later(FIRST_REPORT_S, self._drop_if_silent, bearer)
-        return api.MeetResponse(node=name, secret=bearer, job_id=self.team.job_id)
+        return api.MeetResponse(node=name, secret=bearer, job_id=self.run.job_id)
 
     def drop(self, bearer: str, why: str) -> None:
         if name := self.members.pop(bearer, None):
-            self.team.lose(name, why, self.now())
+            self.run.lose(name, why, self.now())
             self.settle()
 
     async def hold_lifeline(
@@ -65,7 +65,7 @@ class TeamCoordinator(Coordinator):
                 self.drop(bearer, _GONE if closed else _CUT_OFF)
 
     def _drop_if_silent(self, bearer: str) -> None:
-        node = self.team.nodes.get(self.members.get(bearer, ""))
+        node = self.run.nodes.get(self.members.get(bearer, ""))
         if not (node and node.connected):
             self.drop(bearer, _GONE)
 
@@ -74,9 +74,9 @@ _GONE = "was lost: its `muster run` has gone"
 _CUT_OFF = f"was lost: it has not answered for {meeting.LOST_AFTER_S} s"
 
 
-class TeamApi(NodesApi):
+class NodeZeroApi(NodesApi):
     def __init__(
-        self, coordinator: TeamCoordinator, key: str, secret: bytes, fingerprint: str, port: int
+        self, coordinator: NodeZero, key: str, secret: bytes, fingerprint: str, port: int
     ) -> None:
         """`port` is the lifelines'."""
         super().__init__(coordinator)
@@ -84,9 +84,9 @@ class TeamApi(NodesApi):
         self._fingerprint, self._port = fingerprint, port
 
     async def Meet(self, request: api.MeetRequest, context: Context) -> api.MeetResponse:
-        roster, now = self._host.team.roster, self._host.now()
+        roster, now = self._host.run.roster, self._host.now()
         # A script may run one job after another, and a node may be quicker than node 0.
-        if request.job_key != self._key or not self._host.team.jobs:
+        if request.job_key != self._key or not self._host.run.jobs:
             await context.abort(grpc.StatusCode.NOT_FOUND, "another job listens there")
         expected = meeting.proof(self._secret, "node", self._fingerprint, request.nonce)
         if not hmac.compare_digest(request.proof, expected):

@@ -157,14 +157,18 @@ class Roster:
     def _absences(self, here: int, now: float, *, fatal: bool) -> list[Finding]:
         severity = ERROR if fatal else WARNING
         findings = [
-            finding("node-refused", severity, r.summary, remedy=r.remedy, node=r.node)
-            for r in self._refusals.values()
+            finding(
+                "node-refused", severity, r.summary, remedy=r.remedy, node=r.node, subject=str(key)
+            )
+            for key, r in self._refusals.items()
         ]
         if here + len(findings) < self.rules.max_nodes:
             missing = self._missing(here + len(findings), but=self._refusals)
             summary = f"{missing} did not join within {text.duration(now - self._since)}"
             joined = [f"These did: {', '.join(self._in_order())}."]
-            findings.append(finding("node-missing", severity, summary, evidence=joined))
+            findings.append(
+                finding("node-missing", severity, summary, evidence=joined, subject=missing)
+            )
         return findings
 
     def _missing(self, here: int, but: Container[int | str] = ()) -> str:

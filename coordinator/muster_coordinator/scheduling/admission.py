@@ -2,6 +2,7 @@
 
 from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import JobSpec
+from muster_proto.state_pb2 import Job
 
 # For each user, among the jobs that have not ended.
 MAX_JOBS = 10_000
@@ -24,8 +25,23 @@ class NotFound(Refused):
     pass
 
 
-def check(spec: JobSpec, jobs: int, size: int) -> None:
-    """`jobs` and `size` are what the owner has in the queue already."""
+class Quota:
+    """What one owner has in the queue or running."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+        self.bytes = 0
+
+    def count(self, job: Job) -> None:
+        if specs.has_ended(job.info):
+            self.bytes -= self.sizes.pop(job.info.id, 0)
+        elif job.info.id not in self.sizes:
+            self.sizes[job.info.id] = job.spec.ByteSize()
+            self.bytes += self.sizes[job.info.id]
+
+
+def check(spec: JobSpec, quota: Quota) -> None:
+    jobs, size = len(quota.sizes), quota.bytes
     if spec.ByteSize() > specs.MAX_SPEC_BYTES:
         raise Refused(
             f"the job, with its environment, is larger than {specs.MAX_SPEC_BYTES >> 20} MiB"

@@ -16,8 +16,8 @@ from muster_proto.state_pb2 import Job
 @dataclass
 class Sorting:
     ready: list[scheduler.Waiting] = field(default_factory=list)
-    # Jobs that need no placing.
-    in_place: list[Job] = field(default_factory=list)
+    # They look for the cause of their end, on the nodes that they ran on.
+    post_mortems: list[Job] = field(default_factory=list)
     refused: list[tuple[Job, JobState.ValueType, Finding]] = field(default_factory=list)
     # Why each of the rest waits, by id.
     reasons: dict[str, str] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Queue:
         job_id = job.info.id
         self.entries[job_id] = _entry(job, order, cluster_has_gpus)
         self._jobs[job_id] = job
-        if job.solo or job.post_mortem or job.spec.after or job.not_before:
+        if job.post_mortem or job.spec.after or job.not_before:
             self._conditional.add(job_id)
 
     def remove(self, job_id: str) -> None:
@@ -61,8 +61,8 @@ class Queue:
                 continue
             job, why = self._jobs[job_id], unfit.get(entry.need)
             pending, failed = _dependency(job, info_of)
-            if job.solo or job.post_mortem:
-                sorting.in_place.append(job)
+            if job.post_mortem:
+                sorting.post_mortems += [job] if now >= job.not_before else []
             elif failed:
                 cause = finding("dependency-failed", ERROR, pending)
                 sorting.refused.append((job, job_pb2.JOB_STATE_CANCELLED, cause))

@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
-from muster_coordinator.auth import credentials
 from muster_coordinator.auth.credentials import Identity
-from muster_coordinator.lifecycle.lost_nodes import Beacon
 from muster_coordinator.scheduling.admission import NeverFits, NotFound, Refused, TooMany
+from muster_coordinator.server.event_feed import EventFeed
 from muster_coordinator.state.cluster import Cluster
-from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.logs import Logs
 from muster_coordinator.storage.store import StoreError
 from muster_proto.rpc.channels import grpc
@@ -23,12 +22,6 @@ Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 
 TICK_S = 0.25
-# Scheduling may take this share of the coordinator's time, however long the queue.
-SCHEDULING_SHARE = 0.1
-# The queue is looked at this often even if nothing has happened, since time alone changes things.
-SCHEDULE_ANYWAY_S = 2.0
-TIDY_S = 60.0
-BEACON_S = 2.0
 # How soon a revoked token loses the streams that it has open.
 RECHECK_S = 2.0
 
@@ -54,29 +47,25 @@ class Clock:
 
 
 class Coordinator:
-    def __init__(self, cluster: Cluster, logs: Logs, now: Clock, *, private: bool) -> None:
-        """On a `private` socket, which only its user can open, no call needs a credential."""
-        self.cluster, self.logs, self.now, self.private = cluster, logs, now, private
+    """As it is, it serves a `muster run` on a socket that only the run's user can open."""
+
+    # Scheduling may take this share of the time, however long the queue.
+    SCHEDULING_SHARE = math.inf
+    # The jobs are looked at this often even if nothing has happened, since time changes things.
+    SCHEDULE_ANYWAY_S = TICK_S
+
+    def __init__(self, cluster: Cluster, logs: Logs, now: Clock) -> None:
+        self.cluster, self.logs, self.now = cluster, logs, now
         self.store_errors = 0
-        self._complained_at = 0.0
-        self._events: weakref.WeakValueDictionary[str, asyncio.Event] = (
+        self.feed = EventFeed()
+        cluster.changes.subscribers += [self.feed.add, lambda _: self.wake("events")]
+        self._complained_at = self._schedule_at = self._looked_at = 0.0
+        self._wakers: weakref.WeakValueDictionary[str, asyncio.Event] = (
             weakref.WeakValueDictionary()
         )
-        self._schedule_at = 0.0
-        self._calls: dict[str, asyncio.Task[None]] = {}
 
     async def caller(self, context: Context, kind: str) -> Identity:
-        if self.private:
-            return Identity(kind, "", admin=True)
-        identity = credentials.identify(self.cluster.store, bearer_of(context), time.time())
-        if identity is None or identity.kind != kind:
-            problem = (
-                f"this needs a {kind} token"
-                if identity
-                else "the token is wrong, expired or revoked"
-            )
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, problem)
-        return identity
+        return Identity(kind, "", admin=True)
 
     @contextlib.asynccontextmanager
     async def request(self, context: Context) -> AsyncIterator[None]:
@@ -97,34 +86,27 @@ class Coordinator:
             yield
         except StoreError as error:
             self._complain(error)
-        except Exception:
-            if self.private:
-                raise
-            log.exception("a decision failed; the other jobs go on")
 
     def settle(self) -> None:
-        began = self.now()
-        if self.cluster.needs_scheduling and (self.private or began >= self._schedule_at):
+        began, changes = self.now(), self.cluster.changes
+        if changes.needs_scheduling and began >= self._schedule_at:
             with self.surviving():
                 self.cluster.schedule(began)
-            self._schedule_at = began + (self.now() - began) / SCHEDULING_SHARE
-        for prefix, changed in (
-            ("job", self.cluster.changed_jobs),
-            ("node", self.cluster.changed_nodes),
-        ):
+            self._schedule_at = began + (self.now() - began) / self.SCHEDULING_SHARE
+        for prefix, changed in (("job", changes.jobs), ("node", changes.nodes)):
             for name in changed:
                 self.wake(f"{prefix} {name}")
             changed.clear()
 
     def wake(self, topic: str) -> None:
-        if event := self._events.pop(topic, None):
+        if event := self._wakers.pop(topic, None):
             event.set()
 
     async def wakings(self, topic: str, context: Context, kind: str) -> AsyncIterator[None]:
         """Now, after each change, and now and then, for as long as the caller's token holds."""
         checked_at = self.now()
         while True:
-            event = self._events.setdefault(topic, asyncio.Event())
+            event = self._wakers.setdefault(topic, asyncio.Event())
             yield
             with contextlib.suppress(asyncio.TimeoutError):
                 await within(event.wait(), RECHECK_S)
@@ -143,43 +125,21 @@ class Coordinator:
                 last = current
 
     async def keep_time(self) -> None:
-        scheduled_at = tidied_at = ticked_at = self.now()
-        endings = 0
+        ticked_at = self.now()
         while True:
             await asyncio.sleep(TICK_S)
             now = self.now()
             if now - ticked_at > 10 * TICK_S:
-                self.cluster.excuse(now - ticked_at)
+                self.cluster.excuse(now - ticked_at, now)
             ticked_at = now
-            if now - scheduled_at >= (TICK_S if self.private else SCHEDULE_ANYWAY_S):
-                scheduled_at, self.cluster.needs_scheduling = now, True
-            with self.surviving():
-                self.cluster.pass_time(now)
-            ended = self.cluster.endings.total()
-            if not self.private and now - tidied_at >= (TIDY_S if ended == endings else 1):
-                tidied_at, endings = now, ended
-                with self.surviving():
-                    self._tidy()
-            if not self.private:
-                self._call_beacons(now)
+            self.tick(now)
             self.settle()
 
-    def _tidy(self) -> None:
-        self.cluster.save_usage()
-        for job_id in self.cluster.store.tidy():
-            self.logs.forget(job_id)
-        self.logs.shrink(self.cluster.jobs)
-        members = {
-            t.name for t in credentials.listed(self.cluster.store, time.time()) if t.kind == "node"
-        }
-        for name in set(self.cluster.nodes) - members:
-            self.cluster.forget_node(name)
-
-    def _call_beacons(self, now: float) -> None:
-        self._calls = {key: call for key, call in self._calls.items() if not call.done()}
-        for node, attempt_id, port in self.cluster.silent_parts(now):
-            if (key := f"{node.name} {attempt_id}") not in self._calls:
-                self._calls[key] = asyncio.create_task(_call_beacon(node, attempt_id, port))
+    def tick(self, now: float) -> None:
+        if now - self._looked_at >= self.SCHEDULE_ANYWAY_S:
+            self._looked_at, self.cluster.changes.needs_scheduling = now, True
+        with self.surviving():
+            self.cluster.pass_time(now)
 
     def _complain(self, error: StoreError) -> None:
         self.store_errors += 1
@@ -191,22 +151,3 @@ class Coordinator:
 def bearer_of(context: Context) -> str:
     header = next((v for k, v in context.invocation_metadata() or () if k == "authorization"), "")
     return str(header).removeprefix("Bearer ")
-
-
-async def _call_beacon(node: LiveNode, attempt_id: str, port: int) -> None:
-    heard_at, result = node.heard_at, Beacon.UNREACHABLE
-    try:
-        if port and node.record.address:
-            call = asyncio.open_connection(node.record.address, port)
-            reader, writer = await within(call, BEACON_S)
-            result = Beacon.WEDGED
-            with contextlib.closing(writer):
-                await within(reader.read(1), BEACON_S)  # the shim answers by hanging up
-            result = Beacon.ALIVE
-    except ConnectionRefusedError:
-        result = Beacon.REFUSED
-    except (OSError, asyncio.TimeoutError):
-        pass
-    if node.heard_at == heard_at:
-        node.beacons[attempt_id] = result
-    await asyncio.sleep(BEACON_S)

@@ -18,11 +18,12 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client.core import Metric
 
 from muster_coordinator.auth import certificate, issuing
+from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.server import metrics
 from muster_coordinator.server.coordinator import Clock, Coordinator, log
 from muster_coordinator.server.jobs_api import JobsApi
 from muster_coordinator.server.nodes_api import NodesApi
-from muster_coordinator.state.cluster import Cluster
+from muster_coordinator.server.service import Service
 from muster_coordinator.storage import logs, store
 from muster_proto import service_pb2, service_pb2_grpc
 from muster_proto.rpc import tokens
@@ -49,8 +50,8 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
         with database.transaction():
             for name, pem in zip(("key", "certificate"), certificate.make(), strict=True):
                 database.save_setting(name, pem)
-    cluster = Cluster(database, now(), node_timeout_s=options.node_timeout_s)
-    coordinator = Coordinator(cluster, logs.Logs(options.state / logs.FILE), now, private=False)
+    cluster = SharedQueue(database, now(), options.node_timeout_s)
+    coordinator = Service(cluster, logs.Logs(options.state / logs.FILE), now)
 
     server = grpc.aio.server(options=SERVER_OPTIONS)
     service_pb2_grpc.add_JobsServicer_to_server(JobsApi(coordinator), server)
@@ -134,10 +135,11 @@ def _log_in(database: store.Store, writer: asyncio.StreamWriter) -> None:
 
 
 def _serve_metrics(coordinator: Coordinator, host: str, port: int) -> None:
-    loop = asyncio.get_running_loop()
+    loop, counts = asyncio.get_running_loop(), metrics.EventCounts()
+    coordinator.cluster.changes.subscribers.append(counts.add)
 
     async def snapshot() -> list[Metric]:
-        return list(metrics.collect(coordinator))
+        return [*counts.collect(), *metrics.collect(coordinator)]
 
     class Collector(prometheus_client.registry.Collector):
         def collect(self) -> Iterable[Metric]:

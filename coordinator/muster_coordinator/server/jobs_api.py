@@ -3,16 +3,18 @@
 import collections
 import contextlib
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from muster_analysis.report.contents import report_of
 from muster_coordinator import lifecycle
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.scheduling.admission import Refused, TooMany
 from muster_coordinator.server.coordinator import Context, Coordinator
-from muster_proto import job_pb2, service_pb2_grpc, specs
+from muster_coordinator.state import worker_sync
+from muster_proto import event_pb2, job_pb2, report_changes, service_pb2_grpc, specs
 from muster_proto import service_pb2 as api
-from muster_proto.job_pb2 import JobInfo, Report
+from muster_proto.event_pb2 import Event
+from muster_proto.job_pb2 import Report
 from muster_proto.rpc.channels import grpc
 from muster_proto.state_pb2 import Job
 from muster_proto.util import text
@@ -49,10 +51,9 @@ class JobsApi(service_pb2_grpc.JobsServicer):
                 limit=min(request.limit, JOBS_PAGE) if request.limit > 0 else JOBS_PAGE,
             )
         for info in jobs:
-            self._explain(info)
-            if not _may_read(user, info):
-                info.name = info.command = info.cause = ""
-                info.activity = self._cluster.reason(info.id, self._now())
+            if not _may_read(user, info.owner):
+                info.name = info.command = info.cause = info.activity = ""
+            self._cluster.explain(info, self._now())
         return api.ListResponse(jobs=jobs)
 
     async def Follow(
@@ -62,15 +63,32 @@ class JobsApi(service_pb2_grpc.JobsServicer):
 
             def read() -> Report:
                 report = report_of(job)
-                self._explain(report.job)
+                self._cluster.explain(report.job, self._now())
                 return report
 
+            sent = None
             async for report in self._coordinator.changes(
                 f"job {job.info.id}", read, context, "user"
             ):
-                yield api.FollowResponse(report=report)
+                if sent and request.changes_only:
+                    yield api.FollowResponse(change=report_changes.between(sent, report))
+                else:
+                    yield api.FollowResponse(report=report)
                 if specs.has_ended(report.job):
                     return
+                sent = report
+
+    async def Events(
+        self, request: api.EventsRequest, context: Context
+    ) -> AsyncIterator[api.EventsResponse]:
+        feed = self._coordinator.feed
+        cursor = request.cursor if request.HasField("cursor") else feed.cursor
+        async with self._streaming(context) as user:
+            yield api.EventsResponse(cursor=cursor)
+            async for _ in self._coordinator.wakings("events", context, "user"):
+                while (page := feed.after(cursor)).cursor != cursor:
+                    cursor, events = page.cursor, list(_visible(page.events, user))
+                    yield api.EventsResponse(events=events, cursor=cursor, missed=page.missed)
 
     async def Logs(
         self, request: api.LogsRequest, context: Context
@@ -92,7 +110,8 @@ class JobsApi(service_pb2_grpc.JobsServicer):
         async with self._call(context) as user:
             if request.signal not in (0, *specs.ENDING_SIGNALS):
                 raise Refused(f"signal {request.signal} does not cancel a job")
-            with self._cluster.changing(await self._job(request.job_id, user, context)) as job:
+            job = await self._job(request.job_id, user, context)
+            with self._cluster.jobs.changing(self._now(), job):
                 lifecycle.cancel(job, request.signal or None, self._now())
         return api.CancelResponse()
 
@@ -100,20 +119,21 @@ class JobsApi(service_pb2_grpc.JobsServicer):
         async with self._call(context) as user:
             if request.signal not in (*specs.ENDING_SIGNALS, *specs.WARNING_SIGNALS):
                 raise Refused(f"signal {request.signal} is not one that Muster passes on")
-            with self._cluster.changing(await self._job(request.job_id, user, context)) as job:
+            job = await self._job(request.job_id, user, context)
+            with self._cluster.jobs.changing(self._now(), job):
                 lifecycle.pass_signal(job, request.signal)
         return api.SignalResponse()
 
     async def Stacks(self, request: api.StacksRequest, context: Context) -> api.StacksResponse:
         stacks = None
         async with self._stream(request.job_id, context) as job:
-            with self._cluster.changing(job):
+            with self._cluster.jobs.changing(self._now(), job):
                 lifecycle.ask_for_stacks(job)
             self._coordinator.settle()
             async for _ in self._coordinator.wakings(f"job {job.info.id}", context, "user"):
                 if job.info.state != job_pb2.JOB_STATE_RUNNING:
                     raise Refused(f"job {job.info.id} has no running ranks")
-                if (stacks := self._cluster.stacks(job)) is not None:
+                if (stacks := worker_sync.stacks(job, self._cluster.nodes)) is not None:
                     break
         return api.StacksResponse(stacks=stacks)
 
@@ -124,21 +144,20 @@ class JobsApi(service_pb2_grpc.JobsServicer):
             names = [name for name in sorted(self._cluster.nodes) if name > request.after]
             nodes, now = [self._cluster.nodes[name] for name in names[:NODES_PAGE]], self._now()
         return api.ListNodesResponse(
-            nodes=[n.info(self._cluster.is_up(n, now), now) for n in nodes]
+            nodes=[n.info(self._cluster.nodes.is_up(n.name, now), now) for n in nodes]
         )
 
     async def Drain(self, request: api.DrainRequest, context: Context) -> api.DrainResponse:
         async with self._call(context, admin=True) as user:
             reason = f"drained by {user.name}" + (f": {request.reason}" if request.reason else "")
             gpu = request.gpu if request.HasField("gpu") else None
-            self._cluster.drain(request.node, gpu, text.printable(reason)[:300])
+            self._cluster.nodes.drain(request.node, gpu, text.printable(reason)[:300], self._now())
         return api.DrainResponse()
 
     async def Resume(self, request: api.ResumeRequest, context: Context) -> api.ResumeResponse:
         async with self._call(context, admin=True):
-            self._cluster.drain(
-                request.node, request.gpu if request.HasField("gpu") else None, None
-            )
+            gpu = request.gpu if request.HasField("gpu") else None
+            self._cluster.nodes.resume(request.node, gpu, self._now())
         return api.ResumeResponse()
 
     @contextlib.asynccontextmanager
@@ -152,27 +171,38 @@ class JobsApi(service_pb2_grpc.JobsServicer):
             yield user
 
     @contextlib.asynccontextmanager
-    async def _stream(self, job_id: str, context: Context) -> AsyncIterator[Job]:
+    async def _streaming(self, context: Context) -> AsyncIterator[Identity]:
         async with self._call(context) as user:
             if self._streams[user.name] >= MAX_STREAMS:
                 raise TooMany(f"you are already following {MAX_STREAMS} jobs or logs")
             self._streams[user.name] += 1
             try:
-                yield await self._job(job_id, user, context)
+                yield user
             finally:
                 self._streams[user.name] -= 1
 
+    @contextlib.asynccontextmanager
+    async def _stream(self, job_id: str, context: Context) -> AsyncIterator[Job]:
+        async with self._streaming(context) as user:
+            yield await self._job(job_id, user, context)
+
     async def _job(self, job_id: str, user: Identity, context: Context) -> Job:
-        job = self._cluster.job(job_id)
-        if not _may_read(user, job.info):
+        job = self._cluster.jobs.find(job_id)
+        if not _may_read(user, job.info.owner):
             await context.abort(
                 grpc.StatusCode.PERMISSION_DENIED, f"job {job_id} belongs to {job.info.owner}"
             )
         return job
 
-    def _explain(self, info: JobInfo) -> None:
-        info.activity = self._cluster.reason(info.id, self._now()) or info.activity
+
+def _may_read(user: Identity, owner: str) -> bool:
+    return user.admin or user.name == owner
 
 
-def _may_read(user: Identity, info: JobInfo) -> bool:
-    return user.admin or user.name == info.owner
+def _visible(events: Iterable[Event], user: Identity) -> Iterator[Event]:
+    for event in events:
+        if not event.job_id or _may_read(user, event.owner):
+            yield event
+        elif event.kind != event_pb2.EVENT_KIND_JOB_FINDING:
+            event.ClearField("codes")  # of the page's own copy
+            yield event

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from muster_coordinator.auth import credentials
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.scheduling.admission import NotFound, Refused
-from muster_coordinator.server.coordinator import Context, Coordinator, log
+from muster_coordinator.server.coordinator import Context, Coordinator
 from muster_proto import service_pb2 as api
 from muster_proto import service_pb2_grpc
 from muster_proto.hardware_pb2 import Machine
@@ -36,7 +36,6 @@ class NodesApi(service_pb2_grpc.NodesServicer):
                         f"revoke that one with `muster token revoke node:{node.name}`"
                     )
                 credentials.admit(store, node, request.secret, now)
-                log.info("%s joined", node.name)
         return api.JoinResponse()
 
     async def Meet(self, request: api.MeetRequest, context: Context) -> api.MeetResponse:
@@ -81,7 +80,7 @@ class NodesApi(service_pb2_grpc.NodesServicer):
                 yield response
         finally:
             if self._listeners[name] is listener:
-                cluster.disconnect(name)
+                cluster.nodes.disconnect(name)
             listener.cancel()
             # A failure in a decision must end the call, and not leave the job unwatched.
             with contextlib.suppress(asyncio.CancelledError, grpc.aio.BaseError):
@@ -96,7 +95,7 @@ class NodesApi(service_pb2_grpc.NodesServicer):
             if node is None or job is None or job.attempts[-1].id != request.attempt_id:
                 raise NotFound("this node has no such attempt")
             position = self._coordinator.logs.append(node.name, request)
-            self._cluster.changed_jobs.add(request.job_id)
+            self._cluster.changes.jobs.add(request.job_id)
         return api.PushLogsResponse(position=position)
 
 

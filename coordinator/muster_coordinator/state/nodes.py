@@ -1,7 +1,7 @@
 """What the coordinator knows of one node, and how that looks to the scheduler and to people."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from muster_analysis.planning import health
@@ -36,6 +36,17 @@ class LiveNode:
     @property
     def name(self) -> str:
         return self.record.name
+
+    def hear(self, reported: Iterable[AttemptStatus], now: float) -> bool:
+        """Whether it has other attempts than before."""
+        old, self.statuses = self.statuses, {status.attempt_id: status for status in reported}
+        self.sampled_at = {
+            key: self.sampled_at[key] if key in old and old[key].sample == status.sample else now
+            for key, status in self.statuses.items()
+        }
+        self.heard_at, self.connected = now, True
+        self.beacons.clear()
+        return old.keys() != self.statuses.keys()
 
     def index_in(self, job: Job) -> int:
         return [node.name for node in job.attempts[-1].nodes].index(self.name)
@@ -120,13 +131,3 @@ class LiveNode:
             jobs=self.jobs,
             findings=health.examine(machine),
         )
-
-
-def rooms_of(
-    nodes: Mapping[str, LiveNode], now: float, fresh_s: float
-) -> dict[str, scheduler.Room]:
-    return {n: node.room(is_up(node, now, fresh_s)) for n, node in nodes.items()}
-
-
-def is_up(node: LiveNode, now: float, fresh_s: float) -> bool:
-    return node.connected and now - node.heard_at < fresh_s

@@ -102,14 +102,12 @@ class Store(Database):
         self.rows("INSERT OR REPLACE INTO settings VALUES (?, ?)", name, value)
 
     def add_job(self, job: Job, request_key: str) -> int:
-        """Gives the job the next number, which is its id unless it has one already."""
-        with self.transaction():
-            insert = "INSERT INTO jobs (owner, request_key, info, body) VALUES (?, ?, '', '')"
-            self.rows(insert, job.info.owner, request_key or None)
-            ((number,),) = self.rows("SELECT last_insert_rowid()")
-            job.info.id = job.info.id or str(number)
-            self.rows("UPDATE jobs SET id = ? WHERE number = ?", job.info.id, number)
-            self.save_job(job)
+        """Makes its row, for `save_job` to fill. The row's number is its id, unless it has one."""
+        insert = "INSERT INTO jobs (owner, request_key, info, body) VALUES (?, ?, x'', x'')"
+        self.rows(insert, job.info.owner, request_key or None)
+        ((number,),) = self.rows("SELECT last_insert_rowid()")
+        job.info.id = job.info.id or str(number)
+        self.rows("UPDATE jobs SET id = ? WHERE number = ?", job.info.id, number)
         return int(number)
 
     def save_job(self, job: Job) -> None:
@@ -123,7 +121,7 @@ class Store(Database):
 
     def job(self, job_id: str) -> Job | None:
         found = self.rows("SELECT body FROM jobs WHERE id = ?", job_id)
-        return Job.FromString(found[0][0]) if found else None
+        return _read_job(found[0][0]) if found else None
 
     def submitted_as(self, owner: str, request_key: str) -> str | None:
         found = self.rows(
@@ -133,7 +131,7 @@ class Store(Database):
 
     def open_jobs(self) -> list[tuple[int, Job]]:
         found = self.rows("SELECT number, body FROM jobs WHERE ended = 0 ORDER BY number")
-        return [(number, Job.FromString(body)) for number, body in found]
+        return [(number, _read_job(body)) for number, body in found]
 
     def page(self, *, ended: bool, owner: str | None, before: int, limit: int) -> list[JobInfo]:
         found = self.rows(
@@ -160,3 +158,11 @@ class Store(Database):
 
     def remove_node(self, name: str) -> None:
         self.rows("DELETE FROM nodes WHERE name = ?", name)
+
+
+def _read_job(body: bytes) -> Job:
+    job = Job.FromString(body)
+    if not job.HasField("restarts"):  # an older release spent one for each attempt that ended
+        ended = [a for a in job.attempts if a.HasField("launched_at") and a.HasField("ended_at")]
+        job.restarts = min(len(ended), job.spec.max_restarts)
+    return job

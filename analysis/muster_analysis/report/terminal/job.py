@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from muster_analysis.report.events import describe
 from muster_analysis.report.terminal.findings import findings_lines
 from muster_analysis.report.terminal.machine import matrix_lines, plan_lines
 from muster_analysis.report.terminal.style import styled
@@ -11,6 +12,8 @@ from muster_proto import job_pb2, specs
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Attempt, JobInfo, Report
 from muster_proto.util import text
+
+BRIEF_EVENTS = 20
 
 _COLOURS = {job_pb2.JOB_STATE_SUCCEEDED: "green", job_pb2.JOB_STATE_CANCELLED: "yellow"}
 
@@ -66,6 +69,18 @@ def next_plan_lines(report: Report) -> Iterator[str]:
         yield from plan_lines(report.plan, name_nodes=bool(report.job.owner))
 
 
+def history_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
+    events = report.events if full else report.events[-BRIEF_EVENTS:]
+    if events:
+        hidden = len(report.events) - len(events)
+        yield ""
+        yield styled(f"history, less its first {hidden}" if hidden else "history", bold=True)
+    name_nodes = bool(report.job.owner) or any(len(event.nodes) > 1 for event in events)
+    for event in events:
+        words = describe(event, name_nodes=name_nodes)
+        yield styled(f"  {view.local_time(event.at):%Y-%m-%d %H:%M:%S}  {words}")
+
+
 def report_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
     yield styled(headline(report, view), state_colour(report.job), bold=True)
     yield styled(f"command: {report.job.command}")
@@ -82,6 +97,7 @@ def report_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
     if has_next_plan(report):
         yield ""
         yield from next_plan_lines(report)
+    yield from history_lines(report, view, full=full)
     for node in latest(report).nodes if full else ():
         if node.machine.links:
             yield ""

@@ -14,8 +14,8 @@ from muster.runtime.roles import NodeRole
 from muster.runtime.run_logs import RunLogs
 from muster.runtime.single_node import OwnCoordinator, own_coordinator
 from muster_coordinator.auth import certificate
-from muster_coordinator.multinode.api import Apology, TeamApi, TeamCoordinator
-from muster_coordinator.multinode.cluster import TeamCluster
+from muster_coordinator.multinode.api import Apology, NodeZero, NodeZeroApi
+from muster_coordinator.multinode.placement import SeveralNodes
 from muster_coordinator.multinode.roster import SECOND_TRY_S, Roster, Rules
 from muster_coordinator.server.coordinator import Clock
 from muster_proto import service_pb2_grpc
@@ -58,10 +58,10 @@ def _is_this_host(address: str) -> bool:
 class Host:
     own: OwnCoordinator
     admission: Admission
-    _coordinator: TeamCoordinator
+    _coordinator: NodeZero
 
     def note_failed_start(self, rank: int, why: str) -> None:
-        roster = self._coordinator.team.roster
+        roster = self._coordinator.run.roster
         if not roster.has_heard_of(rank):
             remedy = (
                 "Each node must be reachable with no password, and have Muster at the same path."
@@ -69,7 +69,7 @@ class Host:
             roster.refuse(roster.rules.hosts[rank], rank, why, self._coordinator.now(), remedy)
 
     async def dismiss(self, ending: Ending) -> None:
-        self._coordinator.team.dismiss(ending)
+        self._coordinator.run.dismiss(ending)
         self._coordinator.settle()
         deadline = self._coordinator.now() + DISMISSAL_S
         while self._coordinator.members and self._coordinator.now() < deadline:
@@ -92,13 +92,13 @@ async def host(
         role.min_nodes, role.max_nodes, dict(request.terms), role.join_s, role.last_call_s,
         role.rejoin_s, tuple(role.hosts),
     )  # fmt: skip
-    team = TeamCluster(job_id, Roster(rules, now()), now())
-    coordinator = TeamCoordinator(team, RunLogs(logs, team.job), now)
+    run = SeveralNodes(job_id, Roster(rules, now()), now())
+    coordinator = NodeZero(run, RunLogs(logs, run.jobs.find), now)
     key, pem = certificate.make()
     lifelines = await asyncio.start_server(coordinator.hold_lifeline, sock=listen_everywhere(0))
     own = coordinator.admit(request)
     own.lifeline_port = lifelines.sockets[0].getsockname()[1]
-    api = TeamApi(coordinator, role.key, secret, tokens.fingerprint_of(pem), own.lifeline_port)
+    api = NodeZeroApi(coordinator, role.key, secret, tokens.fingerprint_of(pem), own.lifeline_port)
     server = grpc.aio.server(options=PRIVATE_OPTIONS)
     service_pb2_grpc.add_NodesServicer_to_server(api, server)
     await _listen(server, port, key, pem)

@@ -105,6 +105,7 @@ def _safely(action: Callable[[], object]) -> None:
 
 
 def _hook_c10d(c10d: Any) -> None:
+    groups = importlib.import_module(".groups", __package__)
     init, destroy = c10d.init_process_group, c10d.destroy_process_group
 
     @functools.wraps(init)
@@ -119,10 +120,12 @@ def _hook_c10d(c10d: Any) -> None:
         if group is None or group is c10d.GroupMember.WORLD:
             caller = sys._getframe().f_back or sys._getframe()  # atexit calls it with none
             _safely(lambda: _sentinel.leaving(caller) if _sentinel else None)
+        else:
+            _safely(lambda: groups.destroyed.append(groups.describe(group)))
         return destroy(group)
 
     c10d.init_process_group, c10d.destroy_process_group = init_process_group, destroy_process_group
-    make, groups = c10d._new_process_group_helper, importlib.import_module(".groups", __package__)
+    make = c10d._new_process_group_helper
 
     @functools.wraps(make)
     def _new_process_group_helper(*args: Any, **kwargs: Any) -> Any:

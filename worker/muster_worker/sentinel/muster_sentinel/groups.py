@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import collections
 import inspect
 import sys
 import time
@@ -29,6 +30,10 @@ class Group(NamedTuple):
     since_ns: int
 
 
+# A peer may still wait in one of these.
+destroyed: collections.deque[Group] = collections.deque(maxlen=16)
+
+
 def c10d() -> Any:
     return sys.modules["torch.distributed.distributed_c10d"]
 
@@ -40,6 +45,7 @@ def note_making(helper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
     name = given["group_name"] or str(c10d()._group_count)
     if not c10d().is_initialized():
         _made.clear()
+        destroyed.clear()
     if name not in c10d()._pg_names.values():
         _made[name] = time.time_ns(), not ranks
 

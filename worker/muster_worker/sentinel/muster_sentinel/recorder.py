@@ -15,7 +15,6 @@ from .graphs import GRAPHS
 FORMAT = "2"
 # The counters do not show every start of a queued operation.
 LOOKS_BETWEEN_DUMPS = 8
-MAX_DESTROYED = 16
 # A count is seen to change up to about this long after it did.
 POLL_NS = 500_000_000
 
@@ -28,7 +27,6 @@ class Recorder:
         self._groups: list[groups.Group] = []
         self._identity: object = None
         self._backends: set[str] = set()
-        self._destroyed: list[groups.Group] = []
         self._counts: dict[str, int] = {}
         # When each count was last seen to change.
         self._counted_ns: dict[str, int] = {}
@@ -53,9 +51,7 @@ class Recorder:
         if (counts, identity, statuses) == (self._counts, self._identity, self._statuses):
             return False
         if identity != self._identity:
-            known, self._groups = self._destroyed + self._groups, groups.live()
-            keys = {group.key for group in self._groups}
-            self._destroyed = [group for group in known if group.key not in keys][-MAX_DESTROYED:]
+            self._groups = groups.live()
             self._backends = {backend for group in self._groups for backend in group.backends}
         self._counted_ns = {
             name: self._counted_ns[name] if self._counts.get(name) == count else time.time_ns()
@@ -127,10 +123,10 @@ class Recorder:
                 if key in awaited or replays:
                     fields["ranks"] = group.ranks
                 described.append(fields)
-        # A peer may still wait in one of these, and how far this rank got there is not known.
+        # How far the rank got in these is not known.
         described += [
             {"name": entries.key_of(group, backend == "nccl"), "unnumbered": True}
-            for group in self._destroyed
+            for group in list(groups.destroyed)
             for backend in group.backends
         ]
         described += [

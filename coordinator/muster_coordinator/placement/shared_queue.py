@@ -1,0 +1,157 @@
+"""A cluster's queue: many users' jobs, on whichever nodes have room."""
+
+import collections
+import functools
+from collections.abc import Iterator
+
+from muster_coordinator import lifecycle
+from muster_coordinator.lifecycle import lost_nodes
+from muster_coordinator.scheduling import admission, fair_share, scheduler
+from muster_coordinator.scheduling.queue import Queue
+from muster_coordinator.state.cluster import NODE_TIMEOUT_S, Cluster
+from muster_coordinator.state.nodes import LiveNode
+from muster_coordinator.storage.store import Store
+from muster_proto import job_pb2, specs
+from muster_proto.job_pb2 import JobInfo, JobSpec
+from muster_proto.service_pb2 import SyncRequest
+from muster_proto.state_pb2 import Job, NodeRules, Usage
+
+
+class SharedQueue(Cluster):
+    def __init__(self, store: Store, now: float, node_timeout_s: float = NODE_TIMEOUT_S) -> None:
+        super().__init__(store, now, node_timeout_s)
+        self._usage = Usage.FromString(store.setting("usage") or b"")
+        self._usage.at = now
+        self._queue = Queue(patience_s=lost_nodes.PATIENCE * node_timeout_s)
+        self._quotas: dict[str, admission.Quota] = collections.defaultdict(admission.Quota)
+        # Of the queued jobs, as the last pass left them.
+        self._reasons: dict[str, str] = {}
+        self._places: dict[str, int] = {}
+        self.jobs.on_change = self._index
+        self.jobs.load()
+
+    def admit(self, spec: JobSpec, owner: str) -> tuple[str, NodeRules]:
+        admission.check(spec, self._quotas[owner])
+        for other in spec.after:
+            self.jobs.find(other)
+        sizes = {
+            n: scheduler.Room(n, 0, node.record.machine.gpus) for n, node in self.nodes.items()
+        }
+        if why := scheduler.why_never(scheduler.need_of(spec, (), self.nodes.have_gpus), sizes):
+            raise admission.NeverFits(why)
+        return "", NodeRules()
+
+    def place(self, now: float) -> None:
+        if not self._queue.entries:
+            return
+        rooms = self.nodes.rooms(now)
+        sorting = self._queue.sort_out(rooms, functools.cache(self._info), now)
+        with self.jobs.changing(now, *(job for job, _, _ in sorting.refused)):
+            for job, state, cause in sorting.refused:
+                lifecycle.refuse(job, state, cause, now)
+        for job in sorting.post_mortems:
+            with self.jobs.changing(now, job):
+                self._look_for_cause(job, self.nodes, now)
+        starts, reasons = scheduler.schedule(
+            sorting.ready, list(rooms.values()), self._in_use(), self._usage.gpu_seconds, now
+        )
+        reasons |= sorting.reasons
+        self.changes.jobs |= {key for key, why in reasons.items() if self._reasons.get(key) != why}
+        self._reasons, self._places = reasons, {}
+        for start in starts:
+            with self.jobs.changing(now, job := self.jobs[start.id]):
+                self._begin_on(job, start.nodes, start.granted, now)
+
+    def explain(self, info: JobInfo, now: float) -> None:
+        if info.id in self._reasons:
+            # The scheduler gives its reasons in the order of turns.
+            self._places = self._places or {key: n for n, key in enumerate(self._reasons, 1)}
+            info.activity, info.queue_place = self._reasons[info.id], self._places[info.id]
+        placed = self.jobs.placed.get(info.id)
+        down = [name for name in placed.nodes if not self.nodes.is_up(name, now)] if placed else []
+        if placed and down:
+            info.activity_kind = job_pb2.ACTIVITY_KIND_WORKER_SILENT
+            info.activity = (
+                f"the job stops when the silent worker on {down[0]} returns"
+                if placed.job.attempts[-1].outcome
+                else f"the worker on {down[0]} is silent; the job is left running, unwatched"
+            )
+
+    def hear(self, name: str, request: SyncRequest, now: float, address: str = "") -> None:
+        had_gpus = self.nodes.have_gpus
+        try:
+            super().hear(name, request, now, address)
+        finally:
+            # A job that did not say how many GPUs it wants now wants one.
+            for job_id in list(self._queue.entries) if self.nodes.have_gpus != had_gpus else ():
+                self._index(self.jobs[job_id])
+
+    def pass_time(self, now: float) -> None:
+        fair_share.charge(self._usage, self._in_use(), now)
+        super().pass_time(now)
+        silent = (
+            placed.job
+            for placed in self.jobs.placed.values()
+            if any(self.nodes.is_silent(name, now) for name in placed.nodes)
+        )
+        self.jobs.change_each(now, silent, lambda job: self._weigh_silence(job, now))
+
+    def silent_parts(self, now: float) -> Iterator[tuple[LiveNode, str, int]]:
+        """Each node, attempt id and port whose beacon is worth calling."""
+        for node in self.nodes.values():
+            for job in (
+                node.jobs.values() if now - node.heard_at >= self.nodes.timeout_s / 2 else ()
+            ):
+                if lifecycle.is_launching(job):
+                    yield node, job.attempts[-1].id, job.parts[node.index_in(job)].beacon_port
+
+    def save_usage(self) -> None:
+        self.store.save_setting("usage", self._usage.SerializeToString())
+
+    def _hear_job(self, job: Job, node: LiveNode, now: float) -> None:
+        if (status := node.statuses[job.attempts[-1].id]).HasField("machine"):
+            node.offer(status.machine, job, scheduler.need_of(job.spec, (), self.nodes.have_gpus))
+        super()._hear_job(job, node, now)
+
+    def _index(self, job: Job) -> None:
+        self._quotas[job.info.owner].count(job)
+        self._queue.remove(job.info.id)
+        if self._reasons.pop(job.info.id, None):
+            self._places = {}
+        if not job.parts and not specs.has_ended(job.info):
+            self._queue.add(job, self.jobs.order[job.info.id], self.nodes.have_gpus)
+
+    def _in_use(self) -> dict[str, int]:
+        return fair_share.gpus_in_use(placed.job for placed in self.jobs.placed.values())
+
+    def _info(self, job_id: str) -> JobInfo | None:
+        job = self.jobs.get(job_id) or self.store.job(job_id)
+        return job.info if job else None
+
+    def _weigh_silence(self, job: Job, now: float) -> None:
+        if not lifecycle.is_launching(job):
+            lifecycle.requeue(job, now)
+            return
+        attempt, placed = job.attempts[-1], self.jobs.placed[job.info.id]
+        recent = now - placed.watch.progress_at < self.nodes.timeout_s / 2
+        for index, name in enumerate(placed.nodes):
+            if not job.parts or job.parts[index].lost or job.parts[index].HasField("answer"):
+                continue
+            why = lost_nodes.reason_to_give_up(
+                silent_s=now - self.nodes[name].heard_at,
+                timeout_s=self.nodes.timeout_s,
+                beacon=self.nodes[name].beacons.get(attempt.id),
+                peers_progress=len(job.parts) > 1 and recent,
+                stopping=bool(attempt.outcome),
+                forced=attempt.outcome == job_pb2.JOB_STATE_CANCELLED
+                and not job.parts[index].assignment.stop.grace_s,
+                can_restart_elsewhere=lifecycle.may_restart(job) and self._fits_elsewhere(job, now),
+                wedged_s=specs.wedged_timeout_s(job.spec),
+            )
+            if why:
+                lifecycle.lose_node(job, index, why, placed.watch, now)
+
+    def _fits_elsewhere(self, job: Job, now: float) -> bool:
+        need = scheduler.need_of(job.spec, job.excluded, self.nodes.have_gpus)
+        rooms = (room for room in self.nodes.rooms(now).values() if room.open)
+        return len(scheduler.capable(need, rooms)) >= need.min_nodes

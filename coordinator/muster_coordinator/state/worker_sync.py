@@ -1,0 +1,75 @@
+"""The exchange with workers: what they report goes to their jobs, and their orders come back."""
+
+from muster_analysis.findings import frames
+from muster_analysis.watch import verdicts
+from muster_coordinator import lifecycle
+from muster_coordinator.state.job_table import Placed
+from muster_coordinator.state.node_table import NodeTable
+from muster_coordinator.state.nodes import LiveNode
+from muster_proto.finding_pb2 import Stack
+from muster_proto.node_pb2 import AttemptStatus
+from muster_proto.service_pb2 import SyncResponse
+from muster_proto.state_pb2 import Job
+
+# A verdict needs samples no older than this from every node.
+FRESH_SAMPLE_S = 3.0
+JUDGE_EVERY_S = 0.2
+
+
+def orders(node: LiveNode) -> SyncResponse:
+    response = SyncResponse(drained_gpus=node.record.drained_gpus, resumes=node.record.resumes)
+    for job in node.jobs.values():
+        part = job.parts[node.index_in(job)]
+        if not part.lost:
+            assignment = response.assignments.add()
+            assignment.CopyFrom(part.assignment)
+            # After the launch it is only weight, and it holds secrets.
+            if not (assignment.launch.confirmed or job.rules.own_environments):
+                assignment.spec.CopyFrom(job.spec)
+                assignment.spec.gpus.CopyFrom(job.granted)
+    return response
+
+
+def hear(placed: Placed, node: LiveNode, nodes: NodeTable, now: float) -> None:
+    """Give a job its node's latest status, and judge its ranks if every node's is fresh."""
+    job, watch = placed.job, placed.watch
+    status = node.statuses[job.attempts[-1].id]
+    lifecycle.hear(job, node.index_in(job), status, watch, now)
+    sampled = node.sampled_at[status.attempt_id] == now and status.sample
+    if not (sampled and lifecycle.is_launching(job)):
+        return
+    watch.note_progress(status.ranks, now)
+    statuses = _statuses(job, nodes)
+    stale = any(
+        now - nodes[name].sampled_at.get(status.attempt_id, 0) > FRESH_SAMPLE_S
+        for part, name in zip(job.parts, placed.nodes, strict=True)
+        if not part.HasField("answer")
+    )
+    if statuses is None or stale:
+        watch.pause()
+    elif job.HasField("verdict") or now - watch.observed_at >= JUDGE_EVERY_S:
+        lifecycle.judge(job, statuses, watch, now)
+
+
+def stacks(job: Job, nodes: NodeTable) -> list[Stack] | None:
+    """The answer to the latest request for stacks, once every node has given it."""
+    statuses = _statuses(job, nodes)
+    wanted = job.parts[0].assignment.stack_requests
+    if statuses is None or not all(s.done or s.stack_requests >= wanted for s in statuses):
+        return None
+    ranks = [rank for status in statuses for rank in status.ranks]
+    dumps = [Stack(ranks=[r.rank], label=d.label, frames=d.frames) for r in ranks for d in r.dumps]
+    return [*verdicts.stacks(ranks), *frames.grouped(dumps)]
+
+
+def _statuses(job: Job, nodes: NodeTable) -> list[AttemptStatus] | None:
+    """Every node's latest word on the launch, or None if one has given none."""
+    statuses = []
+    for index, (part, share) in enumerate(zip(job.parts, job.attempts[-1].nodes, strict=True)):
+        status = nodes[share.name].statuses.get(job.attempts[-1].id)
+        if part.HasField("answer"):
+            status = part.answer
+        elif status is None or not lifecycle.answers(job, index, status):
+            return None
+        statuses.append(status)
+    return statuses
