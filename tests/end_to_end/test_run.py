@@ -131,7 +131,8 @@ def test_the_time_limit_ends_a_job_and_does_not_restart_it(muster):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_leaves_nothing_running(muster, number):
-    job = start(muster, SLEEPER, "--nproc-per-node", 2, "--max-restarts", 1)
+    source = "print('last words', flush=True)\n" + SLEEPER
+    job = start(muster, source, "--nproc-per-node", 2, "--max-restarts", 1)
     muster.wait_for_file("up.0", "up.1")
     job.process.send_signal(number)
     result = job.result()
@@ -140,6 +141,7 @@ def test_a_signal_leaves_nothing_running(muster, number):
     else:
         assert (result.code, result.state) == (128 + number, "cancelled")
     assert muster("wait", "last").code == 128 + number
+    assert muster("logs", "last").out.count("last words") == 2
 
 
 def test_under_nohup_a_hangup_leaves_the_job_running(muster):

@@ -7,13 +7,17 @@ a folder is what takes an id.
 import contextlib
 import itertools
 import json
+import os
 import re
 import shutil
 import signal
 import socket
+import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from muster import places
 from muster.errors import BadInput
@@ -22,6 +26,11 @@ from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import Report
 
 KEPT_RUNS = 500
+# Other hosts cannot call a run's socket, so it touches a file. The limit allows for NFS's cache
+# and for clocks that differ. The first release touched nothing, so its runs get a week.
+TOUCH_S = 30.0
+SILENT_S = 300.0
+UNTOUCHED_SILENT_S = 7 * 24 * 3600.0
 
 _ID = re.compile(r"r([1-9]\d*)")
 
@@ -38,19 +47,36 @@ class Run:
         """Keep the report, and until the job ends, where its coordinator listens."""
         live = self.folder / "live.json"
         if not self._place():
-            live.write_text(json.dumps({"host": socket.gethostname(), "socket": socket_path}))
+            place = {"host": socket.gethostname(), "socket": socket_path, "silent_s": SILENT_S}
+            live.write_text(json.dumps(place))
         write_report(report, self.folder / "report.json")
         if specs.has_ended(report.job):
             live.unlink()
 
+    def keep_fresh(self) -> None:
+        """Show other hosts that the run goes on, for as long as this process lives."""
+
+        def touch() -> None:
+            while True:
+                time.sleep(TOUCH_S)
+                with contextlib.suppress(OSError):  # it has ended, or `save` tells of the trouble
+                    os.utime(self.folder / "live.json")
+
+        threading.Thread(target=touch, daemon=True).start()
+
     def other_host(self) -> str | None:
-        host = self._place().get("host")
-        return None if host == socket.gethostname() else host
+        """Where the run is still going, if not on this host."""
+        place = self._place()
+        if place.get("host") in (None, socket.gethostname()):
+            return None
+        silent = time.time() - self._last_sign() > place.get("silent_s", UNTOUCHED_SILENT_S)
+        return None if silent else str(place["host"])
 
     def live_socket(self) -> str | None:
         """Where the run can be reached, if it is still going on this host."""
-        path = self._place().get("socket")
-        if not path or self.other_host():
+        place = self._place()
+        path: str = place.get("socket", "")
+        if not path or place.get("host") != socket.gethostname():
             return None
         with socket.socket(socket.AF_UNIX) as caller:
             caller.setblocking(False)
@@ -67,10 +93,19 @@ class Run:
             # Only SIGKILL, or a crash of the host, ends a run without its last report.
             report.job.state, report.job.signal = job_pb2.JOB_STATE_CANCELLED, signal.SIGKILL
             report.job.activity = "its `muster run` got SIGKILL, or its host went down"
-            report.job.ended_at = max(file.stat().st_mtime for file in self.folder.iterdir())
+            if (host := self._place().get("host")) not in (None, socket.gethostname()):
+                report.job.activity = f"its `muster run` on {host} is silent: killed, or suspended"
+            report.job.ended_at = self._last_sign()
         return report
 
-    def _place(self) -> dict[str, str]:
+    def _last_sign(self) -> float:
+        times = [0.0]
+        for file in self.folder.glob("*"):
+            with contextlib.suppress(FileNotFoundError):  # it has been replaced meanwhile
+                times.append(file.stat().st_mtime)
+        return max(times)
+
+    def _place(self) -> dict[str, Any]:
         try:
             return dict(json.loads((self.folder / "live.json").read_text()))
         except (OSError, ValueError, TypeError):

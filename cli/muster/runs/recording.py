@@ -61,7 +61,9 @@ class Recording:
 
 def _keep_run() -> history.Run | None:
     try:
-        return history.create()
+        run = history.create()
     except OSError as error:
         say(f"this run will not be kept: {error.filename}: {error.strerror}")
         return None
+    run.keep_fresh()
+    return run
