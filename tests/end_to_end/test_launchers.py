@@ -34,6 +34,7 @@ def test_exec_names_a_hang_and_a_crash_and_lets_a_healthy_attempt_finish(muster,
     assert muster.blamed_lines(hang, "faults.py") == {1: "threading.Event().wait()"}
     assert muster.blamed_lines(hang, "ranks_job.py") == {0: "dist.all_reduce(torch.ones(4))"}
     assert muster.blamed_lines(crash, "faults.py") == {1: 'raise KeyError("label")'}
+    assert muster("logs", "last", "--rank", 1).out == "rank 1 trained\n"
     assert "rank 1 trained" in result.out
 
 
@@ -73,6 +74,7 @@ def test_rendezvous_and_tee_options_show_one_labelled_rank(muster):
     result = muster.run(*WATCHED, *options.split(), "ranks_job.py")
     assert (result.code, result.alarms) == (0, []), result.err
     assert result.out.splitlines() == ["[rank0]:rank 0 trained"]
+    assert muster("logs", "last", "--rank", 0).out == result.out
 
 
 def test_hang_behind_a_shell_wrapper_is_named(muster):

@@ -10,7 +10,7 @@ from muster_proto.node_pb2 import Assignment, Rendezvous
 from muster_proto.specs import environment_of, hang_timeout_s, placement_env
 from muster_worker import sentinel
 from muster_worker.programs.messages import LaunchOrder
-from muster_worker.sentinel.muster_sentinel import FOLDER, NO_AUDIT, OWNER
+from muster_worker.sentinel.muster_sentinel import FOLDER, NO_AUDIT, OWNER, STREAMS
 from muster_worker.sentinel.muster_sentinel.arming import STOP_NOTICE, STORE
 from muster_worker.shim import STOPPING
 
@@ -64,6 +64,7 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> LaunchOrder:
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
         FOLDER: str(work),
         OWNER: None,
+        STREAMS: None,
         NO_AUDIT: "1" if spec.skip_audit else None,
         STORE: None,
         STOP_NOTICE: str(work.parent / STOPPING) if may_start_ranks else None,
@@ -94,6 +95,7 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> LaunchOrder:
         env=env,
         rank_env=rank_env,
         store_variable=STORE,
+        streams_variable=STREAMS,
         output=output_file(assignment),
         beacon=False,
     )

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import warnings
-from typing import Any
+from typing import Any, TextIO
 
 from .channel import Channel, take_order
 from .importing import quickly, without
@@ -44,6 +44,8 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
     order: dict[str, Any]
     running: set[int] = set()  # noqa: RUF012
     exited = threading.Condition()
+    # Where --tee copies each of the ranks' files to.
+    teed: dict[str, TextIO] = {}  # noqa: RUF012
 
     def __init__(self, *args: Any, **options: Any) -> None:
         self._is_rank = "TORCHELASTIC_RUN_ID" in (options.get("env") or ())
@@ -59,19 +61,20 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
                 "(x1)", ""
             )
         env[self.order["store_variable"]] = f"{env['MASTER_PORT']}:{env['TORCHELASTIC_RUN_ID']}"
-        # Streams that --tee or --redirects has not taken. Each rank has its own, so that its last
-        # words are known to be its own.
-        streams = {
-            number: open_stream(number in self.order["terminals"])
-            for number, name in ((1, "stdout"), (2, "stderr"))
-            if options.get(name) is None
-        }
-        for number, (_, writer) in streams.items():
-            options["stdout" if number == 1 else "stderr"] = writer
+        # Each rank has its own streams, so that its lines and last words are known to be its own.
+        streams = {number: open_stream(number in self.order["terminals"]) for number in (1, 2)}
+        teed = []
+        for number, name in ((1, "stdout"), (2, "stderr")):
+            if options.get(name) is None:
+                options[name] = streams[number][1]
+            else:
+                teed.append(number)
+                copy = os.fdopen(os.dup(streams[number][1]), "w", 1, errors="replace")
+                self.teed[getattr(options[name], "name", "")] = copy
         options["preexec_fn"] = _become_a_rank
         super().__init__(*args, **options)
         rank = int(env["RANK"])
-        started = Started(event="started", rank=rank, pid=self.pid, streams=list(streams))
+        started = Started(event="started", rank=rank, pid=self.pid, streams=[1, 2], teed=teed)
         self.channel.send(started, [reader for reader, _ in streams.values()])
         for ends in streams.values():
             for fd in ends:
@@ -97,6 +100,18 @@ class _Rank(subprocess.Popen):  # type: ignore[type-arg]  # not generic before P
         return super().poll()
 
 
+def _tee_by_rank(tail_log: Any) -> None:
+    """torchrun would copy all ranks' files to its own two streams."""
+    tail = tail_log.tail_logfile
+
+    def tail_logfile(**options: Any) -> None:
+        if options.get("dst") in (sys.stdout, sys.stderr):
+            options["dst"] = _Rank.teed.get(options.get("file", ""), options["dst"])
+        tail(**options)
+
+    tail_log.tail_logfile = tail_logfile
+
+
 def main(channel: Channel) -> int:
     subprocess.Popen = _Rank  # type: ignore[misc]
     # Node 0's store may close while another node is still leaving, which torch logs with a stack.
@@ -104,10 +119,12 @@ def main(channel: Channel) -> int:
     with quickly(**settings), without("numpy"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # each rank will give the same ones
         from torch.distributed import run
+        from torch.distributed.elastic.multiprocessing import tail_log
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     if "LOGLEVEL" not in os.environ:
         logging.disable(logging.ERROR)  # Muster reports the failure, without torchrun's banner
 
+    _tee_by_rank(tail_log)
     sys.argv[0] = "torchrun"  # for its message about an option that this version lacks
     _Rank.channel, _Rank.order = channel, take_order(channel)
     try:

@@ -23,6 +23,7 @@ class LaunchOrder(Order):
     arguments: list[str]
     rank_env: dict[str, str]
     store_variable: str
+    streams_variable: str
     # The rest is for the shim: the file of --output, and whether the last descriptor is a beacon.
     output: str
     beacon: bool
@@ -46,13 +47,18 @@ class RehearsalOrder(Order, DeviceOrder):
     slowest_gbps: float
 
 
-class Started(TypedDict):
+class _Started(TypedDict):
     """It comes with a descriptor for each of `streams`."""
 
     event: Literal["started"]
     rank: int
     pid: int
     streams: list[int]
+
+
+class Started(_Started, total=False):
+    # Those of them that carry what --tee copies from the rank's files.
+    teed: list[int]
 
 
 class Exited(TypedDict):

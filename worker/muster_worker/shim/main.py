@@ -35,6 +35,7 @@ from muster_worker.shim import (
     cgroup,
     logfile,
     processes,
+    rank_streams,
 )
 from muster_worker.shim.messages import Ended, Event, Request, Start, Stopping
 from muster_worker.shim.output import Relay
@@ -88,6 +89,12 @@ class Shim:
         self._selector.register(self._worker.socket, selectors.EVENT_READ, self._hear_worker)
         self._selector.register(self._program.socket, selectors.EVENT_READ, self._hear_program)
         self._selector.register(self._control, selectors.EVENT_READ, self._hear_control)
+        if self._start["program"] == "command":
+            with self._warning_that("the log cannot tell the ranks apart"):
+                offers = rank_streams.listen(self._folder, self._start["account"])
+                self._selector.register(
+                    offers, selectors.EVENT_READ, lambda: rank_streams.take(offers, self._relay)
+                )
         self._take_order()
         while not (self._teardown and self._teardown.advance(time.monotonic())):
             pressing = self._teardown or self._failed_at or self._signals.is_holding
@@ -268,7 +275,9 @@ class Shim:
             if event["pid"] in descendants():
                 self._leaders.append(event["pid"])
             for fd, stream in zip(fds, event["streams"], strict=False):
-                self._relay.add(fd, int(event["rank"]), 1 if stream == 1 else 2)
+                self._relay.add(
+                    fd, int(event["rank"]), stream, own_tail=stream not in event.get("teed", ())
+                )
         if event["event"] == "exited" and event["code"] and not self._failed_at:
             self._failed_at = time.monotonic()
         if event["event"] not in ("stopping", "ended") and self._events_size < MAX_EVENT_BYTES:

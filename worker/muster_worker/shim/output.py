@@ -6,11 +6,18 @@ import os
 import select
 import termios
 import threading
-from typing import IO
+from typing import IO, NamedTuple
 
 from muster_worker.shim.logfile import Chunk, Writer
 
 TAIL_BYTES = 8 << 10  # of each stream
+
+
+class _Source(NamedTuple):
+    rank: int
+    stream: int
+    # Whose last words its end counts as.
+    tail_rank: int
 
 
 class Relay:
@@ -19,7 +26,7 @@ class Relay:
     def __init__(self, log: Writer, echo: bool) -> None:
         self._log = log
         self._echo = {1, 2} if echo else set()
-        self._sources: dict[int, tuple[int, int]] = {}
+        self._sources: dict[int, _Source] = {}
         self._tails: dict[tuple[int, int], bytes] = {}
         self._copy: IO[bytes] | None = None
         self._finishing = False
@@ -34,8 +41,8 @@ class Relay:
     def start(self) -> None:
         self._thread.start()
 
-    def add(self, fd: int, rank: int, stream: int) -> None:
-        self._sources[fd] = rank, stream
+    def add(self, fd: int, rank: int, stream: int, *, own_tail: bool = True) -> None:
+        self._sources[fd] = _Source(rank, 1 if stream == 1 else 2, rank if own_tail else -1)
         self.resize()
         os.set_blocking(fd, False)
         self._poller.register(fd, select.EPOLLIN)
@@ -49,7 +56,9 @@ class Relay:
         for stream in self.terminals():
             with contextlib.suppress(OSError):
                 size = fcntl.ioctl(stream, termios.TIOCGWINSZ, bytes(8))
-                for fd in [fd for fd, source in list(self._sources.items()) if source[1] == stream]:
+                for fd in [
+                    fd for fd, source in list(self._sources.items()) if source.stream == stream
+                ]:
                     fcntl.ioctl(fd, termios.TIOCSWINSZ, size)
 
     def finish(self, timeout_s: float) -> bool:
@@ -82,7 +91,8 @@ class Relay:
             return
         except OSError:
             data = b""  # a terminal's way of saying that every writer has gone
-        rank, stream = source = self._sources[fd]
+        rank, stream, tail_rank = self._sources[fd]
+        source = tail_rank, stream
         if not data:
             self._poller.unregister(fd)
             del self._sources[fd]

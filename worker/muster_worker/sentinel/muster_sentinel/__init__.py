@@ -9,6 +9,9 @@ rank and never raises into it.
 FOLDER = "MUSTER_RANKS"
 # "pid:identity" of the process that took this environment's rank, which its children then leave.
 OWNER = "MUSTER_RANK_OWNER"
+# Under --exec: "device:inode" of the two streams that the shim reads, and its socket for more.
+STREAMS = "MUSTER_STREAMS"
+STREAMS_SOCKET = "streams"
 # Set by --no-audit.
 NO_AUDIT = "MUSTER_NO_AUDIT"
 # SIGRTMIN + 7 makes a process write its stacks. Scripts and libraries leave it alone.

@@ -13,7 +13,7 @@ import importlib
 import os
 import sys
 
-from . import DUMP_SIGNAL, FOLDER, NO_AUDIT, OWNER
+from . import DUMP_SIGNAL, FOLDER, NO_AUDIT, OWNER, STREAMS
 
 TYPE_CHECKING = False  # importing typing would slow every process's start
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def arm() -> None:
     rank = _given_rank()
     if rank.isdigit() and (identity != _identity() or owner == str(os.getpid())):
         _wake(int(rank))
+        _safely(lambda: _take_streams(int(rank)))
     elif owner.isdigit():
         # A stuck loader worker's stack is part of its rank's verdict.
         dumps = os.open(f"{os.environ[FOLDER]}/{owner}.stacks", os.O_WRONLY | os.O_APPEND)
@@ -97,6 +98,11 @@ def _wake(rank: int) -> Sentinel:
     return _sentinel
 
 
+def _take_streams(rank: int) -> None:
+    if STREAMS in os.environ:
+        importlib.import_module(".streams", __package__).take_own(rank)
+
+
 def _safely(action: Callable[[], object]) -> None:
     try:  # noqa: SIM105
         action()
@@ -113,6 +119,7 @@ def _hook_c10d(c10d: Any) -> None:
         _safely(lambda: _wake(-1).joining(args, kwargs))
         result = init(*args, **kwargs)
         _safely(lambda: _wake(-1).joined(c10d.get_rank(), c10d.get_world_size()))
+        _safely(lambda: _take_streams(c10d.get_rank()))
         return result
 
     @functools.wraps(destroy)
