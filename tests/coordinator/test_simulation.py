@@ -3,6 +3,7 @@
 import pytest
 
 from machines import machine, spec
+from muster_coordinator import lifecycle
 from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.store import Store, StoreError
@@ -102,3 +103,25 @@ def test_a_full_disk_does_not_make_a_node_seem_silent():
     with pytest.raises(StoreError):
         cluster.hear("a", SyncRequest(machine=machine(4)), 50)
     assert cluster.nodes.is_up("a", 50)
+
+
+def test_one_pass_cancels_a_whole_chain_and_gives_the_rest_their_places():
+    cluster, first = _cluster_with_a_job()
+    cluster.nodes.drain("a", None, "for repair", 1)
+
+    def submit(**fields):
+        wanted = spec(2, command=[b"train.py"], python="/python", workdir=b"/", **fields)
+        return cluster.submit(wanted, "owner", "", "uid", 1)
+
+    last = first.info.id
+    for _ in range(50):
+        last = submit(after=[last])
+    others = [job_pb2.JobInfo(id=submit(priority=priority)) for priority in (0, 5)]
+    with cluster.jobs.changing(2, first):
+        lifecycle.cancel(first, None, 2)
+    cluster.schedule(2)
+    for info in others:
+        cluster.explain(info, 2)
+    assert list(cluster.jobs) == [info.id for info in others]
+    assert [info.queue_place for info in others] == [2, 1]
+    assert cluster.jobs.find(last).info.cause == "dependency-failed"

@@ -1,3 +1,5 @@
+import contextlib
+import os
 import sqlite3
 from pathlib import Path
 
@@ -5,7 +7,7 @@ import pytest
 
 from muster_coordinator.auth import credentials
 from muster_coordinator.placement.shared_queue import SharedQueue
-from muster_coordinator.storage import logs, store
+from muster_coordinator.storage import logs, state_folder, store
 from muster_proto import job_pb2
 from muster_proto.service_pb2 import LogChunk, LogPosition, PushLogsRequest
 from muster_proto.state_pb2 import Job
@@ -83,3 +85,53 @@ def test_logs_are_bounded_for_each_job_and_in_all(monkeypatch):
     assert kept.count(b"dropped") == 1 and len(kept) < 1000
     log.shrink(open_jobs={"1"})
     assert [b"line" in everything(log, job) for job in "123"] == [True, False, True]
+
+
+def test_a_gap_gives_its_exact_size_to_a_late_reader_and_to_a_slow_one(monkeypatch):
+    for name, size in (("HEAD_BYTES", 300), ("JOB_BYTES", 1000), ("PAGE_BYTES", 100)):
+        monkeypatch.setattr(logs, name, size)
+    log, slow, cursor = logs.Logs(), [], 0
+    for number in range(400):
+        push(log, "1", number, b"line %03d\n" % number)
+        if number % 50 == 0:
+            chunks, cursor = log.read("1", cursor)
+            slow += chunks
+    for read, start in ((slow, cursor), ([], 0)):
+        while (page := log.read("1", start))[0]:
+            read, start = read + page[0], page[1]
+        assert sum(chunk.lost_bytes or len(chunk.data) for chunk in read) == 400 * 9
+        assert all(b"--output" in chunk.data for chunk in read if chunk.lost_bytes)
+
+
+def test_a_log_of_the_first_schema_goes_on(tmp_path):
+    log = logs.Logs(restored(tmp_path, "logs"))
+    push(log, "1", 0, b"again\n")
+    assert everything(log, "1") == b"hello\nagain\n"
+
+
+@pytest.fixture
+def state(tmp_path):
+    for name in ("muster", "logs"):
+        restored(tmp_path, name).rename(tmp_path / f"{name}.db")
+    with contextlib.closing(store.Store(tmp_path / store.FILE)) as database:
+        database.save_setting("certificate", b"pem")
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", [store.FILE, logs.FILE])
+@pytest.mark.parametrize("size", [0, 100, 4096])
+def test_a_database_that_was_cut_is_refused_and_left_as_it_is(state, name, size):
+    os.truncate(state / name, size)
+    with pytest.raises(store.StoreError, match=f"{name}.*backup"):
+        state_folder.open_logs(state, state_folder.open_store(state))
+    assert (state / name).stat().st_size == size
+
+
+def test_logs_that_were_deleted_are_known_to_be_lost_and_a_deleted_cluster_is_refused(state):
+    (state / logs.FILE).unlink()
+    database = state_folder.open_store(state)
+    assert b"the output was lost" in everything(state_folder.open_logs(state, database), "1")
+    database.close()
+    (state / store.FILE).unlink()
+    with pytest.raises(store.StoreError, match="empty or missing"):
+        state_folder.open_store(state)

@@ -12,7 +12,7 @@ from muster.errors import BadInput
 from muster.spec.options import parse_duration
 from muster_coordinator.auth import credentials, issuing
 from muster_coordinator.auth.credentials import Identity
-from muster_coordinator.storage import store
+from muster_coordinator.storage import state_folder, store
 from muster_proto.contract_json import SCHEMA
 from muster_proto.util import text
 
@@ -111,7 +111,7 @@ def _database(state: Path) -> Iterator[store.Store]:
             f"{state} holds no cluster; start the coordinator, or name its folder with --state-dir"
         )
     try:
-        with contextlib.closing(store.Store(path)) as database:
+        with contextlib.closing(state_folder.open_store(state)) as database:
             yield database
     except store.StoreError as error:
         raise BadInput(str(error)) from error

@@ -54,21 +54,27 @@ class Queue:
         needs = {entry.need for entry in self.entries.values()}
         unfit = {need: why for need in needs if (why := scheduler.why_never(need, rooms))}
         self._unfit_since = {need: self._unfit_since.get(need, now) for need in unfit}
-        sorting = Sorting()
+        sorting, special = Sorting(), []
         for job_id, entry in self.entries.items():
-            if job_id not in self._conditional and not (unfit and entry.need in unfit):
+            if job_id in self._conditional or (unfit and entry.need in unfit):
+                special.append((job_id, entry))
+            else:
                 sorting.ready.append(entry)
-                continue
+        # Oldest first, so that one pass cancels a whole chain of jobs that wait for each other.
+        ended: dict[str, JobInfo] = {}
+        for job_id, entry in sorted(special, key=lambda item: item[1].order):
             job, why = self._jobs[job_id], unfit.get(entry.need)
-            pending, failed = _dependency(job, info_of)
+            pending, failed = _dependency(job, lambda other: ended.get(other) or info_of(other))
             if job.post_mortem:
                 sorting.post_mortems += [job] if now >= job.not_before else []
             elif failed:
                 cause = finding("dependency-failed", ERROR, pending)
                 sorting.refused.append((job, job_pb2.JOB_STATE_CANCELLED, cause))
+                ended[job_id] = JobInfo(state=job_pb2.JOB_STATE_CANCELLED)
             elif why and self._is_hopeless(entry.need, now):
                 cause = finding("never-fits", ERROR, why)
                 sorting.refused.append((job, job_pb2.JOB_STATE_REJECTED, cause))
+                ended[job_id] = JobInfo(state=job_pb2.JOB_STATE_REJECTED)
             elif why:
                 sorting.reasons[job_id] = f"waiting for a node to join or recover: {why}"
             elif pending or now < job.not_before:

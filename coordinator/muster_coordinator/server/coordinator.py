@@ -15,6 +15,8 @@ from muster_coordinator.server.event_feed import EventFeed
 from muster_coordinator.state.cluster import Cluster
 from muster_coordinator.storage.logs import Logs
 from muster_coordinator.storage.store import StoreError
+from muster_proto import specs
+from muster_proto.job_pb2 import JobInfo
 from muster_proto.rpc.channels import grpc
 from muster_proto.util.timeouts import within
 
@@ -24,6 +26,8 @@ T = TypeVar("T")
 TICK_S = 0.25
 # How soon a revoked token loses the streams that it has open.
 RECHECK_S = 2.0
+# Workers try again every second, so a failed write this recent means that writes still fail.
+STORE_TROUBLE_S = 3.0
 
 log = logging.getLogger("muster")
 
@@ -59,7 +63,7 @@ class Coordinator:
         self.store_errors = 0
         self.feed = EventFeed()
         cluster.changes.subscribers += [self.feed.add, lambda _: self.wake("events")]
-        self._complained_at = self._schedule_at = self._looked_at = 0.0
+        self._store_failed_at = self._complained_at = self._schedule_at = self._looked_at = 0.0
         self._wakers: weakref.WeakValueDictionary[str, asyncio.Event] = (
             weakref.WeakValueDictionary()
         )
@@ -74,7 +78,7 @@ class Coordinator:
             yield
         except (Refused, StoreError) as error:
             if isinstance(error, StoreError):
-                self._complain(error)
+                self.complain(error)
             await context.abort(_STATUS[type(error)], str(error))
         finally:
             self.settle()
@@ -85,7 +89,12 @@ class Coordinator:
         try:
             yield
         except StoreError as error:
-            self._complain(error)
+            self.complain(error)
+
+    def explain(self, info: JobInfo) -> None:
+        self.cluster.explain(info, self.now())
+        if self.now() < self._store_failed_at + STORE_TROUBLE_S and not specs.has_ended(info):
+            info.activity = "the coordinator cannot write to its disk, so this may be out of date"
 
     def settle(self) -> None:
         began, changes = self.now(), self.cluster.changes
@@ -141,8 +150,8 @@ class Coordinator:
         with self.surviving():
             self.cluster.pass_time(now)
 
-    def _complain(self, error: StoreError) -> None:
-        self.store_errors += 1
+    def complain(self, error: StoreError) -> None:
+        self.store_errors, self._store_failed_at = self.store_errors + 1, self.now()
         if self.now() - self._complained_at > 10:
             self._complained_at = self.now()
             log.error("%s; running jobs go on, and nothing new is recorded", error)

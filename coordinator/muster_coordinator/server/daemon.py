@@ -24,7 +24,7 @@ from muster_coordinator.server.coordinator import Clock, Coordinator, log
 from muster_coordinator.server.jobs_api import JobsApi
 from muster_coordinator.server.nodes_api import NodesApi
 from muster_coordinator.server.service import Service
-from muster_coordinator.storage import logs, store
+from muster_coordinator.storage import state_folder, store
 from muster_proto import service_pb2, service_pb2_grpc
 from muster_proto.rpc import tokens
 from muster_proto.rpc.channels import SERVER_OPTIONS, grpc
@@ -45,13 +45,13 @@ class Options:
 @contextlib.asynccontextmanager
 async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
     """Gives the task that keeps time. Raises OSError and StoreError."""
-    database, now = store.Store(options.state / store.FILE), Clock()
+    database, now = state_folder.open_store(options.state), Clock()
     if not database.setting("certificate"):
         with database.transaction():
             for name, pem in zip(("key", "certificate"), certificate.make(), strict=True):
                 database.save_setting(name, pem)
     cluster = SharedQueue(database, now(), options.node_timeout_s)
-    coordinator = Service(cluster, logs.Logs(options.state / logs.FILE), now)
+    coordinator = Service(cluster, state_folder.open_logs(options.state, database), now)
 
     server = grpc.aio.server(options=SERVER_OPTIONS)
     service_pb2_grpc.add_JobsServicer_to_server(JobsApi(coordinator), server)

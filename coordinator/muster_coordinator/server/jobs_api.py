@@ -53,7 +53,7 @@ class JobsApi(service_pb2_grpc.JobsServicer):
         for info in jobs:
             if not _may_read(user, info.owner):
                 info.name = info.command = info.cause = info.activity = ""
-            self._cluster.explain(info, self._now())
+            self._coordinator.explain(info)
         return api.ListResponse(jobs=jobs)
 
     async def Follow(
@@ -63,7 +63,7 @@ class JobsApi(service_pb2_grpc.JobsServicer):
 
             def read() -> Report:
                 report = report_of(job)
-                self._cluster.explain(report.job, self._now())
+                self._coordinator.explain(report.job)
                 return report
 
             sent = None
@@ -100,7 +100,11 @@ class JobsApi(service_pb2_grpc.JobsServicer):
                 while (page := self._coordinator.logs.read(job.info.id, cursor))[0]:
                     chunks, cursor = page
                     wanted = [
-                        c for c in chunks if not request.HasField("rank") or c.rank == request.rank
+                        chunk
+                        for chunk in chunks
+                        if not request.HasField("rank")
+                        or chunk.rank == request.rank
+                        or chunk.lost_bytes
                     ]
                     yield api.LogsResponse(chunks=wanted, cursor=cursor)
                 if last:

@@ -10,6 +10,7 @@ from muster_coordinator.auth import credentials
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.scheduling.admission import NotFound, Refused
 from muster_coordinator.server.coordinator import Context, Coordinator
+from muster_coordinator.storage.store import StoreError
 from muster_proto import service_pb2 as api
 from muster_proto import service_pb2_grpc
 from muster_proto.hardware_pb2 import Machine
@@ -94,7 +95,12 @@ class NodesApi(service_pb2_grpc.NodesServicer):
             job = node.jobs.get(request.job_id) if node else None
             if node is None or job is None or job.attempts[-1].id != request.attempt_id:
                 raise NotFound("this node has no such attempt")
-            position = self._coordinator.logs.append(node.name, request)
+            try:
+                position = self._coordinator.logs.append(node.name, request)
+            except StoreError as error:
+                # The one status for which every release of the worker keeps the output.
+                self._coordinator.complain(error)
+                await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
             self._cluster.changes.jobs.add(request.job_id)
         return api.PushLogsResponse(position=position)
 

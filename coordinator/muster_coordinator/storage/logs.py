@@ -1,6 +1,7 @@
 """Jobs' output, in a database of its own, so that a flood of it cannot hold up the jobs' state."""
 
-from collections.abc import Container
+import collections
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from muster_coordinator.storage.store import Database
@@ -26,15 +27,20 @@ MIGRATIONS = (
         job TEXT, source TEXT, segment INTEGER, offset INTEGER, PRIMARY KEY (job, source)
     );
     """,
+    """
+    -- Places in the output itself, with no cost of rows, by which a gap has an exact size.
+    ALTER TABLE chunks ADD COLUMN offset INTEGER;
+    ALTER TABLE sizes ADD COLUMN output INTEGER;
+    """,
 )
-DROPPED = LogChunk(
-    stream=2, rank=-1, data=b"\n[muster: the log grew too large, and a part was dropped here]\n"
-)
+KNOWN_CURSORS = 10_000
 
 
 class Logs(Database):
     def __init__(self, path: Path | str = ":memory:") -> None:
         super().__init__(path, MIGRATIONS, durable=False)
+        # The place in the output of each cursor given out, since its row may go before it returns.
+        self._offsets: collections.OrderedDict[tuple[str, int], int] = collections.OrderedDict()
 
     def append(self, node: str, push: PushLogsRequest) -> LogPosition:
         job, source = push.job_id, f"{push.attempt_id} {node}"
@@ -43,12 +49,12 @@ class Logs(Database):
             (segment, offset), *_ = self.rows(query, job, source) or [(0, 0)]
             if (push.start.segment, push.start.offset) != (segment, offset):
                 return LogPosition(segment=segment, offset=offset)
-            size = self._size(job)
+            size, output = self._sizes(job)
             for chunk in push.chunks:
-                row = job, size, chunk.stream, chunk.rank, chunk.data
-                self.rows("INSERT INTO chunks VALUES (?, ?, ?, ?, ?)", *row)
-                size += len(chunk.data) + ROW_BYTES
-            self.rows("REPLACE INTO sizes VALUES (?, ?)", job, size)
+                row = job, size, chunk.stream, chunk.rank, chunk.data, output
+                self.rows("INSERT INTO chunks VALUES (?, ?, ?, ?, ?, ?)", *row)
+                size, output = size + len(chunk.data) + ROW_BYTES, output + len(chunk.data)
+            self.rows("REPLACE INTO sizes VALUES (?, ?, ?)", job, size, output)
             self.rows(
                 "REPLACE INTO positions VALUES (?, ?, ?, ?)",
                 job,
@@ -63,19 +69,31 @@ class Logs(Database):
     def read(self, job: str, cursor: int) -> tuple[list[LogChunk], int]:
         """A page from the cursor on, and the cursor after it."""
         found = self.rows(
-            "SELECT start, stream, rank, data FROM chunks WHERE job = ?1 AND start >= ?2 "
+            "SELECT start, coalesce(offset, start), stream, rank, data FROM chunks "
+            "WHERE job = ?1 AND start >= ?2 "
             "AND start < ?3 + (SELECT min(start) FROM chunks WHERE job = ?1 AND start >= ?2) "
             "ORDER BY start",
             *(job, cursor, PAGE_BYTES),
         )
-        chunks = []
-        for start, stream, rank, data in found:
-            chunks += [DROPPED] if start > cursor else []
-            chunks.append(LogChunk(stream=stream, rank=rank, data=data))
-            cursor = start + len(data) + ROW_BYTES
-        if not found and cursor < (size := self._size(job)):
-            return [DROPPED], size
+        chunks, reached = [], self._offsets.get((job, cursor), None if cursor else 0)
+        for start, offset, stream, rank, data in found or [(*self._sizes(job), 0, 0, None)]:
+            if start > cursor:
+                chunks.append(_gap(start - cursor if reached is None else offset - reached))
+                cursor, reached = start, offset
+            if data is not None:
+                chunks.append(LogChunk(stream=stream, rank=rank, data=data))
+                cursor, reached = start + len(data) + ROW_BYTES, offset + len(data)
+        if chunks and reached is not None:
+            self._offsets[job, cursor] = reached
+            if len(self._offsets) > KNOWN_CURSORS:
+                self._offsets.popitem(last=False)
         return chunks, cursor
+
+    def mark_lost(self, jobs: Iterable[str]) -> None:
+        """Whatever these jobs printed, nobody knows how much it was."""
+        with self.transaction():
+            for job in jobs:
+                self.rows("REPLACE INTO sizes VALUES (?, 1, 0)", job)
 
     def forget(self, job: str) -> None:
         with self.transaction():
@@ -95,6 +113,13 @@ class Logs(Database):
                 self.rows("DELETE FROM chunks WHERE job = ?", job)
                 excess -= size
 
-    def _size(self, job: str) -> int:
-        found = self.rows("SELECT bytes FROM sizes WHERE job = ?", job)
-        return int(found[0][0]) if found else 0
+    def _sizes(self, job: str) -> tuple[int, int]:
+        """With the cost of rows and without. Schema 1 kept only the first."""
+        found = self.rows("SELECT bytes, coalesce(output, bytes) FROM sizes WHERE job = ?", job)
+        return (int(found[0][0]), int(found[0][1])) if found else (0, 0)
+
+
+def _gap(size: int) -> LogChunk:
+    what = f"{size:,} bytes of output were dropped here" if size else "the output was lost"
+    words = f"\n[muster: {what}; `submit --output FILE` keeps all of it]\n"
+    return LogChunk(stream=2, rank=-1, data=words.encode(), lost_bytes=size)
