@@ -15,6 +15,36 @@ TRAINING_CODES: dict[str, tuple[str, str]] = {
         "a shuffling sampler gives the same order in every epoch",
         "Call sampler.set_epoch(epoch) before each epoch.",
     ),
+    "loss-not-finite": (
+        "the loss has turned NaN or infinite",
+        "Look at the first bad step: for bad values in its batch, a division by zero or a log of "
+        "zero, and a learning rate that is too high. Resume from a checkpoint before it. "
+        "--stop-on loss-not-finite ends such a job.",
+    ),
+    "steps-skipped": (
+        "GradScaler skips step after step, so the model no longer learns",
+        "Something overflows float16 whatever the loss scale. Use bfloat16, or compute the loss "
+        "and what leads up to it in float32. Lower the learning rate if the activations grow.",
+    ),
+    "gradients-discarded": (
+        "gradients are cleared between the backward passes of one step",
+        "Call zero_grad once for each optimizer step, after it, and not for each batch.",
+    ),
+    "memory-grows": (
+        "a rank's memory grows with each step",
+        "Look for tensors that are kept from step to step, such as a loss or a metric that is "
+        "summed or appended without .item() or .detach().",
+    ),
+    "buffers-diverged": (
+        "buffers of a DDP model that change in training differ between the ranks",
+        "All-reduce what the buffer is updated with, so that every rank applies the same update. "
+        "Otherwise the ranks train different models, and a checkpoint holds only one of them.",
+    ),
+    "checkpoint-race": (
+        "several ranks write, rename or delete one checkpoint at once",
+        "Save on rank 0 only, and call dist.barrier() before any rank reads the file. Put the "
+        "rank into the name of a file that each rank needs for itself.",
+    ),
     "rank-misconfigured": (
         "ranks share a number or a GPU",
         "Let init_process_group read RANK and WORLD_SIZE from the environment, and use LOCAL_RANK "
