@@ -398,6 +398,7 @@ class Machine(google.protobuf.message.Message):
     NCCL_CONF_FIELD_NUMBER: builtins.int
     ALLOTTED_FIELD_NUMBER: builtins.int
     SHM_REMOVED_AT_LOGOUT_FIELD_NUMBER: builtins.int
+    UNFIT_FIELD_NUMBER: builtins.int
     simulated: builtins.bool
     driver: builtins.str
     driver_error: builtins.str
@@ -421,6 +422,8 @@ class Machine(google.protobuf.message.Message):
     """A scheduler's allocation is what hides the hidden GPUs."""
     shm_removed_at_logout: builtins.bool
     """logind deletes this user's shared memory when they log out. For root, that of ordinary users."""
+    unfit: builtins.str
+    """Why the node can start no job for now, such as its worker's full disk."""
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Gpu]:
         """Only those that CUDA_VISIBLE_DEVICES allows."""
@@ -462,15 +465,18 @@ class Machine(google.protobuf.message.Message):
         nccl_conf: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         allotted: builtins.bool = ...,
         shm_removed_at_logout: builtins.bool = ...,
+        unfit: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "memlock_bytes", b"memlock_bytes", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "links", b"links", "memlock_bytes", b"memlock_bytes", "nccl_conf", b"nccl_conf", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "shm_removed_at_logout", b"shm_removed_at_logout", "simulated", b"simulated", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "_unfit", b"_unfit", "memlock_bytes", b"memlock_bytes", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "unfit", b"unfit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "_unfit", b"_unfit", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "links", b"links", "memlock_bytes", b"memlock_bytes", "nccl_conf", b"nccl_conf", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "shm_removed_at_logout", b"shm_removed_at_logout", "simulated", b"simulated", "unfit", b"unfit", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memlock_bytes", b"_memlock_bytes"]) -> typing.Literal["memlock_bytes"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_nccl_p2p_default", b"_nccl_p2p_default"]) -> typing.Literal["nccl_p2p_default"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_shm_free_bytes", b"_shm_free_bytes"]) -> typing.Literal["shm_free_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_unfit", b"_unfit"]) -> typing.Literal["unfit"] | None: ...
 
 global___Machine = Machine
 

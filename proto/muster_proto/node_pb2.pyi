@@ -439,7 +439,9 @@ class AttemptStatus(google.protobuf.message.Message):
     error: builtins.str
     """The worker itself could not carry the order out."""
     claim_lost: builtins.bool
-    """What the survey found no longer holds: someone has taken a GPU, or the worker has restarted."""
+    """The job must be placed afresh, through no fault of its own: someone has taken a GPU, the worker
+    has restarted, or the node has become unfit.
+    """
     sample: builtins.int
     """Grows with each fresh look at the ranks."""
     stack_requests: builtins.int

@@ -200,9 +200,9 @@ class NodeInfo(google.protobuf.message.Message):
     FINDINGS_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
-    """"idle", "busy", "drained" or "down"."""
+    """"idle", "busy", "drained", "unfit" or "down"."""
     reason: builtins.str
-    """Why it is drained or down."""
+    """Why it is drained, unfit or down."""
     @property
     def machine(self) -> muster_proto.hardware_pb2.Machine:
         """Drained GPUs show as quarantined."""

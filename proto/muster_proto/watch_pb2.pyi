@@ -517,6 +517,7 @@ class Exit(google.protobuf.message.Message):
     UNKILLABLE_PIDS_FIELD_NUMBER: builtins.int
     LOST_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
+    LOST_OUTPUT_FIELD_NUMBER: builtins.int
     code: builtins.int
     """Of torchrun or the --exec command. Absent if the shim was lost."""
     error: builtins.str
@@ -533,6 +534,8 @@ class Exit(google.protobuf.message.Message):
     def unkillable_pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Processes that outlived SIGKILL, stuck in the kernel."""
 
+    @property
+    def lost_output(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LostOutput]: ...
     def __init__(
         self,
         *,
@@ -543,9 +546,39 @@ class Exit(google.protobuf.message.Message):
         unkillable_pids: collections.abc.Iterable[builtins.int] | None = ...,
         lost: builtins.bool = ...,
         stopped: builtins.bool = ...,
+        lost_output: collections.abc.Iterable[global___LostOutput] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_code", b"_code", "code", b"code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_code", b"_code", "code", b"code", "error", b"error", "lost", b"lost", "oom_kills", b"oom_kills", "output_tail", b"output_tail", "stopped", b"stopped", "unkillable_pids", b"unkillable_pids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_code", b"_code", "code", b"code", "error", b"error", "lost", b"lost", "lost_output", b"lost_output", "oom_kills", b"oom_kills", "output_tail", b"output_tail", "stopped", b"stopped", "unkillable_pids", b"unkillable_pids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_code", b"_code"]) -> typing.Literal["code"] | None: ...
 
 global___Exit = Exit
+
+@typing.final
+class LostOutput(google.protobuf.message.Message):
+    """Output that did not reach one of the places where it should be."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    OVER_LIMIT_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """Empty for the coordinator's log."""
+    bytes: builtins.int
+    """Zero if it is not known."""
+    reason: builtins.str
+    over_limit: builtins.bool
+    """Nothing failed: there was more than Muster keeps."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        bytes: builtins.int = ...,
+        reason: builtins.str = ...,
+        over_limit: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "over_limit", b"over_limit", "path", b"path", "reason", b"reason"]) -> None: ...
+
+global___LostOutput = LostOutput

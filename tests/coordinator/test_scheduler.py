@@ -162,7 +162,7 @@ def test_an_endless_stream_of_small_jobs_does_not_starve_a_large_one(large, seed
     ("queue", "rooms", "reason"),
     [
         ([job(9)], [], "waiting for a node to join"),
-        ([job(9)], [room(open=False)], "waiting for nodes that are down or drained: a"),
+        ([job(9)], [room(open=False)], "waiting for nodes that are down, drained or unfit: a"),
         ([job(9, 2)], [room(foreign=3)], "waiting for 2 GPUs; the most free on a node is 1"),
         ([job(9, 0, cpus=4)], [room(cpus_taken=6)], "waiting for 4 cores"),
         ([job(9)], [room(preparing=True)], "waiting for another job's preflight"),

@@ -487,7 +487,7 @@ CODES: dict[str, Code] = {
     ),
     "output-incomplete": Code(
         Kind.NOTICE,
-        "a saved file lacks part of the output",
+        "a job's log, or a saved file, lacks part of the output",
         "Save the whole output, or run `muster doctor` on the machine.",
     ),
     "unrecognised": Code(

@@ -11,7 +11,7 @@ from muster_proto.contract_json import SCHEMA, to_json
 from muster_proto.service_pb2 import NodeInfo
 from muster_proto.util import text
 
-_COLOURS = {"idle": "green", "busy": "cyan", "drained": "yellow", "down": "red"}
+_COLOURS = {"idle": "green", "busy": "cyan", "drained": "yellow", "unfit": "red", "down": "red"}
 
 
 @click.command()

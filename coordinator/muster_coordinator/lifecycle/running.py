@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from muster_analysis.findings import ERROR, WARNING, finding, identity, is_hardware
 from muster_analysis.findings.codes import CODES, FATAL_XIDS, Kind
+from muster_analysis.findings.lost_output import output_incomplete
 from muster_analysis.planning import health
 from muster_analysis.watch import blind_spots, crashes, hangs, verdicts
 from muster_coordinator.lifecycle.preflight_failures import start_again
@@ -15,6 +16,7 @@ from muster_coordinator.lifecycle.records import (
     may_restart,
     record,
     record_audit,
+    set_activity,
 )
 from muster_proto import job_pb2, specs
 from muster_proto.finding_pb2 import Finding
@@ -50,12 +52,14 @@ def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: f
         watch.audit.hear(index, status.measures)
     record_audit(job, watch.audit, now)
     if not status.done:
+        if status.activity:
+            set_activity(job, status.activity)
         return
     part.answer.CopyFrom(status)
     if status.error or status.claim_lost:
         name = attempt.nodes[index].name
         part.answer.exit.error = (
-            status.error or f"node {name} lost a GPU or its worker at the launch"
+            status.error or f"node {name} lost a GPU, its disk or its worker at the launch"
         )
     if not _succeeded(part.answer.exit) and not attempt.outcome:
         _stop(job, job_pb2.JOB_STATE_FAILED, BLOCKED_GRACE_S)
@@ -201,6 +205,8 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
     elif attempt.outcome == job_pb2.JOB_STATE_FAILED:
         _explain_failure(job, ranks, watch)
     for index, part in enumerate(job.parts):
+        lost = part.answer.exit.lost_output
+        record(job, [output_incomplete(each, attempt.number) for each in lost], index)
         if pids := part.answer.exit.unkillable_pids:
             summary = f"{text.numbered('pid', pids)} outlived SIGKILL, stuck in the kernel"
             remedy = "A wedged GPU or a dead network mount holds them. Only a reboot may free them."

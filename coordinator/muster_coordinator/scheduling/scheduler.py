@@ -73,7 +73,7 @@ class Room:
     idle: Sequence[hw.Gpu] = ()
     tenants: list[Tenant] = field(default_factory=list)
     cpus_taken: int = 0
-    # Up, and not drained.
+    # Up, fit and not drained.
     open: bool = True
     preparing: bool = False
 
@@ -325,7 +325,7 @@ def _why_waiting(
         return "waiting for a node to join", False
     if len([room for room in able if room.open]) < need.min_nodes:
         closed = [room.name for room in able if not room.open]
-        return f"waiting for nodes that are down or drained: {', '.join(closed[:8])}", False
+        return f"waiting for nodes that are down, drained or unfit: {', '.join(closed[:8])}", False
     roomy = [room for room in able if _has_room(need, room)]
     if len(alike(need, roomy)) < need.min_nodes:
         most = max((_free(need, room) for room in able if room.open), default=0)

@@ -89,7 +89,7 @@ class LiveNode:
             gpus=list(machine.gpus),
             unassigned=unassigned,
             idle=[gpu for gpu in unassigned if not gpu.holders],
-            open=not self.record.HasField("drained"),
+            open=not (self.record.HasField("drained") or machine.unfit),
         )
         for job in self.jobs.values():
             share, attempt = self.share_of(job), job.attempts[-1]
@@ -120,6 +120,8 @@ class LiveNode:
             state, reason = "down", f"silent for {text.duration(now - self.heard_at)}"
         elif self.record.HasField("drained"):
             state, reason = "drained", self.record.drained
+        elif machine.unfit:
+            state, reason = "unfit", machine.unfit
         else:
             state, reason = "busy" if self.jobs else "idle", ""
         return NodeInfo(
