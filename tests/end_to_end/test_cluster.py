@@ -128,6 +128,7 @@ def test_a_job_outlives_both_daemons_and_is_adopted_with_its_log_and_its_code(la
     assert (result.code, len(result.report["attempts"])) == (1, 1)
     assert "code 9" in result.findings[0]["summary"]
     assert follower.result().out == "before\nafter\n"
+    assert f"job {job}: attempt 1 ended: exit code 9" in lab.workers["a"].err
     assert lab.wait(queued).code == 7
 
 

@@ -10,7 +10,7 @@
 plan, `launching` takes them all to the launch, and `running` from there to the end;
 `preflight_failures` ends a preflight early. A running attempt ends only when each worker has
 confirmed that its processes are gone, or has been given up. Why it is being stopped is recorded
-when the order is given, never guessed afterwards. `history` turns each change into events.
+when the order is given, never guessed afterwards. `events` turns each change into events.
 """
 
 from muster_analysis.watch.hangs import Watch

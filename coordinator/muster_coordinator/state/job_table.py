@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from muster_analysis.watch.hangs import Watch
-from muster_coordinator.lifecycle import history
+from muster_coordinator.lifecycle.events import Mark, mark, note_events
 from muster_coordinator.scheduling.admission import NotFound
 from muster_coordinator.state.changes import Changes
 from muster_coordinator.state.node_table import NodeTable
@@ -46,7 +46,7 @@ class JobTable(dict[str, Job]):
     def add(self, job: Job, request_key: str, now: float) -> None:
         with self._store.transaction():
             order = self._store.add_job(job, request_key)
-            events = history.note_events(job, history.Mark(), now)
+            events = note_events(job, Mark(), now)
             self._store.save_job(job)
         self._admit(job, order)
         self._changes.publish(*events)
@@ -61,13 +61,13 @@ class JobTable(dict[str, Job]):
     @contextlib.contextmanager
     def changing(self, now: float, *jobs: Job) -> Iterator[None]:
         """All of the jobs change, in one commit, or none does."""
-        before = [(job, _frozen(job), history.mark(job)) for job in jobs]
+        before = [(job, _frozen(job), mark(job)) for job in jobs]
         try:
             yield
-            changed = [(job, mark) for job, frozen, mark in before if _frozen(job) != frozen]
+            changed = [(job, old) for job, frozen, old in before if _frozen(job) != frozen]
             if not changed:
                 return
-            events = [e for job, mark in changed for e in history.note_events(job, mark, now)]
+            events = [e for job, old in changed for e in note_events(job, old, now)]
             with self._store.transaction():
                 for job, _ in changed:
                     self._store.save_job(job)

@@ -1,6 +1,7 @@
 """Carrying out one attempt's orders on this node, each at most once."""
 
 import asyncio
+import logging
 import signal
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from muster_worker.attempt.workspaces import Workspace
 from muster_worker.preflight import claims, survey
 from muster_worker.settings import Settings
 from muster_worker.shim_client import Supervised
+
+log = logging.getLogger("muster")
 
 
 class AttemptRunner:
@@ -151,6 +154,8 @@ class AttemptRunner:
 
     async def _watch(self, shim: Supervised) -> None:
         self.attempt.changed()
+        name = f"job {self.attempt.assignment.job_id}: attempt {self.attempt.assignment.attempt_number}"
+        log.info("%s %s", name, "adopted" if self._adopted else "started")
         ended = asyncio.Event()
         upload = asyncio.create_task(
             log_upload.upload(shim.folder, self.attempt.assignment, self._push, ended)
@@ -159,6 +164,8 @@ class AttemptRunner:
             watcher = Watcher(shim, self.attempt, self._workspace.recording)
             await watcher.watch(self._settings.hardware)
             ended.set()
+            end = self.attempt.status.exit
+            log.info("%s ended: %s", name, end.error or f"exit code {end.code}")
             await upload
         finally:
             upload.cancel()
