@@ -14,7 +14,7 @@ CAUSE = "node1:310:377 [2] misc/ibvwrap.cc:276 NCCL WARN Call to ibv_reg_mr fail
 
 
 def _chatter(rng: random.Random) -> bytes:
-    """About a megabyte of what long logs are made of, near misses of the signs included."""
+    """About a megabyte of what long logs are made of, near misses of the patterns included."""
     lines = []
     for step in range(2000):
         rank, loss, name = rng.randrange(8), rng.random(), f"{rng.getrandbits(96):x}"

@@ -388,6 +388,7 @@ class Machine(google.protobuf.message.Message):
     HIDDEN_GPUS_FIELD_NUMBER: builtins.int
     HIDDEN_LOST_GPUS_FIELD_NUMBER: builtins.int
     VISIBILITY_ERROR_FIELD_NUMBER: builtins.int
+    NAMES_MIG_SLICE_FIELD_NUMBER: builtins.int
     CPUS_FIELD_NUMBER: builtins.int
     SHM_FREE_BYTES_FIELD_NUMBER: builtins.int
     MEMLOCK_BYTES_FIELD_NUMBER: builtins.int
@@ -407,6 +408,8 @@ class Machine(google.protobuf.message.Message):
     """How many more there are outside CUDA_VISIBLE_DEVICES."""
     visibility_error: builtins.str
     """What is wrong with CUDA_VISIBLE_DEVICES, if anything."""
+    names_mig_slice: builtins.bool
+    """That error is that the variable names a MIG slice."""
     cpus: builtins.int
     shm_free_bytes: builtins.int
     memlock_bytes: builtins.int
@@ -455,6 +458,7 @@ class Machine(google.protobuf.message.Message):
         hidden_gpus: builtins.int = ...,
         hidden_lost_gpus: collections.abc.Iterable[builtins.int] | None = ...,
         visibility_error: builtins.str = ...,
+        names_mig_slice: builtins.bool = ...,
         cpus: builtins.int = ...,
         shm_free_bytes: builtins.int | None = ...,
         memlock_bytes: builtins.int | None = ...,
@@ -468,7 +472,7 @@ class Machine(google.protobuf.message.Message):
         unfit: builtins.str | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "_unfit", b"_unfit", "memlock_bytes", b"memlock_bytes", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "unfit", b"unfit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "_unfit", b"_unfit", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "links", b"links", "memlock_bytes", b"memlock_bytes", "nccl_conf", b"nccl_conf", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "shm_removed_at_logout", b"shm_removed_at_logout", "simulated", b"simulated", "unfit", b"unfit", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "_unfit", b"_unfit", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "links", b"links", "memlock_bytes", b"memlock_bytes", "names_mig_slice", b"names_mig_slice", "nccl_conf", b"nccl_conf", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "shm_removed_at_logout", b"shm_removed_at_logout", "simulated", b"simulated", "unfit", b"unfit", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memlock_bytes", b"_memlock_bytes"]) -> typing.Literal["memlock_bytes"] | None: ...
     @typing.overload

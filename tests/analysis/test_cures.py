@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from machines import machine
+from muster_analysis.findings.known_failures import CURES, KNOWN_FAILURES
 from muster_analysis.planning import cures
 from muster_proto import hardware_pb2 as hw
 
@@ -122,3 +123,7 @@ def test_gpus_that_cuda_numbers_differently_are_named_by_uuid():
     wrong = hw.Rehearsal(gpus=[0, 1], outcome=hw.REHEARSAL_OUTCOME_WRONG_GPU)
     search = cures.search(machine(2), [0, 1], {}, {}, [wrong])
     assert search.env == {"CUDA_VISIBLE_DEVICES": "GPU-0,GPU-1"}
+
+
+def test_every_cure_that_a_known_failure_names_has_a_value():
+    assert {name for row in KNOWN_FAILURES.values() for name in row.cures} == set(CURES)

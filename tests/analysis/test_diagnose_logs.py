@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from muster_analysis.diagnose import diagnosis, passages
-from muster_analysis.findings import ERROR, NOTE, WARNING, known_failures
+from muster_analysis.findings import ERROR, NOTE, WARNING, recognising
 
 CRASH = (Path(__file__).parents[1] / "fixtures/diagnose/crash.log").read_text()
 NCCL = "node1:310:377 [2] "
@@ -191,7 +191,7 @@ def test_a_container_interface_is_a_warning_that_hides_no_crash():
         ("rank-crashed", ERROR),
         ("wrong-interface", WARNING),
     ]
-    assert known_failures.recognise(using) == {}
+    assert recognising.recognise(using) == {}
 
 
 @pytest.mark.parametrize("xid", range(144, 150))
@@ -356,17 +356,17 @@ def test_a_repeated_message_hides_no_later_one_in_a_long_log():
 
 
 def test_live_output_gives_causes_before_symptoms():
-    assert list(known_failures.recognise(timeout(0))) == ["watchdog-timeout"]
+    assert list(recognising.recognise(timeout(0))) == ["watchdog-timeout"]
     output = timeout(0) + "CUDA out of\nmemory\nuncorrectable ECC error\n"
-    assert list(known_failures.recognise(output)) == ["gpu-ecc", "cuda-oom"]
+    assert list(recognising.recognise(output)) == ["gpu-ecc", "cuda-oom"]
 
 
 def test_live_output_gives_each_ranks_own_traceback():
-    own, victim, launcher = known_failures.tracebacks(CRASH)
+    own, victim, launcher = recognising.tracebacks(CRASH)
     assert (own.message, [frame.line for frame in own.frames]) == (
         "KeyError: 'label'",
         [88, 31, 210],
     )
-    assert not known_failures.is_consequence(own.message)
-    assert known_failures.is_consequence(victim.message)
-    assert known_failures.is_consequence(launcher.message)
+    assert not recognising.is_consequence(own.message)
+    assert recognising.is_consequence(victim.message)
+    assert recognising.is_consequence(launcher.message)

@@ -125,7 +125,7 @@ def test_memory_does_not_grow_with_a_line_that_never_ends():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert "cuda-oom" in saved.log.signs
+    assert "cuda-oom" in saved.log.failures
     assert peak < 80 * passages.PAGE
 
 

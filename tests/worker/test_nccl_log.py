@@ -2,7 +2,7 @@
 
 import pytest
 
-from muster_analysis.findings import known_failures
+from muster_analysis.findings import recognising
 from muster_worker.preflight.rehearsing import complaints_in, transports_in
 
 
@@ -75,7 +75,7 @@ def test_a_warning_that_every_rank_repeats_is_kept_once_and_recognised(place, wo
         log += warning(place, words, rank, f"[2025-01-02 03:04:0{rank}] ")
         log += info("init.cc:1263 -> 1", rank)
     assert complaints_in(log) == [f"{place} NCCL WARN {words}"]
-    assert list(known_failures.recognise(complaints_in(log)[0])) == [code]
+    assert list(recognising.recognise(complaints_in(log)[0])) == [code]
 
 
 def test_a_flood_of_consequences_pushes_out_neither_the_cause_nor_the_last_words():

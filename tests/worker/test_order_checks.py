@@ -2,6 +2,7 @@
 
 import pytest
 
+from muster_analysis.findings.known_failures import CURES
 from muster_analysis.planning import cures, p2p
 from muster_proto import job_pb2
 from muster_proto.hardware_pb2 import Machine
@@ -28,7 +29,7 @@ def test_a_node_runs_only_its_own_command_as_its_own_user():
 def test_everything_that_a_plan_can_hold_is_accepted():
     levels = [p2p.settings_for(reach) for reach in range(p2p.EVERYWHERE)]
     interfaces = {"NCCL_SOCKET_IFNAME": "=bond0.12", "GLOO_SOCKET_IFNAME": "bond0.12"}
-    for env in (cures.CURES, *levels, interfaces, {cures.VISIBLE: f"{UUID}1,{UUID}2"}):
+    for env in (CURES, *levels, interfaces, {cures.VISIBLE: f"{UUID}1,{UUID}2"}):
         assert checked(launch(env), OWN).launch.placement.env == env
 
 

@@ -1,1 +1,1 @@
-"""Readers of saved output. They are given bytes and open nothing; `diagnosis` joins them."""
+"""`muster diagnose`: a parser for each kind of saved output, and `diagnosis`, which joins them."""

@@ -1,11 +1,6 @@
 """Why a job failed, from all of its logs together.
 
-One failure leaves many traces, and only the most telling is reported. In falling order:
-
-1. the table's causes, a rank's own exception, and a signal that nothing else explains;
-2. PyTorch's timeouts;
-3. an error from CUDA, NCCL or the launcher that names no reason;
-4. lost connections, which only say that the cause is in another log.
+One failure leaves many traces, and only the most telling is reported; see findings/ranking.py.
 """
 
 import re
@@ -16,31 +11,23 @@ from typing import NamedTuple
 from muster_analysis.diagnose.logs import Exit, Log, Seen
 from muster_analysis.diagnose.timeouts import CODE as TIMEOUT
 from muster_analysis.diagnose.timeouts import timeout_finding
-from muster_analysis.findings import ERROR, NOTE, WARNING, finding, frames, known_failures
-from muster_analysis.findings.codes import CODES
+from muster_analysis.findings import ERROR, NOTE, WARNING, finding, frames, recognising
+from muster_analysis.findings.known_failures import KNOWN_FAILURES
 from muster_analysis.findings.lines import MAX_QUOTE
+from muster_analysis.findings.ranking import Trace, trace_of
 from muster_analysis.findings.tracebacks import Traceback
+from muster_analysis.findings.xids import MILD_XIDS
 from muster_proto.finding_pb2 import Finding, Severity, Site
 from muster_proto.util import text
 
 EVIDENCE_LINES = 3
 # A log that runs on quietly for this many lines has survived its traceback.
 SURVIVED_LINES = 500
-# NVIDIA's catalogue asks for no action on these, or they only accompany another.
-MILD_XIDS = (
-    14, 37, 38, 43, 44, 45, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 154, 157,
-    160, 161,
-)  # fmt: skip
 
 # A launcher's account of its ranks' end, or of its own.
 _LAUNCHER = re.compile(
     r"[\w.]*(?:ChildFailedError|Process(?:Raised|Exited)Exception|SignalException"
     r"|KeyboardInterrupt)|subprocess\.CalledProcessError.*(?:torchrun|python|deepspeed)"
-)
-# Errors that any fault below Python ends in.
-_VAGUE = re.compile(
-    r"NCCL|nccl|CUDA|cuDNN|CUBLAS|[Gg]loo|Dist[A-Za-z]*Error|Rendezvous|DataLoader worker \(pid"
-    r"|Socket Timeout|_queue\.Empty|BrokenPipeError|EOFError"
 )
 _OOM_VICTIM = re.compile(r"process (?P<pid>\d{1,9}) \((?P<name>[^)]*)\)|task=([^,]*),pid=(\d{1,9})")
 _RANK_PROCESS = re.compile(r"python|^pt_|torchrun|^ray::")
@@ -56,18 +43,22 @@ class _Raised(NamedTuple):
     log: Log
     traceback: Traceback
 
+    @property
+    def trace(self) -> Trace:
+        return trace_of(self.traceback.message, codes=())
+
 
 def explain(logs: Sequence[Log]) -> list[Finding]:
     exits = _first_exits(logs)
     causes = list(_table_causes(logs, exits))
     own = [raised for log in logs for raised in _own_exceptions(log)]
     fatal = [raised for raised in own if not _survived(raised)]
-    timed_out = any(TIMEOUT in log.signs for log in logs)
+    timed_out = any(TIMEOUT in log.failures for log in logs)
 
     explained = timed_out or any(cause.severity == ERROR for cause in causes)
     if crashes := [r for r in fatal if not (explained and _is_aftermath(r))]:
         crash = _crash(crashes, exits)
-        causes.insert(0 if _precedes_signs(crashes[0]) else len(causes), crash)
+        causes.insert(0 if _precedes_known_failures(crashes[0]) else len(causes), crash)
     causes += _signalled(logs, exits, causes)
 
     if not any(cause.severity == ERROR for cause in causes):
@@ -85,8 +76,8 @@ def _first_exits(logs: Sequence[Log]) -> list[Exit]:
 
 
 def _table_causes(logs: Sequence[Log], exits: list[Exit]) -> Iterator[Finding]:
-    for code, entry in CODES.items():
-        seen = [line for log in logs for line in log.signs.get(code, ())]
+    for code, entry in KNOWN_FAILURES.items():
+        seen = [line for log in logs for line in log.failures.get(code, ())]
         if not seen or entry.symptom:
             continue
         if code == "host-oom":
@@ -137,7 +128,7 @@ def _whole_message(traceback: Traceback) -> str:
 
 
 def _codes_of(traceback: Traceback) -> set[str]:
-    return set(known_failures.recognise(_whole_message(traceback)))
+    return set(recognising.recognise(_whole_message(traceback)))
 
 
 def _own_exceptions(log: Log) -> Iterator[_Raised]:
@@ -149,7 +140,7 @@ def _own_exceptions(log: Log) -> Iterator[_Raised]:
         secondhand = (
             id(traceback.context) in accounted
             or _LAUNCHER.match(traceback.message)
-            or known_failures.is_consequence(message)
+            or recognising.is_consequence(message)
         )
         if secondhand or _codes_of(traceback):
             accounted.add(id(traceback))
@@ -163,7 +154,7 @@ def _own_exceptions(log: Log) -> Iterator[_Raised]:
 def _survived(raised: _Raised) -> bool:
     log, traceback = raised
     start, rank = traceback.first.number, traceback.rank
-    timeouts = log.signs.get(TIMEOUT, [])
+    timeouts = log.failures.get(TIMEOUT, [])
     if rank is not None and any(seen.rank == rank and seen.line > start for seen in timeouts):
         return True
     endings = [*(exit.seen.line for exit in log.exits), *(seen.line for seen in timeouts)]
@@ -179,17 +170,17 @@ def _survived(raised: _Raised) -> bool:
 def _is_aftermath(raised: _Raised) -> bool:
     """Whether an exception says nothing that a cause or a timeout in the logs does not."""
     log, traceback = raised
-    timeouts = log.signs.get(TIMEOUT, [])
+    timeouts = log.failures.get(TIMEOUT, [])
     if any(seen.line < traceback.first.number for seen in timeouts):
         return True
     # A CUDA error on one rank is why the others time out later.
-    return bool(_VAGUE.search(traceback.message)) and not (
-        timeouts and log.signs.keys() == {TIMEOUT} and "CUDA" in traceback.message
+    return raised.trace > Trace.TIMEOUT and not (
+        timeouts and log.failures.keys() == {TIMEOUT} and "CUDA" in traceback.message
     )
 
 
-def _precedes_signs(raised: _Raised) -> bool:
-    lines = [seen.line for lines in raised.log.signs.values() for seen in lines]
+def _precedes_known_failures(raised: _Raised) -> bool:
+    lines = [seen.line for lines in raised.log.failures.values() for seen in lines]
     return bool(lines) and raised.traceback.first.number < min(lines)
 
 
@@ -201,7 +192,7 @@ def _rank_of(traceback: Traceback, exits: list[Exit]) -> int | None:
 
 def _crash(crashes: list[_Raised], exits: list[Exit]) -> Finding:
     # A definite error on one rank is why the others' collectives fail, whoever printed first.
-    first = min(crashes, key=lambda raised: bool(_VAGUE.search(raised.traceback.message)))
+    first = min(crashes, key=lambda raised: raised.trace)
     traceback = first.traceback
     same = [r.traceback.rank for r in crashes if r.traceback.message == traceback.message]
     rank = _rank_of(traceback, exits)
@@ -230,7 +221,7 @@ def _raised(raised: _Raised, rank: int | None, severity: Severity.ValueType) -> 
 
 def _signalled(logs: Sequence[Log], exits: list[Exit], causes: list[Finding]) -> Iterator[Finding]:
     errors = {cause.code for cause in causes if cause.severity == ERROR}
-    timeouts = [seen for log in logs for seen in log.signs.get(TIMEOUT, ())]
+    timeouts = [seen for log in logs for seen in log.failures.get(TIMEOUT, ())]
     waiting = {seen.rank for seen in timeouts}
     stopped = any(log.stops for log in logs)
     for number in sorted({-exit.code for exit in exits if exit.code < 0}):
@@ -250,9 +241,9 @@ def _killed(number: int, ended: list[Exit], logs: Sequence[Log]) -> Finding:
     ranks = _known(exit.rank for exit in ended)
     summary = f"{text.signal_name(number)} ended {_who(ranks)}"
     evidence = _evidence([exit.seen for exit in ended])
-    if number == signal.SIGBUS:
-        summary += ", which nearly always means that /dev/shm is full"
-        return finding("shm-too-small", ERROR, summary, ranks=ranks, evidence=evidence)
+    if code := recognising.of_signal(number):
+        summary += f", which nearly always means that {KNOWN_FAILURES[code].meaning}"
+        return finding(code, ERROR, summary, ranks=ranks, evidence=evidence)
     if number == signal.SIGABRT:
         evidence = _evidence([seen for log in logs for seen in log.cuda_errors])[:1] + evidence
     remedy = next((advice for known, advice in _SIGNAL_REMEDIES.items() if known == number), "")
@@ -261,7 +252,7 @@ def _killed(number: int, ended: list[Exit], logs: Sequence[Log]) -> Finding:
 
 def _symptoms(logs: Sequence[Log], exits: list[Exit], own: list[_Raised]) -> list[Finding]:
     """The best that can be said where no cause shows."""
-    if any(TIMEOUT in log.signs for log in logs):
+    if any(TIMEOUT in log.failures for log in logs):
         return [timeout_finding(logs)]
     stops = {number: seen for log in logs for number, seen in log.stops.items()}
     if None in stops:
@@ -312,7 +303,7 @@ def _asides(logs: Sequence[Log], causes: list[Finding]) -> Iterator[Finding]:
             "errors, which need a reset only if their line says Fatal.",
             evidence=[str(xids[xid]) for xid in sorted(xids)],
         )
-    for code in CODES:
+    for code in KNOWN_FAILURES:
         seen = [line for log in logs for line in log.hints.get(code, ())]
         if not seen:
             continue

@@ -31,8 +31,8 @@ class Saved:
     def kinds(self) -> list[str]:
         log = self.log
         kinds = [*sorted(log.kinds), *dict.fromkeys(reading.tool for reading in self.readings)]
-        signs = log.signs or log.hints or log.xids or log.stops or log.consequences
-        return kinds or (["log"] if signs or log.cuda_errors else [])
+        telling = log.failures or log.hints or log.xids or log.stops or log.consequences
+        return kinds or (["log"] if telling or log.cuda_errors else [])
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ def read(name: str, chunks: Iterable[bytes]) -> Saved:
     for text in passages(chunks, LANDMARKS):
         saved.empty = saved.empty and not text.lines
         saved.log.read(text)
-        for reader in (
+        for parse in (
             topology.read_topologies,
             bandwidth.read_bandwidths,
             simple_p2p.read_simple_p2p,
         ):
-            for reading in reader(text, name):
+            for reading in parse(text, name):
                 if len(saved.readings) < MAX_READINGS and reading not in saved.readings:
                     saved.readings.append(reading)
         del text  # or two passages would be in memory at once
@@ -68,7 +68,7 @@ def diagnose(files: Sequence[Saved], gpus: int | None = None) -> Diagnosis:
             if len(machines) > 1:
                 found.evidence.append(f"From {', '.join(described.files)}.")
             findings.append(found)
-    # The test's reader names the pair, which the table's sign for the same line cannot.
+    # simple_p2p names the pair, which the table's pattern for the same line cannot.
     if any(found.code == "p2p-corrupt" for found in findings):
         from_logs = [found for found in from_logs if found.code != "p2p-corrupt"]
     findings += from_logs

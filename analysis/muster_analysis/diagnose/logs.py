@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from muster_analysis.findings import known_failures
-from muster_analysis.findings.codes import CODES, CONSEQUENCES, FATAL_XID_MESSAGES, FATAL_XIDS
+from muster_analysis.findings import recognising
+from muster_analysis.findings.known_failures import CONSEQUENCES, KNOWN_FAILURES
 from muster_analysis.findings.lines import Found, Text
 from muster_analysis.findings.tracebacks import HEADING, Traceback, read_tracebacks
+from muster_analysis.findings.xids import FATAL_XID_MESSAGES, FATAL_XIDS
 
 # Enough of each kind of line to name every rank of a large job.
 MAX_KEPT = 4096
@@ -44,12 +45,12 @@ _JOB = re.compile(r"NCCL (?:INFO|WARN)|torch[./]distributed|ProcessGroup|\[c10d\
 _KERNEL = re.compile(r"NVRM: |\bkernel: |Linux version \d|oom-kill|total-vm:")
 
 LANDMARKS = {
-    **{sign: 4 for code in CODES.values() for sign in (*code.signs, *code.hints)},
+    **{pattern: 4 for row in KNOWN_FAILURES.values() for pattern in (*row.patterns, *row.hints)},
     **dict.fromkeys((*CONSEQUENCES, *_STOPS, *_CUDA_ERRORS, *_CLOSED, _XID), 2),
     **dict.fromkeys(_EXITS, 8),
     re.escape(HEADING).replace("\\ ", " "): 32,
     # A timeout that went unread would turn its rank into a suspect.
-    **dict.fromkeys(CODES["watchdog-timeout"].signs, 128),
+    **dict.fromkeys(KNOWN_FAILURES["watchdog-timeout"].patterns, 128),
 }
 
 
@@ -79,8 +80,8 @@ class Log:
     file: str
     kinds: set[str] = field(default_factory=set)
     last_line: int = 0
-    # By code.
-    signs: dict[str, list[Seen]] = field(default_factory=dict)
+    # The lines that show known failures, by code.
+    failures: dict[str, list[Seen]] = field(default_factory=dict)
     hints: dict[str, list[Seen]] = field(default_factory=dict)
     # Those that leave the GPU in use, by number.
     xids: dict[int, Seen] = field(default_factory=dict)
@@ -107,7 +108,7 @@ class Log:
         self.ranks.update(line.rank for line in text.lines if line.rank is not None)
         self.ranks.update(map(int, _NCCL_RANK.findall(text.plain)))
         self.world_size = max([self.world_size, *map(int, _WORLD_SIZE.findall(text.plain))])
-        self._read_signs(text)
+        self._read_failures(text)
         self._read_endings(text)
         self._read_tracebacks(text)
         if (
@@ -128,9 +129,9 @@ class Log:
         if len(kept) < MAX_KEPT:
             kept.append(self._seen(text, found))
 
-    def _read_signs(self, text: Text) -> None:
-        for code, found, hint in known_failures.sightings(text):
-            self._keep((self.hints if hint else self.signs).setdefault(code, []), text, found)
+    def _read_failures(self, text: Text) -> None:
+        for code, found, hint in recognising.sightings(text):
+            self._keep((self.hints if hint else self.failures).setdefault(code, []), text, found)
         fatal = {found.match.start() for found in _find_all(text, FATAL_XID_MESSAGES)}
         for found in text.find(_XID):
             xid = int(found.match[1])

@@ -13,7 +13,7 @@ USUAL_NODE = 8
 
 
 def timeout_finding(logs: Sequence[Log]) -> Finding:
-    timeouts = [seen for log in logs for seen in log.signs.get(CODE, ())]
+    timeouts = [seen for log in logs for seen in log.failures.get(CODE, ())]
     waiting = {seen.rank for seen in timeouts if seen.rank is not None}
     suspects, elsewhere = _silent_ranks(logs, waiting)
     places = _collectives(logs)
@@ -66,7 +66,7 @@ def _collectives(logs: Sequence[Log]) -> dict[str, set[int]]:
     """The ranks whose first timeout was in each collective."""
     first: dict[int | None, str] = {}
     for log in logs:
-        for seen in log.signs.get(CODE, ()):
+        for seen in log.failures.get(CODE, ()):
             if name := _collective(log, seen):
                 first.setdefault(seen.rank, name)
     places: dict[str, set[int]] = {}

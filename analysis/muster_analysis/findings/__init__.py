@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from muster_analysis.findings.codes import CODES, Kind
+from muster_analysis.findings.codes import CODES
+from muster_analysis.findings.kinds import Kind
 from muster_proto import finding_pb2
 from muster_proto.finding_pb2 import Finding, Pair, Severity
 from muster_proto.util import text

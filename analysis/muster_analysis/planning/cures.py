@@ -11,7 +11,8 @@ until it needs a result that is not known yet, and that is the next rehearsal.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from muster_analysis.findings import known_failures
+from muster_analysis.findings import recognising
+from muster_analysis.findings.known_failures import CURES, KNOWN_FAILURES
 from muster_analysis.planning import p2p
 from muster_analysis.planning.subset import links_among
 from muster_proto import hardware_pb2 as hw
@@ -29,45 +30,11 @@ NETWORK = "NCCL_NET"
 MNNVL = "NCCL_MNNVL_ENABLE"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
-# Those that cost the most speed come first, and are the first to be taken away again.
-CURES = {
-    SHM: "1",
-    NETWORK: "Socket",
-    INFINIBAND: "1",
-    p2p.DISABLE: "1",
-    MNNVL: "0",
-    GPUDIRECT: "0",
-    NVLS: "0",
-    CUMEM_HOST: "0",
-}
-
-_FOR_SYMPTOM = {
-    "nvls-failed": [NVLS],
-    "mnnvl-failed": [MNNVL],
-    "cumem-host": [CUMEM_HOST, SHM],
-    "shm-too-small": [SHM],
-    "p2p-unsupported": [CUMEM_HOST, p2p.DISABLE],
-    "ib-gpudirect": [GPUDIRECT, INFINIBAND],
-    "ib-memlock": [INFINIBAND],
-    "ib-retry-exceeded": [INFINIBAND],
-    "efa-failed": [GPUDIRECT, NETWORK],
-}
 _MAY_BE_P2P = (
     hw.REHEARSAL_OUTCOME_ERROR,
     hw.REHEARSAL_OUTCOME_HUNG,
     hw.REHEARSAL_OUTCOME_WRONG_RESULT,
 )
-# No variable mends these.
-_HOPELESS = {
-    "gpu-ecc",
-    "gpu-lost",
-    "gpu-xid",
-    "cuda-oom",
-    "driver-mismatch",
-    "fabric-manager",
-    "nccl-version",
-    "duplicate-gpu",
-}
 
 
 @dataclass(frozen=True)
@@ -144,7 +111,7 @@ def _find(
         return trial(_with(planned, cures))
 
     first = trial(planned)
-    unexplained = first.outcome in _MAY_BE_P2P and not known_failures.recognise(first.detail)
+    unexplained = first.outcome in _MAY_BE_P2P and not recognising.recognise(first.detail)
     # The farthest level in use is the one that failed.
     nearer = [level for level in in_use[:-1] if level <= p2p.narrowest_default(machine)]
     levels = [p2p.settings_for(level) for level in reversed(nearer) if p2p.DISABLE in ours]
@@ -209,14 +176,15 @@ def _passing_cures(
 ) -> set[str] | None:
     cures: set[str] = set()
     while not passed(result := attempt(cures)):
-        symptoms = known_failures.recognise(result.detail)
+        symptoms = recognising.recognise(result.detail)
         never_began = result.outcome in (
             hw.REHEARSAL_OUTCOME_NOT_STARTED,
             hw.REHEARSAL_OUTCOME_WRONG_GPU,
         )
-        if never_began or _HOPELESS & set(symptoms):
+        rows = [KNOWN_FAILURES[code] for code in symptoms]
+        if never_began or any(row.incurable for row in rows):
             return None
-        named = [n for code in symptoms for n in _FOR_SYMPTOM.get(code, ()) if n in allowed - cures]
+        named = [name for row in rows for name in row.cures if name in allowed - cures]
         silent = result.outcome != hw.REHEARSAL_OUTCOME_ERROR
         if named:
             cures = cures | {named[0]}
@@ -234,4 +202,4 @@ def _passing_cures(
 
 
 def _symptom(result: hw.Rehearsal) -> tuple[int, set[str]]:
-    return result.outcome, set(known_failures.recognise(result.detail))
+    return result.outcome, set(recognising.recognise(result.detail))

@@ -131,7 +131,7 @@ def _too_few(fewest: int, machine: hw.Machine) -> Finding:
         have = f"{total}, of which {bound} {have}"
     summary = f"the job needs {text.counted(fewest, 'GPU')}, and this machine has {have}"
     if machine.visibility_error:
-        code = "gpu-mig" if "MIG" in machine.visibility_error else "visible-devices"
+        code = "gpu-mig" if machine.names_mig_slice else "visible-devices"
         return finding(code, ERROR, machine.visibility_error, evidence=[text.sentence(summary)])
     remedy = ""
     if machine.allotted:

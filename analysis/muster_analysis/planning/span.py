@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Container, Mapping, Sequence
 
-from muster_analysis.findings import known_failures
+from muster_analysis.findings.ranking import Trace, trace_of
 from muster_analysis.planning import cures, p2p
 from muster_proto import hardware_pb2 as hw
 from muster_proto.job_pb2 import AttemptNode
@@ -112,10 +112,7 @@ def combine(results: Sequence[hw.Rehearsal], names: Sequence[str]) -> hw.Rehears
         (name, result)
         for name, result in failed
         if result.outcome != hw.REHEARSAL_OUTCOME_INTERRUPTED
-        and (
-            known_failures.recognise(result.detail)
-            or not known_failures.is_consequence(result.detail)
-        )
+        and trace_of(result.detail) < Trace.CONSEQUENCE
     ]
     # A node that fails leaves the others hanging, and never the other way round.
     causes = [item for item in own_fault if item[1].outcome != hw.REHEARSAL_OUTCOME_HUNG]

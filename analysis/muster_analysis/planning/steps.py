@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from muster_analysis.findings import ERROR, NOTE, WARNING, finding, known_failures
+from muster_analysis.findings import ERROR, NOTE, WARNING, finding, recognising
 from muster_analysis.findings.codes import CODES
 from muster_analysis.planning import cures, health
 from muster_analysis.planning.plan import Plan, Shortage, make_plan, pairs_to_probe, wanted
@@ -124,9 +124,7 @@ def _may_not_need_nccl(plan: Plan, trials: list[hw.Rehearsal]) -> bool:
     """A job on one GPU that CUDA could use is not rejected for NCCL's sake."""
     in_nccl = trials[0].outcome in (hw.REHEARSAL_OUTCOME_ERROR, hw.REHEARSAL_OUTCOME_HUNG)
     return (
-        len(plan.gpus) == 1
-        and in_nccl
-        and "gpu-ecc" not in known_failures.recognise(trials[0].detail)
+        len(plan.gpus) == 1 and in_nccl and "gpu-ecc" not in recognising.recognise(trials[0].detail)
     )
 
 
@@ -164,7 +162,7 @@ def rehearsal_finding(
 ) -> Finding:
     first = trials[0]
     where = where or f"on {text.numbered('GPU', first.gpus)}"
-    code = next(iter(known_failures.recognise(first.detail)), "rehearsal-failed")
+    code = next(iter(recognising.recognise(first.detail)), "rehearsal-failed")
     summary = f"the rehearsal {_OUTCOMES[first.outcome]} {where}"
     remedy = ""
     if code != "rehearsal-failed":

@@ -1,13 +1,15 @@
 """The first cause of a failed attempt, apart from the failures that it caused."""
 
+import functools
 import math
 import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from muster_analysis.findings import ERROR, finding, frames, known_failures
+from muster_analysis.findings import ERROR, finding, frames, recognising
 from muster_analysis.findings.codes import CODES
+from muster_analysis.findings.ranking import Trace, trace_of
 from muster_analysis.watch import verdicts
 from muster_analysis.watch.stalls import Stall
 from muster_proto import watch_pb2
@@ -48,18 +50,16 @@ class _Death:
     def words(self) -> str:
         return self.failure.message if self.failure else "\n".join(self.last_lines[-8:])
 
-    @property
-    def is_consequence(self) -> bool:
+    @functools.cached_property
+    def trace(self) -> Trace:
         could_speak = (
             self.failure or self.code is None or self.code > 0 or self.code == -signal.SIGABRT
         )
-        return (
-            bool(could_speak) and not self.recognised and known_failures.is_consequence(self.words)
-        )
+        return trace_of(self.words if could_speak else "", self.recognised)
 
     @property
-    def timed_out(self) -> bool:
-        return list(self.recognised) == ["watchdog-timeout"]
+    def is_consequence(self) -> bool:
+        return self.trace is Trace.CONSEQUENCE
 
     @property
     def likeness(self) -> tuple[object, ...]:
@@ -71,10 +71,11 @@ def explain(ranks: Sequence[RankObservation], end: Exit, stall: Stall | None) ->
     """`stall` is the last one seen, which tells who was missing if PyTorch timed out."""
     obituaries = _obituaries(end.output_tail)
     deaths = [d for rank in ranks if (d := _death(rank, end, obituaries.get(rank.rank)))]
+    # Unlike a saved log, a live job shows who died first, and that outweighs the ranking.
     deaths.sort(key=lambda death: (death.at, death.rank))
     causes = [death for death in deaths if not death.is_consequence]
-    if causes and causes[0].timed_out:
-        return _timeout([death for death in causes if death.timed_out], ranks, stall)
+    if causes and causes[0].trace is Trace.TIMEOUT:
+        return _timeout([death for death in causes if death.trace is Trace.TIMEOUT], ranks, stall)
     if deaths and not causes:
         causes = _raised_before_leaving(ranks, {death.rank for death in deaths})
         deaths = [*causes, *deaths]
@@ -114,10 +115,10 @@ def _death(rank: RankObservation, end: Exit, obituary: int | None) -> _Death | N
     lines = [] if killed else (rank.output_tail or end.output_tail).splitlines()[-RECENT_LINES:]
     if failure is None and code and code > 0 and rank.output_tail:
         # A script or a framework may print the exception itself, and exit.
-        failure = next(reversed(known_failures.tracebacks("\n".join(lines))), None)
-    recognised = known_failures.recognise(failure.message) if failure else {}
+        failure = next(reversed(recognising.tracebacks("\n".join(lines))), None)
+    recognised = recognising.recognise(failure.message) if failure else {}
     if failure is None or (_NATIVE_ERROR.match(failure.message) and not recognised):
-        recognised = known_failures.recognise("\n".join(lines))
+        recognised = recognising.recognise("\n".join(lines))
         if failure:
             recognised.pop("cuda-oom", None)  # that would be the exception, had it been fatal
     at = beat.finished_at or rank.exited_at or math.inf
@@ -155,8 +156,8 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
     known, line = next(iter(first.recognised.items()), ("", ""))
     if out_of_memory and end.oom_kills:
         known, line = "host-oom", f"The kernel's oom_kill counter rose by {end.oom_kills}."
-    elif number == signal.SIGBUS and not known:
-        known, line = "shm-too-small", "A bus error with no message most often means this."
+    elif not known and (known := recognising.of_signal(number)):
+        line = f"{text.signal_name(number)} with no message most often means this."
     if known:
         code, summary, remedy = known, f"{CODES[known].meaning}: {summary}", ""
         if not any(line in shown for shown in evidence):
@@ -178,7 +179,7 @@ def _raised_before_leaving(ranks: Sequence[RankObservation], failed: set[int]) -
     """Ranks whose `finally` block closed their connections before their exception could show."""
     errors = {r.rank: r.heartbeat.handling for r in ranks if r.heartbeat.HasField("handling")}
     deaths = [
-        _Death(rank, 0, None, error, error.frames, [], known_failures.recognise(error.message))
+        _Death(rank, 0, None, error, error.frames, [], recognising.recognise(error.message))
         for rank, error in errors.items()
         if rank not in failed
     ]
@@ -247,7 +248,7 @@ def _timeout(
         remedy="If the wait was legitimate, pass a longer timeout to init_process_group.",
         ranks=sorted(missing),
         sites=[site for death in victims for site in frames.sites_of(death.rank, death.stack)],
-        evidence=[victims[0].recognised["watchdog-timeout"]],
+        evidence=[*victims[0].recognised.values()],
     )
     return [verdicts.verdict(stall, ERROR), symptom] if stall else [symptom]
 
@@ -258,7 +259,7 @@ def _command_failure(end: Exit) -> Finding:
     if end.error or not end.HasField("code"):
         return finding("launch-failed", ERROR, end.error, evidence=lines[-10:])
     # A launcher's own traceback only says that its child failed.
-    found = known_failures.tracebacks(end.output_tail)
+    found = recognising.tracebacks(end.output_tail)
     users = [f for f in found if any(not frames.is_library(frame.file) for frame in f.frames)]
     failure = next(reversed(users or found), None)
     ended = (
@@ -267,7 +268,7 @@ def _command_failure(end: Exit) -> Finding:
     summary = f"the command that starts the ranks {ended}"
     if failure:
         summary += f" after {frames.headline(failure)}{frames.at(failure.frames)}"
-    known = next(iter(known_failures.recognise("\n".join(lines))), "")
+    known = next(iter(recognising.recognise("\n".join(lines))), "")
     return finding(
         known or ("rank-killed" if end.code < 0 else "rank-crashed"),
         ERROR,

@@ -8,6 +8,7 @@ from muster_proto.util import text
 
 # How people and schedulers say "none".
 _NONE = ("", "-1", "NoDevFiles", "none", "void")
+_MIG = "names a MIG slice, and Muster places jobs on whole GPUs only"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ def restrict(
     result = _only(machine, allowed.intersection(visible))
     result.allotted = allowed < set(every) and allowed <= set(visible)
     result.visibility_error = text.printable(f"CUDA_VISIBLE_DEVICES {error}") if error else ""
+    result.names_mig_slice = error is _MIG
     return result
 
 
@@ -47,7 +49,7 @@ def _read(value: str, machine: hw.Machine) -> tuple[list[int], str]:
             visible += matches
             continue
         if entry.startswith("MIG-"):
-            error = "names a MIG slice, and Muster places jobs on whole GPUs only"
+            error = _MIG
         elif len(matches) == 1:
             visible, error = [], f"names GPU {matches[0]} twice, which hides every GPU from CUDA"
         elif entry not in _NONE:
