@@ -44,6 +44,13 @@ class _Interrupted(Unreachable):
     """The connection was lost, and the call may be tried again."""
 
 
+_RETRYING = tenacity.Retrying(
+    retry=tenacity.retry_if_exception_type(_Interrupted),
+    wait=tenacity.wait_fixed(0.5),
+    reraise=True,
+)
+
+
 def saved_token() -> str | None:
     with contextlib.suppress(OSError):
         return os.environ.get("MUSTER_TOKEN") or places.token_file().read_text(errors="replace")
@@ -95,12 +102,7 @@ class Client:
             raise BadInput("the job, with its environment, is larger than 1 MiB")
         request = api.SubmitRequest(spec=spec, request_key=uuid.uuid4().hex)
         self._call(lambda _: None)  # a coordinator that is down is not waited for
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_Interrupted),
-            wait=tenacity.wait_fixed(0.5),
-            stop=tenacity.stop_after_delay(SUBMIT_PATIENCE_S),
-            reraise=True,
-        )
+        retrying = _RETRYING.copy(stop=tenacity.stop_after_delay(SUBMIT_PATIENCE_S))
         return retrying(
             lambda: self._call(lambda jobs: jobs.Submit(request, timeout=CALL_S))
         ).job_id
@@ -204,18 +206,17 @@ class Client:
         """A stream that has once begun outlasts a restart of the coordinator."""
         self._call(lambda _: None)  # a coordinator that is down from the start is not waited for
         lost_at = None
-        while True:
-            try:
-                with self._connected() as jobs:
-                    for response in start(jobs):
-                        lost_at = None
-                        yield response
-                return
-            except _Interrupted:
-                lost_at = lost_at or time.monotonic()
-                if time.monotonic() - lost_at > STREAM_PATIENCE_S or self._socket:
-                    raise
-                time.sleep(0.5)
+
+        def hopeless(state: tenacity.RetryCallState) -> bool:
+            nonlocal lost_at
+            lost_at = lost_at or time.monotonic()
+            return bool(self._socket) or time.monotonic() - lost_at > STREAM_PATIENCE_S
+
+        for attempt in _RETRYING.copy(stop=hopeless):
+            with attempt, self._connected() as jobs:
+                for response in start(jobs):
+                    lost_at = None
+                    yield response
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Stub]:

@@ -7,6 +7,8 @@ a pair is a list, and 64-bit numbers stay numbers.
 import functools
 import math
 import re
+import reprlib
+import sys
 from typing import Any, TypeVar
 
 from google.protobuf import json_format
@@ -16,6 +18,8 @@ from google.protobuf.message import Message
 from muster_proto.finding_pb2 import Pair
 
 SCHEMA = 1
+# The year 5138, which every platform's calendar can still print.
+_LAST_TIME = 1e11
 
 M = TypeVar("M", bound=Message)
 
@@ -36,11 +40,12 @@ def to_json(message: Message) -> Any:
 
 
 def from_json(data: Any, message: M) -> M:
-    """Fill `message`, skipping keys that a later release added. Raises ValueError."""
+    """Fill `message`, skipping keys that a later release added. A ValueError names the key."""
     try:
         json_format.ParseDict(_read(message.DESCRIPTOR, data), message, ignore_unknown_fields=True)
-    except (json_format.ParseError, TypeError, AttributeError, IndexError, KeyError) as error:
-        raise ValueError(str(error)) from error
+    except json_format.ParseError as error:
+        *keys, problem = re.split(r"(?:^| field: )(?:Failed to parse )?", str(error))[1:]
+        raise ValueError(f"{'.'.join(keys)}: {problem.rstrip('.')}") from error
     return message
 
 
@@ -79,21 +84,42 @@ def _rounded(value: float) -> float:
     return round(value, 3) if abs(value) >= 100 else float(f"{value:.6g}")
 
 
-def _read(descriptor: Any, data: Any) -> Any:
+def _read(descriptor: Any, data: Any, path: str = "") -> Any:
+    """Protobuf's own mapping, whose parser then checks the types and the ranges."""
     if descriptor is Pair.DESCRIPTOR:
+        _expect(isinstance(data, list) and len(data) == 2, path, "two GPU numbers", data)
         return {"a": data[0], "b": data[1]}
-    result = dict(data.items())
-    for field in descriptor.fields:
-        value = data.get(field.name)
-        if value is not None and not _is_map(field):
-            one = functools.partial(_read_value, field)
-            result[field.name] = [one(v) for v in value] if _is_repeated(field) else one(value)
+    _expect(isinstance(data, dict), path, "an object", data)
+    result = {}
+    for name, value in data.items():
+        if (field := descriptor.fields_by_name.get(name)) is None or value is None:
+            continue
+        where = f"{path}.{name}" if path else name
+        if _is_map(field):
+            result[name] = value
+        elif _is_repeated(field):
+            _expect(isinstance(value, list), where, "a list", value)
+            result[name] = [_read_value(field, v, f"{where}[{n}]") for n, v in enumerate(value)]
+        else:
+            result[name] = _read_value(field, value, where)
     return result
 
 
-def _read_value(field: Any, value: Any) -> Any:
+def _read_value(field: Any, value: Any, path: str) -> Any:
     if field.type == FieldDescriptor.TYPE_MESSAGE:
-        return _read(field.message_type, value)
+        return _read(field.message_type, value, path)
     if field.type == FieldDescriptor.TYPE_ENUM:
+        # A later release may add words, which read as unknown; a known one spelled anew must not.
+        _expect(re.fullmatch(r"[a-z][a-z0-9-]*", str(value)), path, "a lower-case word", value)
         return next((n for n, name in _words(field.enum_type).items() if name == value), 0)
+    if field.cpp_type in (FieldDescriptor.CPPTYPE_DOUBLE, FieldDescriptor.CPPTYPE_FLOAT):
+        finite = type(value) in (int, float) and abs(value) <= sys.float_info.max
+        _expect(finite, path, "a finite number", value)
+        if field.name.endswith("_at"):
+            _expect(0 <= value < _LAST_TIME, path, "a Unix time in seconds", value)
     return value
+
+
+def _expect(holds: object, path: str, wanted: str, value: Any) -> None:
+    if not holds:
+        raise ValueError(f"{path} should be {wanted}, not {reprlib.repr(value)}")

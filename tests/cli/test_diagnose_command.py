@@ -42,14 +42,24 @@ def run(tmp_path):
         b"\xc3\x28\xff\0\0\0\n" + CRASH.encode(),
         gzip.compress(CRASH.encode("utf-16")),
         bz2.compress(CRASH.encode()),
+        bz2.compress(CRASH.encode(), 1),
         lzma.compress(CRASH.encode()),
     ],
-    ids=["bom", "windows", "no-bom", "utf-32", "cr", "invalid", "gzip", "bzip2", "xz"],
+    ids=["bom", "windows", "no-bom", "utf-32", "cr", "invalid", "gzip", "bzip2", "bzip2 -1", "xz"],
 )
 def test_every_encoding_gives_the_same_finding(run, content):
     result = run(content, "--json")
     (found,) = json.loads(result.stdout)["findings"]
     assert (result.exit_code, found["code"], found["ranks"]) == (3, "rank-crashed", [2])
+
+
+def test_a_torn_character_spoils_no_other(run):
+    torn = "█".encode()[:2] + "\nCUDA out of memory in /home/josé\n".encode()
+    assert "/home/josé" in run(torn).stdout
+
+
+def test_the_nuls_that_a_crash_left_are_not_taken_for_utf_16(run):
+    assert "cuda-oom" in run(b"\0" * 100 + b"CUDA out of memory\n" * 15).stdout
 
 
 def test_standard_input_and_a_file_describe_one_machine():

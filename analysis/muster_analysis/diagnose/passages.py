@@ -5,14 +5,13 @@ only these are read: the first, the last, and those that hold a landmark, with t
 A landmark that keeps recurring is given up, since its thousandth copy says nothing new.
 """
 
-import codecs
-import itertools
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from muster_analysis.findings.lines import Text, phrase
+from muster_proto.util.decoding import OF_LOGS, decode_stream
 
 PAGE = 64 << 10
 FIRST_PAGES, LAST_PAGES = 8, 16
@@ -23,12 +22,6 @@ OVERLAP = 1024
 _WORD = 8
 _BLANK = b" \t\n\r\v\f"
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
-_WIDE_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass
@@ -75,12 +68,8 @@ def _judged(pages: Iterable[bytes], landmarks: "_Landmarks") -> Iterator[_Page]:
 
 def _pages(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """UTF-8 without NULs: crashes leave runs of them, and UTF-16 without its mark is half NULs."""
-    pages = _regrouped(chunks)
-    first = next(pages, b"")
-    pages = itertools.chain([first], pages)
-    if encoding := next((e for mark, e in _WIDE_ENCODINGS.items() if first.startswith(mark)), None):
-        pages = (text.encode() for text in codecs.iterdecode(pages, encoding, "replace"))
-    return (page.replace(b"\0", b"") for page in pages)
+    pages = decode_stream(_regrouped(chunks), OF_LOGS)
+    return (page.encode().replace(b"\0", b"") for page in pages)
 
 
 def _regrouped(chunks: Iterable[bytes]) -> Iterator[bytes]:

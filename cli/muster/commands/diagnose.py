@@ -31,7 +31,7 @@ from muster_proto.util import text
 # By their first bytes, since standard input has no name.
 _UNPACKERS: dict[bytes, Callable[[io.BufferedReader], io.BufferedIOBase]] = {
     b"\x1f\x8b": lambda packed: gzip.GzipFile(fileobj=packed),
-    b"BZh9": bz2.BZ2File,
+    **{b"BZh%d" % level: bz2.BZ2File for level in range(1, 10)},
     b"\xfd7zXZ\x00": lzma.LZMAFile,
 }
 _UNREADABLE = {

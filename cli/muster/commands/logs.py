@@ -21,11 +21,12 @@ from muster_worker.shim.logfile import Chunk
 def logs(job: str, follow: bool, rank: int | None, tail: int | None) -> None:
     """Print JOB's output, each stream to its own. `last`, the default, means the newest job."""
     found = lookup.find(job)
-    if rank is not None:
+    so_far = found.logs(False, rank)
+    printed = print_chunks(so_far if tail is None else _last_lines(so_far, tail))
+    if rank is not None and not printed:
         _check_rank(found.report(), rank)
-    if tail is not None:
-        print_chunks(_last_lines(found.logs(False, rank), tail))
-    print_chunks(found.logs(follow, rank))
+    if follow:
+        print_chunks(found.logs(True, rank))
 
 
 def _check_rank(report: Report, rank: int) -> None:
@@ -48,8 +49,11 @@ def _last_lines(chunks: Iterable[Chunk], count: int) -> list[Chunk]:
     return [chunk for line in lines for chunk in line]
 
 
-def print_chunks(chunks: Iterable[Chunk]) -> None:
+def print_chunks(chunks: Iterable[Chunk]) -> bool:
+    """Whether there was any."""
+    chunk = None
     for chunk in chunks:
         stream = (sys.stdout if chunk.stream == 1 else sys.stderr).buffer
         stream.write(chunk.data)
         stream.flush()
+    return chunk is not None

@@ -21,7 +21,7 @@ from typing import Any
 
 from muster import places
 from muster.errors import BadInput
-from muster.runs.report_file import read_report, write_report
+from muster.runs.report_file import read_own_report, write_report
 from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import Report
 
@@ -88,7 +88,7 @@ class Run:
 
     def report(self, *, only_job: bool = False) -> Report:
         going = self.live_socket() or self.other_host()  # before reading, in case it ends meanwhile
-        report = read_report(self.folder / "report.json", only_job=only_job)
+        report = read_own_report(self.folder / "report.json", only_job=only_job)
         if not going and not specs.has_ended(report.job):
             # Only SIGKILL, or a crash of the host, ends a run without its last report.
             report.job.state, report.job.signal = job_pb2.JOB_STATE_CANCELLED, signal.SIGKILL

@@ -1,6 +1,5 @@
 """Reports on disk."""
 
-import codecs
 import json
 import os
 import re
@@ -9,12 +8,14 @@ from typing import Any
 
 from muster.console.output import say, view
 from muster.errors import BadInput
-from muster.runs.report_check import check_report
 from muster_proto.contract_json import SCHEMA, from_json, to_json
 from muster_proto.job_pb2 import Report
+from muster_proto.util.decoding import decode
 from muster_proto.util.files import FileError, read_whole, replace_whole
 
 MAX_BYTES = 256 << 20
+# The pair matrix grows with the square of this.
+MAX_GPUS = 256
 
 
 def check_destination(path: Path) -> None:
@@ -46,9 +47,19 @@ def save_report(report: Report, path: Path) -> None:
         say(f"cannot write {path}: {error.strerror}")
 
 
-def read_report(path: Path, *, only_job: bool = False) -> Report:
-    """Raises BadInput for anything that could not be shown truthfully. `only_job` is quicker."""
-    data = _parse(path, _text_of(path))
+def read_report(path: Path) -> Report:
+    """A file that may have been saved again, edited or pasted."""
+    return _report_in(path, decode(_bytes_of(path)), only_job=False)
+
+
+def read_own_report(path: Path, *, only_job: bool = False) -> Report:
+    """One that only Muster has written, in ASCII. `only_job` is quicker."""
+    return _report_in(path, _bytes_of(path).decode(errors="replace"), only_job=only_job)
+
+
+def _report_in(path: Path, content: str, *, only_job: bool) -> Report:
+    """Raises BadInput for anything that could not be shown truthfully."""
+    data = _parse(path, content)
     if not isinstance(data, dict) or "schema" not in data:
         raise BadInput(f"{path} is not the report of a Muster job")
     # First, since a newer schema may have renamed anything else.
@@ -63,26 +74,36 @@ def read_report(path: Path, *, only_job: bool = False) -> Report:
     if only_job:
         data = {"schema": data["schema"], "job": data["job"], "attempts": [], "findings": []}
     try:
-        check_report(data)
-        return from_json(data, Report())
+        report = from_json(data, Report())
+        _check(report, data)
     except ValueError as error:
         raise BadInput(f"{path} is a damaged report: {str(error)[:300]}") from error
+    return report
 
 
-def _text_of(path: Path) -> str:
+def _check(report: Report, data: dict[str, Any]) -> None:
+    """What the views of a report rely on."""
+    if report.schema < 1:
+        raise ValueError(f"schema should be 1 or more, not {report.schema}")
+    for key in ("id", "state"):
+        if not (data["job"] or {}).get(key):
+            raise ValueError(f"job.{key} is missing")
+    for place, attempt in enumerate(report.attempts):
+        if not attempt.nodes:
+            raise ValueError(f"attempts[{place}] has no node")
+    for node in (node for attempt in (*report.attempts, report.plan) for node in attempt.nodes):
+        if len(node.machine.gpus) > MAX_GPUS:
+            raise ValueError(f"a node has {len(node.machine.gpus)} GPUs")
+
+
+def _bytes_of(path: Path) -> bytes:
     try:
         raw = read_whole(path, MAX_BYTES)
     except FileError as error:
         raise BadInput(str(error)) from error
     if raw.startswith((b"\x1f\x8b", b"PK\x03\x04")):
         raise BadInput(f"{path} is compressed; unpack it first")
-    # PowerShell's `>` writes UTF-16, and Notepad may add a byte order mark.
-    encoding = json.detect_encoding(raw)
-    try:
-        # A character that was cut in two is left out, and the JSON then shows the cut.
-        return codecs.getincrementaldecoder(encoding)().decode(raw)
-    except UnicodeDecodeError:
-        return raw.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    return raw
 
 
 def _parse(path: Path, content: str) -> Any:

@@ -1,6 +1,5 @@
 """Small pieces of wording."""
 
-import codecs
 import functools
 import re
 import signal
@@ -18,19 +17,6 @@ duration = functools.partial(quantities.seconds, rough=True)
 def printable(text: str) -> str:
     """Text that cannot drive a terminal, and that protobuf accepts."""
     return _CONTROLS.sub("\ufffd", _ESCAPES.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
-
-
-def decode(raw: bytes) -> str:
-    """A text file, however it was saved."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = raw.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252", errors="replace")
-    # Text pasted from a web page is indented with these.
-    return text.replace("\u00a0", " ").rstrip("\x1a")
 
 
 def spans(numbers: Iterable[int]) -> str:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from muster_proto.util import text
+from muster_proto.util.decoding import decode
 from muster_proto.util.files import FileError, read_whole
 
 MAX_BYTES = 1 << 20
@@ -33,7 +33,7 @@ class YamlFile:
         self._values = 0
         raw = read_whole(path, MAX_BYTES)
         try:
-            self._root: Any = yaml.compose(text.decode(raw), yaml.SafeLoader)
+            self._root: Any = yaml.compose(decode(raw), yaml.SafeLoader)
             if not isinstance(self._root, yaml.MappingNode):
                 raise FileError(f"{path} must hold `key: value` lines, and holds none")
             self._data = self._plain(self._root)

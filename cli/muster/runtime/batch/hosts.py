@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from muster.errors import BadInput
-from muster_proto.util import text
+from muster_proto.util.decoding import decode
 from muster_proto.util.files import FileError, read_whole
 
 MAX_HOSTS = 10_000
@@ -51,7 +51,7 @@ def lines_of(path: str) -> Iterator[tuple[int, list[str]]]:
         raw = read_whole(path, MAX_BYTES)
     except FileError as error:
         raise BadInput(str(error)) from error
-    for number, line in enumerate(text.decode(raw).splitlines(), 1):
+    for number, line in enumerate(decode(raw).splitlines(), 1):
         if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0].replace("\ufeff", "")).split():
             yield number, words
 
