@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The protobuf compiler pins an old protobuf, so it has an environment of its own.
 PROTOC := .venv/protoc
 
-.PHONY: demo test lint test-gpu test-generated test-system recordings bench proto docs
+.PHONY: demo test test-fast lint test-gpu test-generated test-system recordings bench proto docs
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -30,6 +30,10 @@ lint: $(BIN)/.installed $(PROTOC)/.installed
 # More workers than two cores, since many tests wait for a deadline.
 test: lint
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
+
+test-fast: $(BIN)/.installed
+	$(BIN)/pytest -p pure_only --numprocesses 2 --dist worksteal --quiet \
+		--ignore tests/end_to_end --ignore tests/system
 
 test-gpu: $(BIN)/.installed
 	$(BIN)/pytest -m gpu -rs

@@ -130,8 +130,10 @@ def test_messages_survive_wrapping_at_any_width(code, message):
 
 
 @pytest.mark.parametrize(("code", "message"), MESSAGES)
-def test_messages_are_found_across_two_pages_deep_inside_a_long_log(code, message):
-    page = ("x" * 1023 + "\n") * (passages.PAGE // 1024)
+def test_messages_are_found_across_two_pages_deep_inside_a_long_log(code, message, monkeypatch):
+    monkeypatch.setattr(passages, "FIRST_PAGES", 1)
+    monkeypatch.setattr(passages, "LAST_PAGES", 1)
+    page = ("x".ljust(1023) + "\n") * (passages.PAGE // 1024)
     before = page * (passages.FIRST_PAGES + 3)
     before = before[: -len(message) // 2 - 1] + "\n"
     (found,) = findings(before + message + "\n" + page * (passages.LAST_PAGES + 3))

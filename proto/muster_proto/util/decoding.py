@@ -16,8 +16,9 @@ def decode_stream(chunks: Iterable[bytes], encodings: Iterable[str]) -> Iterator
 
     chunks = iter(chunks)
     first = next(chunks, b"")
+    sample = first + first[:4]  # or a last "é" in Windows-1252 passes for UTF-8 that was cut short
     found = chardet.detect(
-        first, max_bytes=len(first) + 1, include_encodings=encodings, no_match_encoding=None
+        sample, max_bytes=len(sample), include_encodings=encodings, no_match_encoding=None
     )
     return codecs.iterdecode(
         itertools.chain([first], chunks), found["encoding"] or "utf-8", "replace"
@@ -26,6 +27,4 @@ def decode_stream(chunks: Iterable[bytes], encodings: Iterable[str]) -> Iterator
 
 def decode(raw: bytes) -> str:
     """A whole file, which someone may have typed or pasted."""
-    text = "".join(decode_stream([raw], _OF_EDITORS))
-    # Web pages indent with no-break spaces, and DOS ends a file with Ctrl-Z.
-    return text.replace("\u00a0", " ").rstrip("\x1a")
+    return "".join(decode_stream([raw], _OF_EDITORS)).rstrip("\x1a")  # DOS's end of a file

@@ -31,9 +31,10 @@ class YamlFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._values = 0
-        raw = read_whole(path, MAX_BYTES)
+        # Text pasted from a web page is indented with no-break spaces.
+        content = decode(read_whole(path, MAX_BYTES)).replace("\u00a0", " ")
         try:
-            self._root: Any = yaml.compose(decode(raw), yaml.SafeLoader)
+            self._root: Any = yaml.compose(content, yaml.SafeLoader)
             if not isinstance(self._root, yaml.MappingNode):
                 raise FileError(f"{path} must hold `key: value` lines, and holds none")
             self._data = self._plain(self._root)
