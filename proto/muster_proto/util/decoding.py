@@ -18,7 +18,7 @@ def decode_stream(chunks: Iterable[bytes], encodings: Iterable[str]) -> Iterator
     first = next(chunks, b"")
     sample = first + first[:4]  # or a last "é" in Windows-1252 passes for UTF-8 that was cut short
     found = chardet.detect(
-        sample, max_bytes=len(sample), include_encodings=encodings, no_match_encoding=None
+        sample, max_bytes=len(sample) + 1, include_encodings=encodings, no_match_encoding=None
     )
     return codecs.iterdecode(
         itertools.chain([first], chunks), found["encoding"] or "utf-8", "replace"
