@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from muster_analysis.findings import ERROR, WARNING, finding, identity, is_hardware
 from muster_analysis.findings.codes import CODES
 from muster_analysis.findings.kinds import Kind
-from muster_analysis.findings.xids import FATAL_XIDS
 from muster_analysis.findings.lost_output import output_incomplete
+from muster_analysis.findings.xids import FATAL_XIDS
 from muster_analysis.planning import health
 from muster_analysis.watch import blind_spots, crashes, hangs, verdicts
 from muster_coordinator.lifecycle.preflight_failures import start_again
