@@ -154,7 +154,8 @@ class AttemptRunner:
 
     async def _watch(self, shim: Supervised) -> None:
         self.attempt.changed()
-        name = f"job {self.attempt.assignment.job_id}: attempt {self.attempt.assignment.attempt_number}"
+        assignment = self.attempt.assignment
+        name = f"job {assignment.job_id}: attempt {assignment.attempt_number}"
         log.info("%s %s", name, "adopted" if self._adopted else "started")
         ended = asyncio.Event()
         upload = asyncio.create_task(
