@@ -4,6 +4,7 @@ Every scalar is read as text, and the model converts it. So `NCCL_P2P_DISABLE: 1
 `off` mean what their author meant, and not what YAML 1.1 would make of them.
 """
 
+import contextlib
 import difflib
 import typing
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ from muster_proto.util.files import FileError, read_whole
 MAX_BYTES = 1 << 20
 # Aliases can make a small file expand without limit.
 MAX_VALUES = 50_000
+MAX_TEXT = 4 * MAX_BYTES
+MAX_DEPTH = 100
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 Place = Sequence[str | int]
@@ -30,9 +33,10 @@ _NULL = "tag:yaml.org,2002:null"
 class YamlFile:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._values = 0
+        self._values = self._text = 0
         # Text pasted from a web page is indented with no-break spaces.
         content = decode(read_whole(path, MAX_BYTES)).replace("\u00a0", " ")
+        self._check_size(content)
         try:
             self._root: Any = yaml.compose(content, yaml.SafeLoader)
             if not isinstance(self._root, yaml.MappingNode):
@@ -72,6 +76,19 @@ class YamlFile:
                 line = node.start_mark.line + 1 + rows[step]
         return FileError(f"{self._path}:{line + 1}: {names[1:]}{': ' if names else ''}{problem}")
 
+    def _check_size(self, content: str) -> None:
+        """With the quick parser. The slow one, whose errors are clearer, then reads the file."""
+        nodes = depth = 0
+        with contextlib.suppress(yaml.YAMLError):
+            for event in yaml.parse(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+                nodes += isinstance(event, yaml.NodeEvent)
+                depth += isinstance(event, yaml.CollectionStartEvent)
+                depth -= isinstance(event, yaml.CollectionEndEvent)
+                if nodes > MAX_VALUES:
+                    raise FileError(f"{self._path} holds more than {MAX_VALUES} keys and values")
+                if depth > MAX_DEPTH:
+                    raise FileError(f"{self._path} is nested too deeply")
+
     def _plain(self, node: yaml.Node) -> Any:
         self._values += 1
         if self._values > MAX_VALUES:
@@ -79,6 +96,9 @@ class YamlFile:
         if isinstance(node, yaml.SequenceNode):
             return [self._plain(item) for item in node.value]
         if not isinstance(node, yaml.MappingNode):
+            self._text += len(node.value)
+            if self._text > MAX_TEXT:
+                raise FileError(f"{self._path} expands to more than {MAX_TEXT >> 20} MiB")
             return node.value
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}

@@ -1,6 +1,5 @@
 """Lists of hosts, as Slurm writes them and as people save them."""
 
-import itertools
 import re
 from collections.abc import Iterator
 
@@ -9,24 +8,27 @@ from muster_proto.util.decoding import decode
 from muster_proto.util.files import FileError, read_whole
 
 MAX_HOSTS = 10_000
+# A file may name a host once for each of its slots.
+MAX_MENTIONS = 100_000
 MAX_BYTES = 4 << 20
 
 # It must not pass for one of ssh's options.
 _HOST = re.compile(
-    r"(?:\w[\w.-]*@)?(?:\w[\w.-]{0,252}|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*)", re.ASCII
+    r"(?:\w[\w.-]{0,255}@)?(?:\w[\w.-]{0,252}|[0-9a-fA-F]{0,4}:[0-9a-fA-F]{0,4}:[0-9a-fA-F:.]{0,40})",
+    re.ASCII,
 )
-_ITEM = re.compile(r"(?:[^,\s\[]|\[[^\]]*\]?)+")
+_ITEM = re.compile(r"(?:[^,\s\[]+|\[[^\]]*\]?)+")
 
 
 def expand(hostlist: str) -> list[str]:
     """Such as "a,gpu[01-03,7]". Raises ValueError."""
-    every = itertools.chain.from_iterable(map(_expand_item, _ITEM.findall(hostlist)))
-    hosts = list(itertools.islice(every, MAX_HOSTS + 1))
-    if len(hosts) > MAX_HOSTS:
-        raise ValueError(f"that is more than {MAX_HOSTS} hosts")
-    for host in hosts:
+    hosts = []
+    for host in (host for item in _ITEM.finditer(hostlist) for host in _expand_item(item[0])):
         if not _HOST.fullmatch(host):
             raise ValueError(f"'{host[:60]}' is not a host's name or address")
+        hosts.append(host)
+        if len(hosts) > MAX_HOSTS:
+            raise ValueError(f"that is more than {MAX_HOSTS} hosts")
     return hosts
 
 
@@ -52,13 +54,14 @@ def lines_of(path: str) -> Iterator[tuple[int, list[str]]]:
     except FileError as error:
         raise BadInput(str(error)) from error
     for number, line in enumerate(decode(raw).splitlines(), 1):
-        if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0].replace("\ufeff", "")).split():
-            yield number, words
+        if words := line.partition("#")[0].replace("\ufeff", "").split():
+            yield number, re.sub(" ?= ?", "=", " ".join(words)).split()
 
 
 def read_hostfile(path: str) -> dict[str, int | None]:
     """Each host and its slots, from lines such as `a`, `a:4` and `a slots=4`."""
     hosts: dict[str, int | None] = {}
+    mentions = 0
     for number, (first, *rest) in lines_of(path):
         if match := re.fullmatch(r"([^:]+):(\d+)", first):
             first, rest = match[1], [f"slots={match[2]}", *rest]
@@ -71,6 +74,11 @@ def read_hostfile(path: str) -> dict[str, int | None]:
                     raise ValueError(f"'{word[:60]}' is not slots=N; put one host on each line")
             for host in expand(first):
                 hosts[host] = hosts.get(host) or slots
+                mentions += 1
+            if len(hosts) > MAX_HOSTS:
+                raise ValueError(f"that makes more than {MAX_HOSTS} hosts")
+            if mentions > MAX_MENTIONS:
+                raise ValueError(f"hosts are named more than {MAX_MENTIONS} times; name each once")
         except ValueError as error:
             raise BadInput(f"{path}:{number}: {error}") from error
     if not hosts:
