@@ -52,9 +52,13 @@ _RETRYING = tenacity.Retrying(
 
 
 def saved_token() -> str | None:
-    with contextlib.suppress(OSError):
-        return os.environ.get("MUSTER_TOKEN") or places.token_file().read_text(errors="replace")
-    return None
+    path = places.token_file()
+    try:
+        return os.environ.get("MUSTER_TOKEN") or path.read_text(errors="replace")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise Denied(f"cannot read your token in {path}: {error.strerror}") from error
 
 
 class Client:
@@ -101,6 +105,10 @@ class Client:
         if spec.ByteSize() > specs.MAX_SPEC_BYTES:
             raise BadInput("the job, with its environment, is larger than 1 MiB")
         request = api.SubmitRequest(spec=spec, request_key=uuid.uuid4().hex)
+        if "last" in spec.after:
+            if not (newest := self.newest()):
+                raise BadInput("--after last: you have submitted no job to this cluster yet")
+            request.spec.after[:] = [newest.id if job == "last" else job for job in spec.after]
         self._call(lambda _: None)  # a coordinator that is down is not waited for
         retrying = _RETRYING.copy(stop=tenacity.stop_after_delay(SUBMIT_PATIENCE_S))
         return retrying(
@@ -120,6 +128,13 @@ class Client:
                 break
             request.before = page[-1].id
         return found[:limit]
+
+    def newest(self) -> JobInfo | None:
+        """The job that you submitted last."""
+        mine = [
+            job for ended in (False, True) for job in self.jobs(ended=ended, mine=True, limit=1)
+        ]
+        return max(mine, key=lambda job: int(job.id), default=None)
 
     def status(self, job_id: str | int) -> Report:
         request = api.FollowRequest(job_id=str(job_id))

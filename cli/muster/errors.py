@@ -1,8 +1,10 @@
 """Errors that end a command with a message and one of the contract's exit codes."""
 
+import signal
+
 import click
 
-from muster_proto.util.text import printable
+from muster_proto.util.text import visible
 
 FOUND_ERROR = 3
 
@@ -11,7 +13,8 @@ class MusterError(click.ClickException):
     """What the Python client raises, too."""
 
     def show(self, file: object = None) -> None:
-        click.echo(f"muster: {printable(self.message)}", err=True)
+        # Indented, so that a name with a newline cannot pass for another message.
+        click.echo(f"muster: {visible(self.message)}".replace("\n", "\n  "), err=True)
 
 
 class BadInput(MusterError):
@@ -30,3 +33,15 @@ class Denied(MusterError):
 
 class Unreachable(MusterError):
     exit_code = 6
+
+
+class CannotWrite(MusterError):
+    def __init__(self, stream: str, error: OSError) -> None:
+        super().__init__(f"cannot write to standard {stream}: {error.strerror}")
+        # A reader such as `head` has had enough, which needs no word.
+        self.quiet = isinstance(error, BrokenPipeError)
+        self.exit_code = 128 + signal.SIGPIPE if self.quiet else 1  # type: ignore[misc]
+
+    def show(self, file: object = None) -> None:
+        if not self.quiet:
+            super().show(file)

@@ -2,11 +2,12 @@
 
 import gc
 import importlib
-import io
 import signal
 import sys
 
 import click
+
+from muster.console import streams
 
 COMMANDS = {
     "run": "Check the GPUs, launch a job on them and watch it.",
@@ -17,7 +18,7 @@ COMMANDS = {
     "status": "Show how a job stands.",
     "logs": "Print a job's output.",
     "stacks": "Show where a running job's ranks stand.",
-    "wait": "Wait for a job to end, and exit with its code.",
+    "wait": "Wait for jobs to end, and exit with their code.",
     "cancel": "Stop a job.",
     "report": "Show a job's report.",
     "compare": "Show what differs between two runs.",
@@ -69,7 +70,5 @@ def muster() -> None:
 
 
 def main(arguments: list[str] | None = None, ticket: object = None) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    streams.install()
     muster(arguments, prog_name="muster", obj=ticket)

@@ -1,4 +1,6 @@
 import json
+import sys
+import venv
 from pathlib import Path
 
 import jsonschema
@@ -58,13 +60,27 @@ def test_options_beat_the_spec_and_variables_merge(read):
         ("busy_timeout: soon", "job.yaml:8: busy_timeout: 'soon' is not a duration"),
         ("workdir: absent", "there is no folder absent"),
         ("# " + "x" * (1 << 20), "larger than 1 MiB"),
+        ("args: [" + "a, " * 160_000 + "]", "more than 50000 keys and values"),
+        ("args: " + "[" * 500_000, "nested too deeply"),
+        (f"args: [&a {'x' * 50_000}{', *a' * 100}]", "expands to more than 4 MiB"),
+        (f"busy_timeout: {'9' * 400}-1", "is not a duration"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_a_mistake_gets_its_line_and_a_suggestion(read, line, message):
     with pytest.raises(BadInput) as error:
         read(GOOD + line)
     assert message in error.value.message
+
+
+def test_an_active_environment_without_torch_gets_a_note(read, tmp_path, monkeypatch):
+    venv.create(tmp_path / "bare", symlinks=True)
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "bare"))
+    notes = []
+    assert spec_for_queue(["train.py"], {}, notes.append).python == sys.executable
+    spec_for_queue(["train.py"], {"python": sys.executable}, notes.append)
+    (note,) = notes
+    assert str(tmp_path / "bare") in note and sys.executable in note
 
 
 def test_the_published_schema_accepts_the_example_and_refuses_a_typo():

@@ -74,7 +74,7 @@ def diagnose(files: tuple[str, ...], gpus: int | None, as_json: bool) -> None:
 
 
 def _read(path: str) -> Saved:
-    name = "stdin" if path == "-" else " ".join(text.printable(path).split("\n"))
+    name = "stdin" if path == "-" else text.one_line(path)
     cut_short = False
 
     def chunks(stream: io.BufferedIOBase) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from muster.console.output import show, show_json, tell, view
+from muster.console.output import say, show, show_json, tell, view
 from muster.console.progress import ActivityLine
 from muster.errors import FOUND_ERROR, BadInput
 from muster.runtime.single_node import hardware_for, run_alone, run_settings
@@ -62,7 +62,7 @@ def doctor(
     )
     here = this_node()
     hardware = hardware_for(simulate, here.twin)
-    spec = build_spec(options, (), needs_torch=not quick)
+    spec = build_spec(options, (), needs_torch=not quick, note=say)
     spec.purpose, spec.retest, spec.rank_per_cpu = job_pb2.PURPOSE_DOCTOR, retest, False
     here = with_granted_gpus(here, hardware, spec)
     with run_settings(here, hardware) as settings:

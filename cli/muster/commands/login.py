@@ -21,7 +21,7 @@ from muster_worker.accounts import FIRST_ORDINARY_UID
 )
 def login(token: str | None, port: int | None) -> None:
     """Save your TOKEN; `-` reads standard input. On the coordinator's host you need none."""
-    given = sys.stdin.read() if token == "-" else token or _ask_the_coordinator(port)
+    given = sys.stdin.read(1 << 16) if token == "-" else token or _ask_the_coordinator(port)
     try:
         clean = Token.decode(given, "user").encode()
     except BadToken as error:

@@ -1,11 +1,11 @@
-import collections
-import sys
 from collections.abc import Iterable
 
 import click
 
+from muster.console import streams
 from muster.console.output import say
 from muster.runs import lookup
+from muster.runs.tail import last_lines
 from muster_proto.job_pb2 import Report
 from muster_proto.util import text
 from muster_worker.shim.logfile import Chunk
@@ -22,7 +22,7 @@ def logs(job: str, follow: bool, rank: int | None, tail: int | None) -> None:
     """Print JOB's output, each stream to its own. `last`, the default, means the newest job."""
     found = lookup.find(job)
     so_far = found.logs(False, rank)
-    printed = print_chunks(so_far if tail is None else _last_lines(so_far, tail))
+    printed = print_chunks(so_far if tail is None else last_lines(so_far, tail))
     if rank is not None and not printed:
         _check_rank(found.report(), rank)
     if follow:
@@ -36,24 +36,9 @@ def _check_rank(report: Report, rank: int) -> None:
         say(f"job {report.job.id} was launched with only {text.numbered('rank', range(count))}")
 
 
-def _last_lines(chunks: Iterable[Chunk], count: int) -> list[Chunk]:
-    lines: collections.deque[list[Chunk]] = collections.deque(maxlen=count)
-    line: list[Chunk] = []
-    for chunk in chunks:
-        *ended, rest = chunk.data.split(b"\n")
-        for data in ended[-count - 1 :]:
-            lines.append([*line, chunk._replace(data=data + b"\n")])
-            line = []
-        line += [chunk._replace(data=rest)] if rest else []
-    lines.extend([line] if line else [])
-    return [chunk for line in lines for chunk in line]
-
-
 def print_chunks(chunks: Iterable[Chunk]) -> bool:
     """Whether there was any."""
     chunk = None
     for chunk in chunks:
-        stream = (sys.stdout if chunk.stream == 1 else sys.stderr).buffer
-        stream.write(chunk.data)
-        stream.flush()
+        streams.write(1 if chunk.stream == 1 else 2, chunk.data)
     return chunk is not None

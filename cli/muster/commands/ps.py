@@ -1,28 +1,38 @@
+import math
 import time
 
 import click
 
-from muster.console.output import say, show_json, show_table, view
+from muster.console.output import say, show, show_json, show_table
 from muster.errors import BadInput, MusterError
 from muster.runs import history, lookup
-from muster_analysis.report.terminal.job import age, state_colour
+from muster_analysis.report.terminal.job import state_colour
 from muster_analysis.report.terminal.table import Cell
-from muster_proto import job_pb2
+from muster_analysis.report.times import times_of, total_s
+from muster_proto import job_pb2, specs
 from muster_proto.contract_json import SCHEMA, to_json, word
 from muster_proto.job_pb2 import JobInfo
+from muster_proto.util import text
 from muster_proto.util.quantities import UNKNOWN
 
 RECENT = 20
+NEXT_IN_QUEUE = 20
+
+_IF_FILLED = ("USER", "PLACE", "PRIORITY")
 
 
 @click.command()
 @click.option(
-    "-a", "--all", "everything", is_flag=True, help=f"Not only the latest {RECENT} that have ended."
+    "-a",
+    "--all",
+    "everything",
+    is_flag=True,
+    help=f"Not only the next {NEXT_IN_QUEUE} in the queue and the latest {RECENT} that have ended.",
 )
 @click.option("--mine", is_flag=True, help="Leave out other users' jobs.")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 def ps(everything: bool, mine: bool, as_json: bool) -> None:
-    """List your runs and the cluster's jobs, newest first."""
+    """List your runs and the cluster's jobs: running, then queued, then ended."""
     found, failure = _runs(everything), None
     try:
         if client := lookup.cluster():
@@ -35,18 +45,7 @@ def ps(everything: bool, mine: bool, as_json: bool) -> None:
     if as_json:
         show_json({"schema": SCHEMA, "jobs": [to_json(job) for job in found]})
     elif found:
-        owners = any(job.owner for job in found)
-        headings = (
-            "JOB",
-            *(["USER"] if owners else []),
-            "NAME",
-            "STATE",
-            "GPUS",
-            "SUBMITTED",
-            "TIME",
-            "WHY",
-        )
-        show_table(headings, (_row(job, owners) for job in found))
+        _show(found, everything)
     elif not failure:
         say("there has been no job yet")
     if failure:
@@ -64,14 +63,40 @@ def _runs(everything: bool) -> list[JobInfo]:
     return found
 
 
-def _row(job: JobInfo, owners: bool) -> list[Cell]:
-    return [
-        job.id,
-        *([job.owner] if owners else []),
-        job.name,
-        (word(job_pb2.JobState, job.state), state_colour(job)),
-        job.place + (" (simulated)" if job.simulated else ""),
-        time.strftime("%b %d %H:%M", time.localtime(job.submitted_at)),
-        age(job, view()) or UNKNOWN,
-        job.activity or job.cause,
+def _show(newest_first: list[JobInfo], everything: bool) -> None:
+    queue = [job for job in newest_first if job.state == job_pb2.JOB_STATE_QUEUED]
+    ended = [job for job in newest_first if specs.has_ended(job)]
+    going = [
+        j for j in newest_first if not (specs.has_ended(j) or j.state == job_pb2.JOB_STATE_QUEUED)
     ]
+    # A job that has just come has no place yet, and an earlier release gives none.
+    queue.sort(key=lambda job: (job.queue_place or math.inf, -job.priority, job.submitted_at))
+    head = queue if everything else queue[:NEXT_IN_QUEUE]
+    rows = [_row(job, time.time()) for job in (*going, *head, *ended)]
+    headings = [h for h in rows[0] if h not in _IF_FILLED or any(row[h] for row in rows)]
+    show_table(headings, ([row[name] for name in headings] for row in rows))
+    if rest := len(queue) - len(head):
+        show([f"and {rest} more queued; `muster ps --all` lists them"])
+
+
+def _row(job: JobInfo, now: float) -> dict[str, Cell]:
+    queued = job.owner and job.state == job_pb2.JOB_STATE_QUEUED
+    waited, ran = UNKNOWN, UNKNOWN
+    if times := times_of(job, now):
+        waited = text.duration(times.waited_s)
+        ran = "" if times.ran_s is None else text.duration(times.ran_s)
+    elif (total := total_s(job, now)) is not None:
+        ran = f"up to {text.duration(total)}"
+    return {
+        "JOB": job.id,
+        "USER": job.owner,
+        "NAME": job.name,
+        "STATE": (word(job_pb2.JobState, job.state), state_colour(job)),
+        "PLACE": str(job.queue_place or ""),
+        "PRIORITY": str(job.priority) if queued else "",
+        "GPUS": job.place + (" (simulated)" if job.simulated else ""),
+        "SUBMITTED": time.strftime("%b %d %H:%M", time.localtime(job.submitted_at)),
+        "WAITED": waited,
+        "RAN": ran,
+        "WHY": job.activity or job.cause,
+    }

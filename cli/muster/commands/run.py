@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from muster.console.output import say
 from muster.errors import BadInput
 from muster.runs.recording import Recording
 from muster.runs.report_file import check_destination
@@ -71,7 +72,7 @@ def run(
         if report_path and not (node_run and node_run.role.rank):
             check_destination(report_path)
         hardware = hardware_for(simulate, node.twin)
-        spec = build_spec(options, command)
+        spec = build_spec(options, command, note=say)
         if not isinstance(role, Start):
             node = with_granted_gpus(node, hardware, spec)
     except BadInput as error:

@@ -11,7 +11,7 @@ from muster.client import Client
 from muster.commands.logs import print_chunks
 from muster.console.output import say, show, show_json, view
 from muster.console.progress import Progress
-from muster.errors import BadInput, MusterError
+from muster.errors import BadInput, CannotWrite, MusterError
 from muster.runs.lookup import ClusterJob
 from muster.runs.report_file import check_destination, save_report
 from muster.spec.flags import JobCommand, job_flags
@@ -21,7 +21,6 @@ from muster_analysis.report.terminal.job import headline
 from muster_analysis.report.terminal.training import closing_words
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import SCHEMA
-from muster_proto.job_pb2 import Report
 
 
 @click.command(
@@ -56,18 +55,26 @@ def submit(
         raise BadInput("--json prints only the id, so it cannot be used with --follow or --dry-run")
     if report_path:
         check_destination(report_path)
-    spec = spec_for_queue(command, flags)
+    spec = spec_for_queue(command, flags, say)
     spec.purpose = job_pb2.PURPOSE_DRY_RUN if dry_run else job_pb2.PURPOSE_RUN
     client = Client()
     job_id = client.submit_spec(spec)
-    if as_json:
-        show_json({"schema": SCHEMA, "id": job_id})
-    elif not dry_run:
-        show([job_id])
-    if not (follow or dry_run or report_path):
-        return
+    progress, unwritten = Progress(), 0
     try:
-        report = _follow(client, job_id, with_output=follow)
+        try:
+            if as_json:
+                show_json({"schema": SCHEMA, "id": job_id})
+            elif not dry_run:
+                show([job_id])
+            if follow:
+                _print_output(client, job_id, progress)
+        except CannotWrite as error:
+            say(f"job {job_id} was submitted and goes on, but Muster {error.message}")
+            unwritten = error.exit_code
+        if not (dry_run or report_path or (follow and not unwritten)):
+            sys.exit(unwritten)
+        for report in client.follow(job_id):
+            progress.update(report)
     except KeyboardInterrupt:
         say(f"job {job_id} goes on; `muster cancel {job_id}` stops it")
         raise
@@ -78,18 +85,24 @@ def submit(
     else:
         for words in (*closing_words(report), headline(report, view())):
             say(words)
-    sys.exit(specs.exit_code(report.job))
+    sys.exit(specs.exit_code(report.job) or unwritten)
 
 
-def _follow(client: Client, job_id: str, *, with_output: bool) -> Report:
-    def print_output() -> None:
-        with contextlib.suppress(MusterError, OSError):  # the other stream fails too, and says why
-            print_chunks(ClusterJob(client, job_id).logs(True, None) if with_output else ())
+def _print_output(client: Client, job_id: str, progress: Progress) -> None:
+    """Until the job ends. The last report is left to the caller, so that it comes last."""
+    done = threading.Event()
 
-    output, progress = threading.Thread(target=print_output, daemon=True), Progress()
-    output.start()
-    for report in client.follow(job_id):
-        if specs.has_ended(report.job):
-            output.join()
-        progress.update(report)
-    return report
+    def tell_progress() -> None:
+        with contextlib.suppress(MusterError):  # the output's stream fails too, and says why
+            for report in client.follow(job_id):
+                if done.is_set() or specs.has_ended(report.job):
+                    return
+                progress.update(report)
+
+    telling = threading.Thread(target=tell_progress, daemon=True)
+    telling.start()
+    try:
+        print_chunks(ClusterJob(client, job_id).logs(True, None))
+        telling.join()
+    finally:
+        done.set()

@@ -1,6 +1,5 @@
 """Writing to the terminal."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -15,7 +14,7 @@ import click
 from muster_analysis.report.terminal.style import styled
 from muster_analysis.report.terminal.table import UNWRAPPED, Cell, heading, table_lines
 from muster_analysis.report.view import View
-from muster_proto.util.text import printable
+from muster_proto.util.text import one_line
 
 
 def view() -> View:
@@ -30,13 +29,11 @@ def view() -> View:
 
 def say(message: str) -> None:
     """One of Muster's own messages."""
-    tell([f"{styled('muster:', 'cyan')} {printable(message)}"])
+    tell([f"{styled('muster:', 'cyan')} {one_line(message)}"])
 
 
 def tell(lines: Iterable[str]) -> None:
-    # A closed terminal must not stop a job's teardown or its report.
-    with contextlib.suppress(OSError):
-        show(lines, err=True)
+    show(lines, err=True)
 
 
 def show(lines: Iterable[str], *, err: bool = False) -> None:

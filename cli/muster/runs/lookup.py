@@ -79,6 +79,8 @@ class LocalJob:
 class ClusterJob:
     def __init__(self, client: "Client", job_id: str) -> None:
         self.id, self._client, self._cursor = job_id, client, 0
+        # The streams and ranks that are in the middle of a line.
+        self._unfinished: set[tuple[int, int]] = set()
 
     def report(self) -> Report:
         return self._client.status(self.id)
@@ -89,7 +91,17 @@ class ClusterJob:
     def logs(self, follow: bool, rank: int | None) -> Iterator[Chunk]:
         for page in self._client.log_pages(self.id, follow=follow, rank=rank, cursor=self._cursor):
             self._cursor = page.cursor
-            yield from (Chunk(chunk.stream, chunk.rank, chunk.data) for chunk in page.chunks)
+            for chunk in page.chunks:
+                writer, data = (chunk.stream, chunk.rank), chunk.data
+                if chunk.lost_bytes:  # half a line before a gap must not join half a line after it
+                    yield from (Chunk(*other, b"\n") for other in sorted(self._unfinished))
+                    self._unfinished.clear()
+                    data = data.lstrip(b"\n")
+                if data.endswith(b"\n"):
+                    self._unfinished.discard(writer)
+                else:
+                    self._unfinished.add(writer)
+                yield Chunk(*writer, data)
 
     def client(self) -> "Client":
         return self._client
@@ -116,14 +128,13 @@ def find(name: str) -> Job:
 def _newest_if_not_a_run(client: "Client") -> str | None:
     run = next(history.runs(), None)
     try:
-        mine = [i for ended in (False, True) for i in client.jobs(ended=ended, mine=True, limit=1)]
+        newest = client.newest()
     except MusterError as error:
         if run is None:
             raise
         say(f"{error.message}; `last` is taken to be {run.id}")
         return None
     since = run.report().job.submitted_at if run else 0
-    newest = max(mine, key=lambda info: info.submitted_at, default=None)
     return newest.id if newest and newest.submitted_at > since else None
 
 

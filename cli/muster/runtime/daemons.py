@@ -10,7 +10,7 @@ import socket
 from pathlib import Path
 
 from muster.errors import BadInput
-from muster_proto.util.text import printable
+from muster_proto.util.text import one_line, printable
 
 log = logging.getLogger("muster")
 
@@ -18,6 +18,9 @@ log = logging.getLogger("muster")
 class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return one_line(super().formatMessage(record))
 
 
 def start_logging() -> None:

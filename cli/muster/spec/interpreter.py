@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from muster.errors import BadInput
@@ -48,7 +48,9 @@ class _NoTorch(BadInput):
     pass
 
 
-def choose(requested: str | None, env: Mapping[str, str]) -> Interpreter:
+def choose(
+    requested: str | None, env: Mapping[str, str], note: Callable[[str], None]
+) -> Interpreter:
     if requested:
         folder = os.path.join(requested, "bin", "python")
         path = shutil.which(folder if os.path.isdir(requested) else requested, path=env.get("PATH"))
@@ -60,7 +62,12 @@ def choose(requested: str | None, env: Mapping[str, str]) -> Interpreter:
         try:
             return describe(active, env)
         except _NoTorch:
-            pass
+            own = describe(sys.executable, env)
+            note(
+                f"the active environment {prefix} has no usable torch, so the job runs with "
+                f"Muster's own Python, {own.path}; --python names another"
+            )
+            return own
     return describe(sys.executable, env)
 
 

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from muster.errors import BadInput
@@ -37,6 +37,7 @@ def build_spec(
     needs_torch: bool = True,
     folder: str = "",
     inherited: Mapping[str, str] | None = None,
+    note: Callable[[str], None] = lambda _: None,
 ) -> JobSpec:
     """Raises BadInput for whatever can be known to be wrong before anything starts."""
     try:
@@ -75,7 +76,7 @@ def build_spec(
         only_warn=options.on_hang == "warn",
     )
     if needs_torch:
-        chosen = interpreter.choose(options.python, env)
+        chosen = interpreter.choose(options.python, env, note)
         spec.python, spec.torch_build = chosen.path, chosen.torch_build
         if launcher in (job_pb2.LAUNCHER_EXEC, job_pb2.LAUNCHER_PROGRAM):
             # `python` in a wrapper must find the interpreter that preflight tested.

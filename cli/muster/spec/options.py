@@ -25,7 +25,7 @@ def parse_duration(value: object) -> float:
     if re.fullmatch(f"(?:{_AMOUNT} ?)+", text):
         return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_AMOUNT, text))
     # As in Slurm: M:S, H:M:S, D-H, D-H:M and D-H:M:S.
-    if match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::[0-5]?\d){0,2})", text):
+    if match := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::[0-5]?\d){0,2})", text):
         parts = [int(part) for part in match[2].split(":")]
         scales = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
         return int(match[1] or 0) * 86400.0 + sum(
@@ -244,7 +244,9 @@ class RunOptions(JobOptions):
 
 class QueueOptions(JobOptions):
     node_rank: Annotated[int, Field(ge=0, le=0)] = 0
-    after: Names = _option("Start only once these jobs have succeeded.", "JOB", [])
+    after: Names = _option(
+        "Start only once these jobs have succeeded. `last` is your newest.", "JOB", []
+    )
     gpu_model: str | None = _option("Only GPUs whose model's name holds this.", "TEXT")
     gpu_memory: Annotated[int, BeforeValidator(parse_size)] | None = _option(
         "Only GPUs with this much memory, such as 24G.", "SIZE"

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,9 @@ def is_spec_file(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml"))
 
 
-def spec_for_queue(command: Sequence[str], given: dict[str, Any]) -> JobSpec:
+def spec_for_queue(
+    command: Sequence[str], given: dict[str, Any], note: Callable[[str], None] = lambda _: None
+) -> JobSpec:
     """`command` is a spec file alone, or a script and its arguments. `given` beats the file."""
     if command and is_spec_file(command[0]):
         if command[1:]:
@@ -43,7 +45,7 @@ def spec_for_queue(command: Sequence[str], given: dict[str, Any]) -> JobSpec:
     folder = os.path.expanduser(options.workdir or "")
     if folder:
         inherited["PWD"] = os.path.abspath(folder)
-    spec = build_spec(options, command, folder=folder, inherited=inherited)
+    spec = build_spec(options, command, folder=folder, inherited=inherited, note=note)
     spec.min_nodes, spec.max_nodes = parse_range(options.nnodes)
     spec.after.extend(map(text.printable, options.after))
     spec.node_names.extend(map(text.printable, options.node))

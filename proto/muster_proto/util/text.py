@@ -9,6 +9,8 @@ from muster_proto.util import quantities
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# These turn the text after them around, or break its line in some terminals.
+_HIDDEN = "\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
 
 # Of a wait or a limit, where a measurement's digits would be noise.
 duration = functools.partial(quantities.seconds, rough=True)
@@ -17,6 +19,16 @@ duration = functools.partial(quantities.seconds, rough=True)
 def printable(text: str) -> str:
     """Text that cannot drive a terminal, and that protobuf accepts."""
     return _CONTROLS.sub("\ufffd", _ESCAPES.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
+
+
+def visible(text: str, also: str = "") -> str:
+    r"""For showing: with characters that would rearrange the text spelt out, as in \u202e."""
+    return printable(re.sub(f"[{_HIDDEN}{also}]", lambda hidden: ascii(hidden[0])[1:-1], text))
+
+
+def one_line(text: str) -> str:
+    """So that a name cannot pass for another line or row."""
+    return visible(text, also="\n\r")
 
 
 def spans(numbers: Iterable[int]) -> str:

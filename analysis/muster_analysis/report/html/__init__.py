@@ -83,7 +83,7 @@ def _environment() -> jinja2.Environment:
 
 def _printable(value: object) -> object:
     """A log's colour codes would show as litter."""
-    return text.printable(value) if type(value) is str else value
+    return text.visible(value) if type(value) is str else value
 
 
 def _share(value: float) -> str:
@@ -92,7 +92,7 @@ def _share(value: float) -> str:
 
 def _with_code(sentence: str) -> Markup:
     """Sets what stands between backticks as code. `format` and `join` escape their arguments."""
-    parts = text.printable(sentence).split("`")
+    parts = text.visible(sentence).split("`")
     if len(parts) % 2 == 0:
         parts = ["`".join(parts)]
     code = Markup("<code>{}</code>")

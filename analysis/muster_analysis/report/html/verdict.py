@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 
 from muster_analysis.report.contents import measured, trained_attempt
-from muster_analysis.report.terminal.job import age
+from muster_analysis.report.times import times_of
 from muster_analysis.report.view import View
 from muster_proto import finding_pb2, job_pb2, specs
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Report
 from muster_proto.util import text
-from muster_proto.util.quantities import UNKNOWN, number, seconds
+from muster_proto.util.quantities import number, seconds
 
 _VERBS = {
     job_pb2.JOB_STATE_UNSPECIFIED: "is in a state that this Muster does not know",
@@ -69,7 +69,13 @@ def _only_planned(report: Report) -> bool:
 
 def _figures(report: Report, view: View) -> list[tuple[str, str]]:
     job = report.job
-    figures = [("Took" if specs.has_ended(job) else "So far", age(job, view) or UNKNOWN)]
+    figures = []
+    if times := times_of(job, view.now, report.attempts):
+        figures.append(("Waited", text.duration(times.waited_s)))
+        if times.ran_s is not None:
+            figures.append(
+                ("Ran" if specs.has_ended(job) else "Running", text.duration(times.ran_s))
+            )
     if not report.attempts:
         return figures
     nodes = report.attempts[-1].nodes

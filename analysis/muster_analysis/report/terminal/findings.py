@@ -41,7 +41,7 @@ def finding_lines(found: Finding, view: View, *, full: bool = False) -> Iterator
     if not found.stacks:
         for site in found.sites:
             yield styled(f"  rank {site.rank} at {view.short_path(site.file)}:{site.line}")
-    evidence = list(found.evidence)
+    evidence = [line for entry in found.evidence for line in entry.rstrip("\n").split("\n")]
     if not full and len(evidence) > BRIEF_EVIDENCE_LINES:
         evidence = [evidence[0], "...", *evidence[2 - BRIEF_EVIDENCE_LINES :]]
     for line in evidence:

@@ -7,6 +7,7 @@ from muster_analysis.report.terminal.findings import findings_lines
 from muster_analysis.report.terminal.machine import matrix_lines, plan_lines
 from muster_analysis.report.terminal.style import styled
 from muster_analysis.report.terminal.training import training_lines
+from muster_analysis.report.times import times_of
 from muster_analysis.report.view import View
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import word
@@ -22,15 +23,8 @@ def state_colour(job: JobInfo) -> str:
     return _COLOURS.get(job.state, "red" if specs.has_ended(job) else "cyan")
 
 
-def age(job: JobInfo, view: View) -> str | None:
-    """Only a report's contract keys are sure to be there, and its times are not among them."""
-    if not job.submitted_at or (specs.has_ended(job) and not job.ended_at):
-        return None
-    return text.duration(max((job.ended_at or view.now) - job.submitted_at, 0))
-
-
 def headline(report: Report, view: View) -> str:
-    """Such as "job r3 (train, simulated) hung after 12 s and 2 attempts"."""
+    """Such as "job r3 (train, simulated) hung after 12 s and 2 attempts, having waited 3 min"."""
     job, attempts = report.job, len(report.attempts)
     state = word(job_pb2.JobState, job.state)
     if job.state in (job_pb2.JOB_STATE_REJECTED, job_pb2.JOB_STATE_CANCELLED):
@@ -39,10 +33,14 @@ def headline(report: Report, view: View) -> str:
         state = f"is {'in ' if job.state == job_pb2.JOB_STATE_PREFLIGHT else ''}{state}"
     name = job.name + (", simulated" if job.simulated else "")
     line = f"job {job.id} ({name}) {state}"
-    if (took := age(job, view)) is None:
+    if (times := times_of(job, view.now, report.attempts)) is None:
         return line
-    line += f" after {took}"
-    return line + (f" and {attempts} attempts" if attempts > 1 else "")
+    waited = text.duration(times.waited_s)
+    if times.ran_s is None:
+        return f"{line} after waiting {waited}"
+    line += f" after {text.duration(times.ran_s)}"
+    line += f" and {attempts} attempts" if attempts > 1 else ""
+    return line + (f", having waited {waited}" if times.waited_s >= 1 else "")
 
 
 def attempt_heading(attempt: Attempt, view: View) -> str:

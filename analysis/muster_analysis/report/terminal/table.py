@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from muster_proto.util.text import printable
+from muster_proto.util.text import one_line
 
 # The text, or the text and its colour.
 Cell = str | tuple[str, str]
@@ -24,12 +24,7 @@ def table_lines(rows: Iterable[Sequence[Cell]], columns: int = UNWRAPPED) -> Ite
     table = Table.grid(padding=(0, 2))
     for row in rows:
         cells = ((cell, "") if isinstance(cell, str) else cell for cell in row)
-        table.add_row(
-            *(
-                Text.assemble((printable(t).replace("\n", " "), look), overflow="fold")
-                for t, look in cells
-            )
-        )
+        table.add_row(*(Text.assemble((one_line(t), look), overflow="fold") for t, look in cells))
     console = Console(file=io.StringIO(), width=columns, height=1, _environ={})
     for line in console.render_lines(table, pad=False):
         yield "".join(style.render(text) if style else text for text, style, _ in line).rstrip()
