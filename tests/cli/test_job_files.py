@@ -64,8 +64,9 @@ def test_options_beat_the_spec_and_variables_merge(read):
         ("args: " + "[" * 500_000, "nested too deeply"),
         (f"args: [&a {'x' * 50_000}{', *a' * 100}]", "expands to more than 4 MiB"),
         (f"busy_timeout: {'9' * 400}-1", "is not a duration"),
+        ("args: " + "x" * 200_000, "job.yaml:8: args: one argument is longer than 128 KiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_mistake_gets_its_line_and_a_suggestion(read, line, message):
     with pytest.raises(BadInput) as error:

@@ -25,7 +25,9 @@ def closed():
         yield file
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["report", REPORT, "--json"]], ids=["help", "json"])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["report", REPORT, "--json"]], ids=["help", "json"]
+)
 def test_a_full_disk_gets_one_line_and_a_closed_pipe_none(muster, full, closed, arguments):
     result = muster(*arguments, stdout=full)
     assert (result.code, result.err) == (1, f"muster: {NO_SPACE}")

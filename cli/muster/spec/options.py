@@ -13,6 +13,7 @@ RANK_PER_GPU = "usable"
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "min": 60, "s": 1}
 _AMOUNT = r"(\d+(?:\.\d+)?) ?(min|[dhms])"
+_QUOTED_WORD = re.compile(r"""(?:\\.|"[^"]*"|'[^']*'|\S)+""")
 
 
 def parse_duration(value: object) -> float:
@@ -82,7 +83,12 @@ def _listed(value: object) -> object:
 
 
 def _words(value: object) -> object:
-    return shlex.split(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    # Linux takes no longer argument, and shlex needs many seconds for one.
+    if max(map(len, _QUOTED_WORD.findall(value)), default=0) > 128 << 10:
+        raise ValueError("one argument is longer than 128 KiB")
+    return shlex.split(value)
 
 
 def _matching(pattern: str, wanted: str) -> AfterValidator:
