@@ -70,7 +70,8 @@ class Lab:
         wait_for(lambda: "connected" in worker.err or worker.process.poll())
         assert worker.process.poll() is None, worker.err
         wait_for(
-            lambda: self.node(name).get("state") in ("idle", "busy", "drained"), f"{name} to report"
+            lambda: self.node(name).get("state") in ("idle", "busy", "drained", "unfit"),
+            f"{name} to report",
         )
 
     def node(self, name):

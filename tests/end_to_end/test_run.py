@@ -144,6 +144,17 @@ def test_a_signal_leaves_nothing_running(muster, number):
     assert muster("logs", "last").out.count("last words") == 2
 
 
+@pytest.mark.parametrize("stderr", [subprocess.DEVNULL, subprocess.STDOUT], ids=["|", "|&"])
+def test_a_script_that_prints_for_ever_ends_when_its_reader_does(muster, stderr):
+    script = muster.script("while True: print('line')", prelude="")
+    options = "--gpus", 0, "--exec", "python", script
+    job = muster.start_run(*options, stdout=subprocess.PIPE, stderr=stderr)
+    with job.process.stdout as pipe:
+        assert b"line\n" in iter(pipe.readline, b"")
+    result = job.result()
+    assert (result.code, result.state) == (1, "failed")
+
+
 def test_under_nohup_a_hangup_leaves_the_job_running(muster):
     job = muster.start_job('mark("up"), until("go")', ranks=1, prefix=["nohup"])
     muster.wait_for_file("up.0")

@@ -9,7 +9,8 @@ import click
 from muster.console.output import say, show, show_json, tell, view
 from muster.console.progress import ActivityLine
 from muster.errors import FOUND_ERROR, BadInput
-from muster.runtime.single_node import hardware_for, run_alone, run_settings
+from muster.runtime.hosting import hardware_for, run_settings
+from muster.runtime.single_node import run_alone
 from muster.runtime.this_node import this_node, with_granted_gpus
 from muster.spec.flags import options_from
 from muster.spec.job_spec import build_spec
@@ -105,6 +106,9 @@ class _Activities:
 
     def __init__(self) -> None:
         self._line = ActivityLine(every_pair=True)
+
+    def keep(self, attempt: int, chunk: object) -> None:
+        pass  # it launches nothing
 
     def hear(self, report: Report, socket_path: str) -> None:
         self._line.show(report.job)

@@ -12,8 +12,9 @@ from muster.console.output import say
 from muster.errors import BadInput
 from muster.runs.recording import Recording
 from muster.runs.report_file import check_destination
+from muster.runtime.hosting import hardware_for, run_settings
 from muster.runtime.roles import NodeRole, Start
-from muster.runtime.single_node import hardware_for, run_alone, run_settings
+from muster.runtime.single_node import run_alone
 from muster.runtime.this_node import Ticket, role_of, this_node, with_granted_gpus
 from muster.spec.flags import ARGUMENTS, JobCommand, job_flags, options_from
 from muster.spec.job_spec import build_spec

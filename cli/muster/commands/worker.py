@@ -7,7 +7,7 @@ import click
 from muster import places
 from muster.errors import BadInput, Denied, MusterError, Unreachable
 from muster.runtime import daemons
-from muster.runtime.single_node import hardware_for
+from muster.runtime.hosting import hardware_for
 from muster_proto.rpc.tokens import BadToken, NoAnswer, Token
 from muster_worker.hardware import Hardware
 from muster_worker.preflight import claims
@@ -38,8 +38,7 @@ def worker(
     try:
         member = _membership(state, token, join_file, name)
         for folder, mode in (("attempts", 0o711), ("cache", 0o700)):
-            (state / folder).mkdir(exist_ok=True)
-            (state / folder).chmod(mode)
+            daemons.make_folder(state / folder, mode)
         hardware = _hardware(simulate, state, member.name)
         settings = Settings(
             member.name, hardware, state / "attempts", state / "cache", allow_root=allow_root
@@ -67,7 +66,8 @@ def _hardware(machine_file: Path | None, state: Path, name: str) -> Hardware:
     if not mark.exists() and (claim := claims.take(f"simulated/{hardware.identity}")):
         claim.detach()  # held until this process ends
         return hardware
-    mark.touch()
+    if not mark.exists():
+        mark.touch()
     return hardware_for(machine_file, name)
 
 
@@ -100,9 +100,11 @@ async def _serve(settings: Settings, token: Token) -> None:
     daemons.log.info("%s starts, with %d jobs from before", settings.name, node.adopt())
     try:
         await node.idle_checks.refresh()
-        tasks = map(
-            asyncio.create_task, (daemon.stay_connected(node, token), node.idle_checks.run())
+        loops = (
+            daemon.stay_connected(node, token),
+            node.idle_checks.run(),
+            node.idle_checks.watch_disk(),
         )
-        await daemons.serve_until_stopped(*tasks)
+        await daemons.serve_until_stopped(*map(asyncio.create_task, loops))
     finally:
         await node.close()

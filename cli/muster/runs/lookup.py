@@ -58,7 +58,7 @@ class LocalJob:
             last = not follow or self._has_ended()
             for chunk, position in logfile.read(str(self._run.folder), self._position):
                 self._position = position
-                if rank in (None, chunk.rank):
+                if rank in (None, chunk.rank) or chunk.lost_bytes:
                     yield chunk
             if last:
                 return

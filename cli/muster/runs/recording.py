@@ -7,13 +7,17 @@ from muster.console.output import say, show, show_json, tell, view
 from muster.console.progress import Progress
 from muster.runs import history
 from muster.runs.report_file import save_report
+from muster_analysis.findings.lost_output import output_incomplete
 from muster_analysis.report.terminal.job import headline, next_plan_lines
 from muster_analysis.report.terminal.training import closing_words
 from muster_proto import job_pb2
 from muster_proto.contract_json import to_json
 from muster_proto.job_pb2 import Report
 from muster_proto.node_pb2 import Placement
-from muster_proto.specs import placement_env
+from muster_proto.specs import has_ended, placement_env
+from muster_proto.util.text import printable
+from muster_proto.watch_pb2 import LostOutput
+from muster_worker.shim import logfile
 
 
 class Recording:
@@ -23,8 +27,21 @@ class Recording:
         self.job_id = self._kept.id if self._kept else "r0"
         self.folder = self._kept.folder if self._kept else None
         self._progress, self._saved = Progress(), True
+        self._logs: dict[int, logfile.Writer] = {}
+
+    def keep(self, attempt: int, chunk: logfile.Chunk) -> None:
+        if self.folder:
+            if attempt not in self._logs:
+                self._logs[attempt] = logfile.Writer(str(self.folder), attempt)
+            self._logs[attempt].write(chunk)
 
     def hear(self, report: Report, socket_path: str) -> None:
+        """To the last report it adds what only this process knows: the output that it lost."""
+        for attempt, log in self._logs.items() if has_ended(report.job) else ():
+            if log.lost_bytes:
+                path = printable(f"its log in {self.folder}")
+                lost = LostOutput(path=path, bytes=log.lost_bytes, reason=log.why)
+                report.findings.append(output_incomplete(lost, attempt))
         try:
             if self._kept:
                 self._kept.save(report, socket_path)

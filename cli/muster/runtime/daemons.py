@@ -33,15 +33,22 @@ def start_logging() -> None:
     log.setLevel(logging.INFO)
 
 
+def make_folder(folder: Path, mode: int) -> None:
+    """It writes nothing if all is well, so that a daemon can start on a read-only disk."""
+    folder.mkdir(exist_ok=True)
+    if folder.stat().st_mode & 0o777 != mode:
+        folder.chmod(mode)
+
+
 def take_state_folder(state: Path, mode: int, daemon: str) -> Path:
     """Make it if need be, and hold its lock until this process ends."""
     try:
         state.mkdir(parents=True, exist_ok=True)
         if state.stat().st_uid != os.geteuid():
             raise BadInput(f"{state} belongs to another account, and must be the {daemon}'s own")
-        state.chmod(mode)
+        make_folder(state, mode)
         fcntl.flock(
-            os.open(state / "lock", os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB
+            os.open(state / "lock", os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB
         )
     except BlockingIOError:
         raise BadInput(f"another Muster daemon is using {state}") from None

@@ -38,7 +38,7 @@ class AttemptRunner:
         self._ordered = asyncio.Event()
         self._shim: Supervised | None = None
         self._adopted: tuple[Path, LaunchRecord] | None = None
-        self._is_set_up = False
+        self._is_set_up = self._was_unfit = False
         self._task = asyncio.create_task(self._run())
 
     def adopt(self, folder: Path, record: LaunchRecord) -> None:
@@ -93,14 +93,26 @@ class AttemptRunner:
                 continue
             attempt.status = AttemptStatus(attempt_id=assignment.attempt_id, step=assignment.step)
             try:
-                await self._carry_out(assignment)
+                if not self._is_unfit():
+                    await self._carry_out(assignment)
             except accounts.NotAllowed as refusal:
                 attempt.status.unfit = text.printable(str(refusal))
             except Exception as error:  # the job must end with a reason, not wait for ever
                 kind = "" if isinstance(error, OSError) else f"{type(error).__name__}: "
                 attempt.status.error = text.printable(f"the worker could not go on: {kind}{error}")
+            if (
+                self._is_unfit()
+            ):  # whatever went wrong meanwhile says nothing of the job or the GPUs
+                attempt.status = AttemptStatus(
+                    attempt_id=assignment.attempt_id, step=assignment.step, claim_lost=True
+                )
             attempt.status.done = True
             attempt.changed()
+
+    def _is_unfit(self) -> bool:
+        """An attempt that has once met a full disk stays given up. A launched one goes on."""
+        self._was_unfit = self._was_unfit or not (self.has_launched or self._workspace.has_room())
+        return self._was_unfit
 
     async def _carry_out(self, assignment: Assignment) -> None:
         if self._adopted:
@@ -157,16 +169,12 @@ class AttemptRunner:
         assignment = self.attempt.assignment
         name = f"job {assignment.job_id}: attempt {assignment.attempt_number}"
         log.info("%s %s", name, "adopted" if self._adopted else "started")
-        ended = asyncio.Event()
-        upload = asyncio.create_task(
-            log_upload.upload(shim.folder, self.attempt.assignment, self._push, ended)
-        )
+        upload = log_upload.Upload(shim.folder, self.attempt, self._push)
         try:
             watcher = Watcher(shim, self.attempt, self._workspace.recording)
             await watcher.watch(self._settings.hardware)
-            ended.set()
             end = self.attempt.status.exit
             log.info("%s ended: %s", name, end.error or f"exit code {end.code}")
-            await upload
+            end.lost_output.extend(await upload.finish())
         finally:
-            upload.cancel()
+            upload.task.cancel()

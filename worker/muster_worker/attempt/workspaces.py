@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import functools
+import logging
 import os
 import shutil
 import tempfile
@@ -12,6 +13,7 @@ from muster_proto import job_pb2
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Assignment
 from muster_proto.specs import environment_of
+from muster_worker import state_folder
 from muster_worker.attempt import launch_records
 from muster_worker.attempt.owners import Software, as_owner
 from muster_worker.attempt.state import Attempt
@@ -25,6 +27,8 @@ from muster_worker.shim_client import Context, Supervised
 FAILURE_GRACE_S = 2.0
 # The driver can take long to tear down a large context.
 KILL_PATIENCE_S = 30.0
+
+log = logging.getLogger("muster")
 
 
 class Workspace(abc.ABC):
@@ -55,9 +59,15 @@ class Workspace(abc.ABC):
     ) -> None:
         """The shim takes over the claims that are `held`."""
 
+    def has_room(self) -> bool:
+        """Whether an attempt can start. If not, it is placed again, so only a service says no."""
+        return True
+
     async def remove(self) -> None:
         if self._folder:
             await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+            if os.path.exists(self._folder):
+                log.warning("cannot remove %s", self._folder)
 
     def _context(self, spec: job_pb2.JobSpec, scratch: Path) -> Context:
         return Context(spec.python, os.fsdecode(spec.workdir), environment_of(spec), scratch)
@@ -107,6 +117,9 @@ class RunWorkspace(Workspace):
 
 class ServiceWorkspace(Workspace):
     """The job runs as its owner, in a folder from which the next worker can adopt it."""
+
+    def has_room(self) -> bool:
+        return not state_folder.fault_of(self._settings.scratch)
 
     async def set_up(self, assignment: Assignment) -> None:
         self._folder = self._folder or Path(tempfile.mkdtemp(dir=self._settings.scratch))

@@ -11,7 +11,7 @@ from pathlib import Path
 from muster_proto import watch_pb2
 from muster_proto.finding_pb2 import Stack
 from muster_proto.util import text
-from muster_proto.watch_pb2 import BlindSpot, Exit, Heartbeat, RankObservation
+from muster_proto.watch_pb2 import BlindSpot, Exit, Heartbeat, LostOutput, RankObservation
 from muster_worker.observe import dumps
 from muster_worker.observe.activity import ActivityMeter
 from muster_worker.observe.clock import RunningClock
@@ -158,6 +158,12 @@ class RankObserver:
             oom_kills=self._oom_kills,
             lost=end.get("lost", False),
             unkillable_pids=end.get("survivors", ()),
+            lost_output=[
+                LostOutput(
+                    path=text.printable(lost["path"]), bytes=lost["bytes"], reason=lost["reason"]
+                )
+                for lost in end.get("lost_output", ())
+            ],
         )
 
     def _observe(self, number: int, speaking: dict[int, Reporter], now: float) -> RankObservation:

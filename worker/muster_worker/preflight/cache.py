@@ -8,6 +8,7 @@ import contextlib
 import copy
 import hashlib
 import json
+import logging
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -28,6 +29,8 @@ MAX_REHEARSALS = 200
 STALE_FILE_S = 90 * 24 * 3600
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+log = logging.getLogger("muster")
 
 
 def digest(*parts: object) -> str:
@@ -72,7 +75,11 @@ class Cache:
                 self._remove_stale_files()
             replace_whole(self._path, json_format.MessageToJson(self._memory))
             self._unsaved = False
-        except OSError:
+        except OSError as error:
+            if not self._unsaved:
+                log.warning(
+                    "preflight's results are not kept in %s: %s", self._path.parent, error.strerror
+                )
             self._unsaved = True
 
     def recall(self, machine: hw.Machine) -> None:

@@ -62,7 +62,8 @@ def join(state: Path, name: str, token: Token, earlier: Membership | None) -> Me
             raise Denied(error.details()) from error
         raise NoAnswer(f"the coordinator did not take this node: {error.details()}") from error
     member = dataclasses.replace(member, joined=True)
-    _save(state, member)
+    if member != earlier:  # a worker must start on a full disk too
+        _save(state, member)
     return member
 
 

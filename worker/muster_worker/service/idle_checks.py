@@ -14,7 +14,10 @@ from pathlib import Path
 from muster_proto import hardware_pb2 as hw
 from muster_proto.links import ends
 from muster_proto.service_pb2 import SyncResponse
+from muster_proto.util import text
+from muster_proto.util.files import replace_whole
 from muster_proto.util.timeouts import within
+from muster_worker import state_folder
 from muster_worker.preflight import claims, survey
 from muster_worker.preflight.probing import Prober
 from muster_worker.settings import Settings
@@ -22,6 +25,7 @@ from muster_worker.settings import Settings
 # Reading NVML starts a process, and an idle worker must stay under 1% of a core.
 INVENTORY_S = 20.0
 SIMULATED_INVENTORY_S = 1.0
+DISK_S = 1.0
 # A probe that could not tell is not repeated sooner.
 PROBE_AGAIN_S = 3600.0
 
@@ -37,6 +41,10 @@ class IdleChecks:
         self._notices = claims.GpuClaims("quarantine")
         self._orders = SyncResponse()
         self._resumes_file = settings.cache / "resumes.json"
+        try:
+            self._resumes_done = dict(json.loads(self._resumes_file.read_text()))
+        except (OSError, ValueError, TypeError):
+            self._resumes_done = {}
         self._probed_at = -PROBE_AGAIN_S
         self._wanted = asyncio.Event()
 
@@ -58,6 +66,13 @@ class IdleChecks:
             self._wanted.clear()
             await self.refresh()
 
+    async def watch_disk(self) -> None:
+        while True:
+            await asyncio.sleep(DISK_S)
+            machine = hw.Machine()
+            machine.CopyFrom(self.machine)
+            self._publish(machine, try_writing=bool(machine.unfit))
+
     async def refresh(self) -> None:
         machine, self._cache = await survey.look(self._settings, os.environ, claims.GpuClaims())
         for gpu in self._newly_resumed(machine):
@@ -70,20 +85,28 @@ class IdleChecks:
         )
         if machine.shm_free_bytes > 1 << 30:
             machine.shm_free_bytes &= -(1 << 30)  # or every inventory would be news
+        self._publish(machine, try_writing=True)
+
+    def _publish(self, machine: hw.Machine, *, try_writing: bool) -> None:
+        machine.ClearField("unfit")
+        if fault := state_folder.fault_of(self._settings.scratch, try_writing=try_writing):
+            machine.unfit = text.printable(fault)
+        if machine.unfit != self.machine.unfit:
+            log.warning("this node is %s", f"unfit: {fault}" if fault else "fit again")
         if machine != self.machine:
             self.machine = machine
             self._changed()
 
     def _newly_resumed(self, machine: hw.Machine) -> list[hw.Gpu]:
         ordered = {str(index): count for index, count in self._orders.resumes.items()}
-        try:
-            done = dict(json.loads(self._resumes_file.read_text()))
-        except (OSError, ValueError, TypeError):
-            done = {}
+        done = self._resumes_done
         if not ordered or ordered == done:
             return []
-        with contextlib.suppress(OSError):
-            self._resumes_file.write_text(json.dumps(ordered))
+        self._resumes_done = ordered
+        try:
+            replace_whole(self._resumes_file, json.dumps(ordered))
+        except OSError as error:
+            log.warning("the next worker will resume the same GPUs again: %s", error)
         return [
             gpu for gpu in machine.gpus if ordered.get(str(gpu.index)) != done.get(str(gpu.index))
         ]
@@ -112,7 +135,11 @@ class IdleChecks:
 
     def _untested(self) -> list[tuple[int, int]]:
         """Nothing unless the node is wholly idle."""
-        if not self._is_idle() or any(gpu.holders for gpu in self.machine.gpus):
+        if (
+            self.machine.unfit
+            or not self._is_idle()
+            or any(gpu.holders for gpu in self.machine.gpus)
+        ):
             return []
         out = {
             gpu.index

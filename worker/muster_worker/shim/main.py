@@ -37,7 +37,8 @@ from muster_worker.shim import (
     processes,
     rank_streams,
 )
-from muster_worker.shim.messages import Ended, Event, Request, Start, Stopping
+from muster_worker.shim.copier import Copier
+from muster_worker.shim.messages import Ended, Event, Lost, Request, Start, Stopping
 from muster_worker.shim.output import Relay
 from muster_worker.shim.signals import Signals
 from muster_worker.shim.teardown import Teardown, descendants, rank_processes
@@ -58,13 +59,14 @@ class Shim:
         fcntl.flock(lock, fcntl.LOCK_EX)
         os.write(lock, str(os.getpid()).encode())
         self._events = os.open(self._folder / EVENTS, os.O_WRONLY | os.O_CREAT, 0o600)
-        with contextlib.suppress(OSError):
+        self._warnings: set[str] = set()
+        with self._warning_that("a full disk could lose the job's exit code"):
             os.posix_fallocate(self._events, 0, RESERVED_BYTES)
         self._events_size = self._signals_sent = 0
         self._control = os.open(self._folder / CONTROL, os.O_RDWR | os.O_NONBLOCK)
-        self._relay = Relay(logfile.Writer(start["logs"], start["attempt"]), start["echo"])
+        self._log = logfile.Writer(start["logs"], start["attempt"])
+        self._relay = Relay(self._log, start["echo"])
         self._selector = selectors.DefaultSelector()
-        self._warnings: set[str] = set()
         self._cgroup = None
         with self._warning_that("the job has no cgroup"):
             self._cgroup = cgroup.create(f"muster-{os.getpid()}")
@@ -72,7 +74,7 @@ class Shim:
         self._leaders: list[int] = []
         self._claims: list[int] = []
         self._ordered = self._abandoned = self._released = False
-        self._copier: subprocess.Popen[bytes] | None = None
+        self._copier: Copier | None = None
         self._code: int | None = None
         self._failed_at: float | None = None
         self._teardown: Teardown | None = None
@@ -123,7 +125,7 @@ class Shim:
         if self._cgroup:
             with self._warning_that("the job's cgroup stays behind"):
                 self._cgroup.rmdir()
-        event["warnings"] = sorted(self._warnings)
+        event["warnings"], event["lost_output"] = sorted(self._warnings), self._lost_output()
         if not self._record(event):
             event["tails"] = {}  # the exit code still fits in the reserved space
             self._record(event)
@@ -172,16 +174,15 @@ class Shim:
             self._relay.add(reader, -1, number)
         self._relay.start()
 
-    def _start_copier(self, path: str) -> None:
-        """The owner's own process writes --output, so that their quota and permissions hold."""
-        self._copier = subprocess.Popen(
-            ["/bin/sh", "-c", 'exec cat >> "$0"', path],
-            env={"PATH": os.defpath},
-            stdin=subprocess.PIPE,
-            preexec_fn=self._become_the_owner,
+    def _lost_output(self) -> list[Lost]:
+        lost: dict[str, Lost] = {}
+        for each in list(self._relay.lost.values()):  # both streams may lead to one file
+            lost.setdefault(each["path"], each | {"bytes": 0})["bytes"] += each["bytes"]
+        log = Lost(
+            path=f"its log in {self._folder}", bytes=self._log.lost_bytes, reason=self._log.why
         )
-        assert self._copier.stdin, "it was asked for"
-        self._relay.copy_to(self._copier.stdin)
+        copy = self._copier and self._copier.lost(self._relay.copied_bytes)
+        return [*lost.values(), *([log] if log["bytes"] else []), *([copy] if copy else [])]
 
     def _finish_output(self) -> None:
         """A terminal may take its time. A file that blocks must not keep the job for ever."""
@@ -250,7 +251,9 @@ class Shim:
             beacon.setblocking(False)
             self._selector.register(beacon, selectors.EVENT_READ, lambda: _answer(beacon))
         if order.get("output"):
-            self._start_copier(order["output"])
+            path = os.path.join(self._start["workdir"], order["output"])
+            self._copier = Copier(path, self._become_the_owner)
+            self._relay.copy_to(self._copier.pipe)
         message["terminals"] = self._relay.terminals()
 
         def pass_on() -> None:
@@ -309,7 +312,7 @@ class Shim:
         reporters = record.pids_in(str(self._folder / WORK))
         gone = [pid for pid in reporters if not processes.is_alive(pid)][-1000:]
         self._record(Stopping(event="stopping", at=time.time(), gone=gone))
-        with contextlib.suppress(OSError):
+        with self._warning_that("a launcher in the job may signal its ranks again"):
             (self._folder / STOPPING).touch()
         ranks = self._ranks()
         # A rank that is already exiting keeps its own exit code.
@@ -324,10 +327,9 @@ class Shim:
 
     def _record(self, event: Event) -> bool:
         line = json.dumps(event).encode() + b"\n"
-        try:
+        whole = False
+        with self._warning_that("an event of the job was not recorded"):
             whole = os.pwrite(self._events, line, self._events_size) == len(line)
-        except OSError:
-            whole = False
         if whole:
             self._events_size += len(line)
         with contextlib.suppress(OSError):

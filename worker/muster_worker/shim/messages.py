@@ -86,6 +86,15 @@ class Stopping(TypedDict):
     gone: list[int]
 
 
+class Lost(TypedDict):
+    """Output that could not be written."""
+
+    path: str
+    # Zero if it is not known.
+    bytes: int
+    reason: str
+
+
 class _Ended(TypedDict):
     event: Literal["ended"]
 
@@ -99,6 +108,7 @@ class Ended(_Ended, total=False):
     survivors: list[int]
     error: str
     lost: bool
+    lost_output: list[Lost]
     # For the worker's log.
     warnings: list[str]
 

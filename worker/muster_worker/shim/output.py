@@ -6,9 +6,10 @@ import os
 import select
 import termios
 import threading
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 from muster_worker.shim.logfile import Chunk, Writer
+from muster_worker.shim.messages import Lost
 
 TAIL_BYTES = 8 << 10  # of each stream
 
@@ -28,7 +29,11 @@ class Relay:
         self._echo = {1, 2} if echo else set()
         self._sources: dict[int, _Source] = {}
         self._tails: dict[tuple[int, int], bytes] = {}
-        self._copy: IO[bytes] | None = None
+        self._copy: int | None = None
+        self.copied_bytes = 0
+        # By stream: what could not be echoed, and those that nobody reads any more.
+        self.lost: dict[int, Lost] = {}
+        self._unread: set[int] = set()
         self._finishing = False
         self._poller = select.epoll()
         self._wake_reader, self._wake_writer = os.pipe()
@@ -47,7 +52,7 @@ class Relay:
         os.set_blocking(fd, False)
         self._poller.register(fd, select.EPOLLIN)
 
-    def copy_to(self, pipe: IO[bytes]) -> None:
+    def copy_to(self, pipe: int) -> None:
         """Write everything there too, and close it at the end."""
         self._copy = pipe
 
@@ -79,10 +84,10 @@ class Relay:
         # Once woken, go on until nothing is left to read.
         while (ready := [fd for fd, _ in self._poller.poll()]) != [self._wake_reader]:
             for fd in ready:
-                if fd != self._wake_reader:
+                if fd in self._sources:
                     self._pass_on(fd)
-        if self._copy:
-            self._copy.close()
+        if self._copy is not None:
+            os.close(self._copy)
 
     def _pass_on(self, fd: int) -> None:
         try:
@@ -93,26 +98,40 @@ class Relay:
             data = b""  # a terminal's way of saying that every writer has gone
         rank, stream, tail_rank = self._sources[fd]
         source = tail_rank, stream
-        if not data:
+        if data:
+            self._tails[source] = (self._tails.get(source, b"") + data[-TAIL_BYTES:])[-TAIL_BYTES:]
+            self._log.write(Chunk(stream, rank, data))
+            if self._copy is not None:
+                self.copied_bytes += len(data)
+                _write(self._copy, data)  # the copier knows how much of it reached the file
+            if stream in self._echo and stream not in self._unread:
+                self._show(stream, data)
+        # With its reader gone, as after `| head`, a rank gets EPIPE just as under torchrun.
+        if not data or stream in self._unread:
             self._poller.unregister(fd)
             del self._sources[fd]
             os.close(fd)
-            return
-        self._tails[source] = (self._tails.get(source, b"") + data[-TAIL_BYTES:])[-TAIL_BYTES:]
-        self._log.write(Chunk(stream, rank, data))
-        if self._copy is not None:
-            _write(self._copy.fileno(), data)
-        if stream in self._echo and not _write(stream, data):
-            self._echo.discard(stream)  # the reader has gone; the log goes on
+
+    def _show(self, stream: int, data: bytes) -> None:
+        left, error = _write(stream, data)
+        if isinstance(error, BrokenPipeError):
+            self._unread.add(stream)
+        elif error:
+            path = os.readlink(f"/proc/self/fd/{stream}")
+            lost = self.lost.setdefault(
+                stream, Lost(path=path, bytes=0, reason=str(error.strerror))
+            )
+            lost["bytes"] += left
 
 
-def _write(fd: int, data: bytes) -> bool:
+def _write(fd: int, data: bytes) -> tuple[int, OSError | None]:
+    """How many bytes were not written, and why."""
     rest = memoryview(data)
     while rest:
         try:
             rest = rest[os.write(fd, rest) :]
         except BlockingIOError:
             select.select([], [fd], [])
-        except OSError:
-            return False
-    return True
+        except OSError as error:
+            return len(rest), error
+    return 0, None

@@ -3,16 +3,16 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from muster.errors import BadInput
 from muster.runtime.batch import hosts
+from muster.runtime.hosting import OwnCoordinator, own_coordinator
 from muster.runtime.multinode.joining import Admission
 from muster.runtime.roles import NodeRole
 from muster.runtime.run_logs import RunLogs
-from muster.runtime.single_node import OwnCoordinator, own_coordinator
 from muster_coordinator.auth import certificate
 from muster_coordinator.multinode.api import Apology, NodeZero, NodeZeroApi
 from muster_coordinator.multinode.placement import SeveralNodes
@@ -25,6 +25,7 @@ from muster_proto.rpc.sockets import listen_everywhere
 from muster_proto.service_pb2 import Ending, MeetRequest, MeetResponse
 from muster_proto.util.timeouts import within
 from muster_worker.preflight import claims, network
+from muster_worker.shim.logfile import Chunk
 
 # For every node to hear how the job ended.
 DISMISSAL_S = 5.0
@@ -84,7 +85,7 @@ async def host(
     request: MeetRequest,
     secret: bytes,
     scratch: Path,
-    logs: Path | None,
+    keep: Callable[[int, Chunk], None],
 ) -> AsyncIterator[Host]:
     """`request` is this node's own, which sets the terms."""
     now = Clock()
@@ -93,7 +94,7 @@ async def host(
         role.rejoin_s, tuple(role.hosts),
     )  # fmt: skip
     run = SeveralNodes(job_id, Roster(rules, now()), now())
-    coordinator = NodeZero(run, RunLogs(logs, run.jobs.find), now)
+    coordinator = NodeZero(run, RunLogs(keep, run.jobs.find), now)
     key, pem = certificate.make()
     lifelines = await asyncio.start_server(coordinator.hold_lifeline, sock=listen_everywhere(0))
     own = coordinator.admit(request)

@@ -10,13 +10,13 @@ from muster.errors import MusterError
 from muster.runs.recording import Recording
 from muster.runtime import roles
 from muster.runtime.foreground import Foreground
+from muster.runtime.hosting import run_settings
 from muster.runtime.multinode import node_zero
 from muster.runtime.multinode.joining import join_node_0
 from muster.runtime.multinode.member import Member
 from muster.runtime.multinode.terms import terms_of
 from muster.runtime.parent_pipe import ParentPipe
 from muster.runtime.roles import NodeRole
-from muster.runtime.single_node import run_settings
 from muster.runtime.this_node import Node
 from muster.spec.options import RunOptions
 from muster_analysis.findings import ERROR
@@ -98,10 +98,10 @@ class NodeRun:
                 f"{meeting.SECRET} is not set, so this job is as open as torchrun's rendezvous: "
                 f"whoever reaches port {port} can join it"
             )
-        logs = recording.folder
+        keep = recording.keep
         with self._foreground(quiet=False) as foreground:
             async with node_zero.host(
-                recording.job_id, self.role, port, request, self._secret, settings.scratch, logs
+                recording.job_id, self.role, port, request, self._secret, settings.scratch, keep
             ) as host:
                 await host.own.submit(spec)
                 if self.parent:

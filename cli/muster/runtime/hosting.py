@@ -1,0 +1,120 @@
+"""What every `muster run` has: a worker's settings and, on node 0, a coordinator of its own."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from muster import places
+from muster.console.output import say
+from muster.errors import BadInput
+from muster.runtime.this_node import Node
+from muster_coordinator.server.coordinator import Coordinator
+from muster_coordinator.server.jobs_api import JobsApi
+from muster_coordinator.server.nodes_api import NodesApi
+from muster_proto import report_changes, service_pb2_grpc
+from muster_proto.job_pb2 import JobSpec, Report
+from muster_proto.rpc import channels
+from muster_proto.rpc.channels import grpc
+from muster_proto.service_pb2 import FollowRequest, SubmitRequest
+from muster_proto.util.files import FileError
+from muster_worker.hardware import Hardware
+from muster_worker.hardware.nvidia import Nvidia
+from muster_worker.settings import Settings
+from muster_worker.shim.logfile import Chunk
+
+if TYPE_CHECKING:
+    from muster_proto.service_pb2_grpc import JobsAsyncStub
+
+
+def hardware_for(machine_file: Path | None, twin: str = "") -> Hardware:
+    if machine_file is None:
+        return Nvidia()
+    from muster_worker.hardware.simulated import Simulated
+
+    try:
+        return Simulated(machine_file, twin)
+    except FileError as error:
+        raise BadInput(str(error)) from error
+
+
+class _Saying(logging.Handler):
+    """What a daemon would warn of in its log, a run tells its user."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))
+
+
+@contextlib.contextmanager
+def run_settings(node: Node, hardware: Hardware) -> Iterator[Settings]:
+    logging.getLogger("muster").addHandler(_Saying())
+    scratch = places.make_scratch()
+    try:
+        yield Settings(
+            node.name, hardware, scratch, places.cache_folder(), allotment=node.allotment
+        )
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+class Listener(Protocol):
+    job_id: str
+    # Where the output is kept.
+    folder: Path | None
+
+    def hear(self, report: Report, socket_path: str) -> None: ...
+
+    def keep(self, attempt: int, chunk: Chunk) -> None: ...
+
+
+@dataclass(frozen=True)
+class OwnCoordinator:
+    jobs: "JobsAsyncStub"
+    channel: grpc.aio.Channel
+    socket_path: str
+
+    async def submit(self, spec: JobSpec) -> None:
+        await self.jobs.Submit(SubmitRequest(spec=spec))
+
+    async def follow(self, listener: Listener, serving: "asyncio.Task[Any]") -> Report:
+        """Returns the last report. `serving` is this node's worker."""
+
+        async def read() -> Report:
+            report, request = Report(), FollowRequest(job_id=listener.job_id, changes_only=True)
+            async for response in self.jobs.Follow(request):
+                report = report_changes.applied(report, response)
+                listener.hear(report, self.socket_path)
+            return report
+
+        reading = asyncio.create_task(read())
+        try:
+            await asyncio.wait([reading, serving], return_when=asyncio.FIRST_COMPLETED)
+            if not reading.done():
+                serving.result()
+                raise RuntimeError("the worker stopped before the job ended")
+            return reading.result()
+        finally:
+            reading.cancel()
+
+
+@contextlib.asynccontextmanager
+async def own_coordinator(coordinator: Coordinator, scratch: Path) -> AsyncIterator[OwnCoordinator]:
+    path = str(scratch / "socket")
+    server = channels.private_server(path)
+    service_pb2_grpc.add_JobsServicer_to_server(JobsApi(coordinator), server)
+    service_pb2_grpc.add_NodesServicer_to_server(NodesApi(coordinator), server)
+    await server.start()
+    async with channels.private_channel(path) as channel:
+        clock = asyncio.create_task(coordinator.keep_time())
+        try:
+            yield OwnCoordinator(
+                cast("JobsAsyncStub", service_pb2_grpc.JobsStub(channel)), channel, path
+            )
+        finally:
+            clock.cancel()
+            await asyncio.wait([clock])
+            await server.stop(grace=0.5)
