@@ -107,3 +107,43 @@ def test_a_rank_that_muster_stopped_is_never_blamed():
     stopped = dead(0, code=-15, at=1)
     stopped.stopped_by_muster = True
     assert cause(stopped, dead(1, code=3, at=2)) == ("rank-crashed", [1])
+
+
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("device-assert", "device-side assert triggered"),
+        ("too-few-gpus", "invalid device ordinal"),
+        ("gpu-unsupported", "no kernel image is available for execution on the device"),
+        ("illegal-access", "an illegal memory access was encountered"),
+    ],
+)
+def test_a_cuda_error_blames_the_rank_that_had_it(code, words):
+    victim = dead(0, at=11, raised=PEER_CLOSED)
+    raised = f"torch.AcceleratorError: CUDA error: {words}"
+    assert cause(victim, dead(1, raised=raised)) == (code, [1])
+    watchdog = f"what(): [PG ID 0 Rank 1] watchdog thread terminated: CUDA error: {words}"
+    assert cause(victim, dead(1, code=-6, output=watchdog)) == (code, [1])
+
+
+def test_a_kernels_assertion_is_found_behind_a_long_traceback():
+    assertion = "block: [0,0,0], thread: [1,0,0] Assertion `srcIndex < srcSelectDimSize` failed.\n"
+    raised = "RuntimeError: CUDA error: device-side assert triggered"
+    rank = dead(1, raised=raised, output=assertion + "  frame\n" * 100 + raised)
+    (found,) = explain([rank], Exit(code=1), None)
+    assert "embedding" in found.summary and assertion.strip() in found.evidence
+
+
+def test_the_rank_that_is_late_for_nccls_set_up_is_blamed():
+    waited = (
+        "torch.distributed.DistBackendError: [1] is setting up NCCL communicator and retrieving "
+        "ncclUniqueId from [0] via c10d key-value store by key '0', but store->get('0') got "
+        "error: wait timeout after 600000ms"
+    )
+    assert cause(RankObservation(rank=0), dead(1, raised=waited)) == ("rank-stuck", [0])
+
+
+def test_an_unknown_nccl_warning_is_quoted():
+    warning = "NCCL WARN Could not find a path"
+    (found,) = explain([dead(1, raised=NCCL_ERROR, output=warning)], Exit(code=1), None)
+    assert warning in found.evidence

@@ -3,15 +3,30 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from muster_analysis.diagnose import bandwidth, logs, simple_p2p, topology
+from muster_analysis.diagnose import (
+    bandwidth,
+    logs,
+    nccl_tests,
+    py_spy,
+    simple_p2p,
+    smi_table,
+    topology,
+)
 from muster_analysis.diagnose.causes import explain
 from muster_analysis.diagnose.machines import Described, describe
 from muster_analysis.diagnose.passages import passages
 from muster_analysis.diagnose.reading import Reading
-from muster_analysis.findings import NOTE, cause_first, finding
+from muster_analysis.diagnose.seen import MAX_KEPT
+from muster_analysis.findings import NOTE, cause_first, finding, identity
 from muster_proto.finding_pb2 import Finding
 
-LANDMARKS = logs.LANDMARKS | topology.LANDMARKS | bandwidth.LANDMARKS | simple_p2p.LANDMARKS
+LANDMARKS = (
+    logs.LANDMARKS
+    | topology.LANDMARKS
+    | bandwidth.LANDMARKS
+    | simple_p2p.LANDMARKS
+    | smi_table.LANDMARKS
+)
 # A job can print its machine's topology from every rank.
 MAX_READINGS = 64
 
@@ -23,6 +38,10 @@ class Saved:
     name: str
     log: logs.Log
     readings: list[Reading] = field(default_factory=list)
+    dumps: list[py_spy.Dump] = field(default_factory=list)
+    # The tools whose output needs no other file to be judged, and what it shows, by identity.
+    tools: set[str] = field(default_factory=set)
+    shown: dict[str, Finding] = field(default_factory=dict)
     empty: bool = True
     # Why the rest of the file could not be read, if it could not.
     damage: str = ""
@@ -31,8 +50,10 @@ class Saved:
     def kinds(self) -> list[str]:
         log = self.log
         kinds = [*sorted(log.kinds), *dict.fromkeys(reading.tool for reading in self.readings)]
-        telling = log.failures or log.hints or log.xids or log.stops or log.consequences
-        return kinds or (["log"] if telling or log.cuda_errors else [])
+        kinds += [*sorted(self.tools), *([py_spy.TOOL] if self.dumps else [])]
+        telling = log.failures or log.fallbacks or log.hints or log.xids or log.stops
+        errors = log.consequences or log.cuda_errors or log.unknown.fatal or log.unknown.worrying
+        return kinds or (["log"] if telling or errors or log.figures.spent_scale else [])
 
 
 @dataclass(frozen=True)
@@ -54,6 +75,14 @@ def read(name: str, chunks: Iterable[bytes]) -> Saved:
             for reading in parse(text, name):
                 if len(saved.readings) < MAX_READINGS and reading not in saved.readings:
                     saved.readings.append(reading)
+        saved.dumps += py_spy.read_dumps(text)[: MAX_KEPT - len(saved.dumps)]
+        for tool, present, judge in (
+            (smi_table.TOOL, smi_table.is_table, smi_table.findings),
+            (nccl_tests.TOOL, nccl_tests.is_test, nccl_tests.findings),
+        ):
+            if present(text):
+                saved.tools.add(tool)
+                saved.shown |= {identity(found): found for found in judge(text, name)}
         del text  # or two passages would be in memory at once
     return saved
 
@@ -71,6 +100,10 @@ def diagnose(files: Sequence[Saved], gpus: int | None = None) -> Diagnosis:
     # simple_p2p names the pair, which the table's pattern for the same line cannot.
     if any(found.code == "p2p-corrupt" for found in findings):
         from_logs = [found for found in from_logs if found.code != "p2p-corrupt"]
+    findings += [found for file in files for found in file.shown.values()]
+    findings += py_spy.findings([dump for file in files for dump in file.dumps])
+    if any(found.severity > NOTE for found in findings):
+        from_logs = [f for f in from_logs if (f.code, f.severity) != ("unrecognised", NOTE)]
     findings += from_logs
     for file in files:
         if file.damage:

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from muster_analysis.diagnose import losses, unexplained
+from muster_analysis.diagnose.members import RollCall
+from muster_analysis.diagnose.seen import MAX_KEPT, Seen
 from muster_analysis.findings import recognising
 from muster_analysis.findings.known_failures import CONSEQUENCES, KNOWN_FAILURES
-from muster_analysis.findings.lines import Found, Text
+from muster_analysis.findings.lines import MAX_QUOTE, Found, Text
+from muster_analysis.findings.recognising import Weight
 from muster_analysis.findings.tracebacks import HEADING, Traceback, read_tracebacks
 from muster_analysis.findings.xids import FATAL_XID_MESSAGES, FATAL_XIDS
 
-# Enough of each kind of line to name every rank of a large job.
-MAX_KEPT = 4096
 MAX_TRACEBACK_LINES = 20_000
 
 _CODE, _RANK, _PID = r"(?P<code>-?\d{1,3})", r"(?P<rank>\d{1,6})", r"(?P<pid>\d{1,9})"
@@ -35,6 +37,8 @@ _CLOSED = (
 _STOPS = (
     r"Received (?:Signals\.)?(?P<signal>SIG[A-Z]+|\d\d?) death signal",
     r"DUE TO TIME LIMIT",
+    r"TERM_RUNLIMIT: job killed",
+    r"PBS: job killed: walltime",
 )
 _CUDA_ERRORS = (r"Cuda failure", r"CUDA error(?::|at)")
 _XID = r"Xid \((?:PCI:)?[\da-fA-F:.]{1,20}\): (\d{1,3})"
@@ -45,26 +49,19 @@ _JOB = re.compile(r"NCCL (?:INFO|WARN)|torch[./]distributed|ProcessGroup|\[c10d\
 _KERNEL = re.compile(r"NVRM: |\bkernel: |Linux version \d|oom-kill|total-vm:")
 
 LANDMARKS = {
-    **{pattern: 4 for row in KNOWN_FAILURES.values() for pattern in (*row.patterns, *row.hints)},
+    **{
+        pattern: 4
+        for row in KNOWN_FAILURES.values()
+        for pattern in (*row.patterns, *row.fallbacks, *row.hints)
+    },
+    **losses.LANDMARKS,
+    **unexplained.LANDMARKS,
     **dict.fromkeys((*CONSEQUENCES, *_STOPS, *_CUDA_ERRORS, *_CLOSED, _XID), 2),
     **dict.fromkeys(_EXITS, 8),
     re.escape(HEADING).replace("\\ ", " "): 32,
     # A timeout that went unread would turn its rank into a suspect.
     **dict.fromkeys(KNOWN_FAILURES["watchdog-timeout"].patterns, 128),
 }
-
-
-class Seen(NamedTuple):
-    """A line that matters."""
-
-    file: str
-    line: int
-    rank: int | None
-    text: str
-
-    def __str__(self) -> str:
-        rank = "" if self.rank is None else f"[rank {self.rank}] "
-        return f"{self.file}:{self.line}: {rank}{self.text}"
 
 
 class Exit(NamedTuple):
@@ -82,6 +79,7 @@ class Log:
     last_line: int = 0
     # The lines that show known failures, by code.
     failures: dict[str, list[Seen]] = field(default_factory=dict)
+    fallbacks: dict[str, list[Seen]] = field(default_factory=dict)
     hints: dict[str, list[Seen]] = field(default_factory=dict)
     # Those that leave the GPU in use, by number.
     xids: dict[int, Seen] = field(default_factory=dict)
@@ -100,6 +98,9 @@ class Log:
     world_size: int = 0
     # The rank of this node's local rank 0, if a banner shows it.
     first_rank: int | None = None
+    roll_call: RollCall = field(default_factory=RollCall)
+    figures: losses.Losses = field(default_factory=losses.Losses)
+    unknown: unexplained.Unexplained = field(default_factory=unexplained.Unexplained)
 
     def read(self, text: Text) -> None:
         if not text.lines:
@@ -110,28 +111,40 @@ class Log:
         self.world_size = max([self.world_size, *map(int, _WORLD_SIZE.findall(text.plain))])
         self._read_failures(text)
         self._read_endings(text)
-        self._read_tracebacks(text)
+        caught = self._read_tracebacks(text)
+        self.roll_call.read(text, self.file)
+        self.figures.read(text, self.file)
+        self.unknown.read(text, self.file, self._known_lines(), caught)
         if (
             self.ranks
             or self.exits
             or self.tracebacks
             or self.unfinished
+            or self.roll_call.members
+            or self.figures.bad
             or _JOB.search(text.plain)
         ):
             self.kinds.add("job log")
         if _KERNEL.search(text.plain):
             self.kinds.add("kernel log")
 
+    def _known_lines(self) -> set[int]:
+        kinds = (*self.failures.values(), *self.hints.values(), self.consequences, self.cuda_errors)
+        return {seen.line for lines in kinds for seen in lines}
+
     def _seen(self, text: Text, found: Found) -> Seen:
-        return Seen(self.file, found.line.number, found.line.rank, text.quote(found))
+        line = found.line
+        blamed = tuple(recognising.blamed(found, line.rank))
+        return Seen(self.file, line.number, line.rank, text.quote(found), blamed)
 
     def _keep(self, kept: list[Seen], text: Text, found: Found) -> None:
         if len(kept) < MAX_KEPT:
             kept.append(self._seen(text, found))
 
     def _read_failures(self, text: Text) -> None:
-        for code, found, hint in recognising.sightings(text):
-            self._keep((self.hints if hint else self.failures).setdefault(code, []), text, found)
+        kept = dict(zip(Weight, (self.failures, self.fallbacks, self.hints), strict=True))
+        for code, found, weight in recognising.sightings(text):
+            self._keep(kept[weight].setdefault(code, []), text, found)
         fatal = {found.match.start() for found in _find_all(text, FATAL_XID_MESSAGES)}
         for found in text.find(_XID):
             xid = int(found.match[1])
@@ -171,8 +184,15 @@ class Log:
                 self.exits.append(Exit(seen, code, rank, pid))
                 self.ranks.update(() if rank is None else [rank])
 
-    def _read_tracebacks(self, text: Text) -> None:
-        found = [traceback for traceback in read_tracebacks(text.lines) if not traceback.ignored]
+    def _read_tracebacks(self, text: Text) -> set[int]:
+        """Returns the lines of those that Python printed and went on from."""
+        every = read_tracebacks(text.lines)
+        found = [traceback for traceback in every if not traceback.ignored]
+        for traceback in found:
+            if code := recognising.of_exception(traceback.message, "\n".join(traceback.lines)):
+                words = traceback.message[:MAX_QUOTE]
+                if len(lines := self.failures.setdefault(code, [])) < MAX_KEPT:
+                    lines.append(Seen(self.file, traceback.message_line, traceback.rank, words))
         known = {(traceback.first.number, traceback.rank) for traceback in self.tracebacks}
         self.tracebacks += [
             traceback
@@ -186,6 +206,7 @@ class Log:
         size = sum(len(traceback.lines) for traceback in self.tracebacks)
         while size > MAX_TRACEBACK_LINES:
             size -= len(self.tracebacks.pop(0).lines)
+        return {traceback.message_line for traceback in every if traceback.ignored}
 
 
 def _find_all(text: Text, patterns: tuple[str, ...]) -> Iterator[Found]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from muster_analysis.diagnose.reading import BANDWIDTH, PEER_ACCESS, SIMPLE, TOPOLOGY, Reading
 from muster_analysis.findings import ERROR, NOTE, WARNING, finding, is_hardware
-from muster_analysis.findings.known_failures import P2P_CURE
+from muster_analysis.findings.known.gpus import P2P_CURE
 from muster_analysis.planning import health
 from muster_analysis.planning.plan import Shortage, make_plan
 from muster_proto import hardware_pb2 as hw

@@ -1,8 +1,10 @@
 """Whom PyTorch's own timeouts point to: the ranks that logged none."""
 
+import signal
 from collections.abc import Sequence
 
-from muster_analysis.diagnose.logs import Log, Seen
+from muster_analysis.diagnose.logs import Log
+from muster_analysis.diagnose.seen import Seen
 from muster_analysis.findings import ERROR, finding
 from muster_proto.finding_pb2 import Finding
 from muster_proto.util import text
@@ -24,7 +26,7 @@ def timeout_finding(logs: Sequence[Log]) -> Finding:
     if len(places) > 1:
         evidence += [f"{text.numbered('rank', ranks)}: {place}" for place, ranks in places.items()]
     if elsewhere:
-        evidence.append(f"These files hold nothing from {text.numbered('rank', elsewhere)}.")
+        evidence.append(f"These files say too little of {text.numbered('rank', elsewhere)}.")
 
     if suspects:
         summary += f", and {text.numbered('rank', suspects)} logged no timeout"
@@ -51,7 +53,7 @@ def timeout_finding(logs: Sequence[Log]) -> Finding:
 
 
 def _silent_ranks(logs: Sequence[Log], waiting: set[int]) -> tuple[set[int], set[int]]:
-    """The suspects, and the ranks whose log is probably not among these."""
+    """The suspects, and the ranks whose timeout may only be missing from these files."""
     if not waiting:
         return set(), set()
     heard = {rank for log in logs for rank in log.ranks}
@@ -59,7 +61,15 @@ def _silent_ranks(logs: Sequence[Log], waiting: set[int]) -> tuple[set[int], set
     lowest = min((log.first_rank or 0 for log in logs if log.ranks), default=0)
     nodes = {rank // USUAL_NODE for rank in heard}
     elsewhere = {rank for rank in world if rank < lowest or rank // USUAL_NODE not in nodes} - heard
-    return set(world) - waiting - elsewhere, elsewhere
+    # The watchdog aborts its own rank, so an aborted rank had waited too.
+    aborted = {exit.rank for log in logs for exit in log.exits if exit.code == -signal.SIGABRT}
+    silent = {rank for rank in world if rank not in aborted} - waiting - elsewhere
+    # Silence tells only beside a majority that speaks. An excerpt leaves most ranks out, and a
+    # launcher ends the rest as soon as the first has timed out.
+    whole = any(log.exits or log.world_size for log in logs)
+    if len(silent) < len(waiting) or (whole and len(silent) == len(waiting)):
+        return silent, elsewhere
+    return set(), elsewhere | silent
 
 
 def _collectives(logs: Sequence[Log]) -> dict[str, set[int]]:

@@ -1,11 +1,13 @@
 """Every finding's code, with its meaning and its remedy. docs/findings.md is generated from here.
 
 The rows below are Muster's own conclusions. Failures that are known by what they print are in
-known_failures.py, and the audit's warnings in training_codes.py.
+known_failures.py, and the audit's warnings in training_codes.py. A code can be in both: the
+words here are then for Muster's own conclusion, and those of the known failure for a message.
 """
 
 from muster_analysis.findings.kinds import Code, Kind
-from muster_analysis.findings.known_failures import KNOWN_FAILURES, P2P_REMEDY
+from muster_analysis.findings.known.gpus import P2P_REMEDY
+from muster_analysis.findings.known_failures import KNOWN_FAILURES
 from muster_analysis.findings.training_codes import TRAINING_CODES
 
 CODES: dict[str, Code] = {
@@ -155,6 +157,12 @@ CODES: dict[str, Code] = {
         "a CUDA call failed, for no reason that Muster knows",
         "Look for an Xid in dmesg, and run `muster doctor` on that machine.",
     ),
+    "nccl-warning": Code(
+        Kind.CRASH,
+        "NCCL warned of something that Muster does not know",
+        "The first warning is usually the cause of later errors. NCCL_DEBUG=INFO shows what led "
+        "up to it.",
+    ),
     "node-lost": Code(
         Kind.CRASH,
         "a node went silent or restarted, and took its ranks with it",
@@ -234,8 +242,8 @@ CODES: dict[str, Code] = {
     "unrecognised": Code(
         Kind.NOTICE,
         "a file holds nothing that Muster recognises",
-        "Muster reads job logs, dmesg, `nvidia-smi topo -m` and `-p2p r`, p2pBandwidthLatencyTest "
-        "and simpleP2P. A job's log says more with NCCL_DEBUG=INFO.",
+        "`muster diagnose --help` lists what Muster reads. A job's log says more with "
+        "NCCL_DEBUG=INFO.",
     ),
     "simulated": Code(
         Kind.NOTICE,

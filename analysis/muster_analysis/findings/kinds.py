@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 
 class Kind(Enum):
@@ -20,12 +21,42 @@ class Code:
     remedy: str
 
 
+class Variant(NamedTuple):
+    """Better words for a failure, where a line that shows it also matches `pattern`."""
+
+    pattern: str
+    meaning: str
+    remedy: str = ""
+
+
+class Raised(NamedTuple):
+    """An exception that means a failure only under certain code. Both are plain expressions."""
+
+    message: str
+    under: str
+
+
 @dataclass(frozen=True)
 class KnownFailure(Code):
     # Regular expressions for one message of a log; see lines.phrase for their rules.
     patterns: tuple[str, ...] = ()
+    raised: tuple[Raised, ...] = ()
+    # Patterns that count only where nothing else shows, not even a symptom.
+    fallbacks: tuple[str, ...] = ()
+    # A line that matches this too is about something else.
+    unless: str = ""
+    # The first that matches is used.
+    variants: tuple[Variant, ...] = ()
+    # The codes that bring this one about, so that it is left out beside them.
+    follows: tuple[str, ...] = ()
+    # Jobs often carry on after it.
+    survivable: bool = False
+    # Those who print it are victims. A pattern's group `blamed` may name the ranks at fault.
+    from_victims: bool = False
     # Patterns that a healthy job can show too, so that they explain no failure.
     hints: tuple[str, ...] = ()
+    # What to warn of where only a hint shows. Without it, a hint is a note.
+    warning: str = ""
     # A death by this signal, with no message, most often means it.
     signal: int | None = None
     # Reported only when nothing else explains it.

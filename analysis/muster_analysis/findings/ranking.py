@@ -9,7 +9,7 @@ from muster_analysis.findings.known_failures import KNOWN_FAILURES
 
 _VAGUE = re.compile(
     r"NCCL|nccl|CUDA|cuDNN|CUBLAS|[Gg]loo|Dist[A-Za-z]*Error|Rendezvous|DataLoader worker \(pid"
-    r"|Socket Timeout|_queue\.Empty|BrokenPipeError|EOFError"
+    r"|Socket Timeout|_queue\.Empty|BrokenPipeError|EOFError|Pin memory thread exited"
 )
 
 
@@ -20,7 +20,7 @@ class Trace(enum.IntEnum):
     KNOWN_CAUSE = enum.auto()
     # A process's own exception, exit code or signal.
     OWN_ERROR = enum.auto()
-    # A row that is only a symptom: PyTorch's timeout.
+    # A row that is only a symptom: a wait that ran out.
     TIMEOUT = enum.auto()
     # An error that names no reason, in which any fault below Python ends.
     VAGUE_ERROR = enum.auto()

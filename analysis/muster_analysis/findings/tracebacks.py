@@ -35,6 +35,7 @@ class Traceback:
     frames: list[Frame] = field(default_factory=list)
     lines: list[str] = field(default_factory=lambda: [HEADING])
     message: str = ""
+    message_line: int = 0
     # The lines after the message's first, which may or may not belong to it.
     sequel: list[str] = field(default_factory=list)
     last_line: int = 0
@@ -74,7 +75,8 @@ class _Reader:
         if _FRAME_START.match(body):
             self._frame_indent, self._wrapped_frame = indent, ""
         elif self._is_message(words, indent):
-            traceback.message, traceback.last_line = words, line.number
+            traceback.message = words
+            traceback.message_line = traceback.last_line = line.number
             return
         elif not self._wrapped_frame:
             return

@@ -24,6 +24,24 @@ MILD_XIDS = (
     14, 37, 38, 43, 44, 45, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 154, 157,
     160, 161,
 )  # fmt: skip
+# What the Xids that people meet most say, for a reader without the catalogue.
+MEANINGS = {
+    13: "a kernel did something illegal, usually through a bug of its own",
+    31: "a kernel touched an address that is not mapped, usually through a bug of its own",
+    43: "a program's fault stopped its own work",
+    48: "a double-bit memory error",
+    62: "the GPU's internal microcontroller halted",
+    63: "a bad row of memory is to be replaced",
+    64: "a bad row of memory could not be replaced",
+    74: "an NVLink failed",
+    79: "the GPU fell off the bus",
+    92: "many single-bit memory errors",
+    94: "a memory error that was contained in one program",
+    95: "a memory error that could not be contained",
+    109: "a context switch timed out",
+    119: "the GPU's GSP firmware did not answer",
+    120: "the GPU's GSP firmware crashed",
+}
 
 
 def pattern(code: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from muster_analysis.findings import ERROR, NOTE, WARNING, finding
 from muster_analysis.findings.codes import CODES
-from muster_analysis.findings.known_failures import P2P_CURE
+from muster_analysis.findings.known.gpus import P2P_CURE
 from muster_analysis.findings.xids import FATAL_XIDS, NVLINK_XIDS, RECOVERY_XID
 from muster_analysis.planning import p2p
 from muster_proto import hardware_pb2 as hw

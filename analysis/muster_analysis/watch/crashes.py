@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from muster_analysis.findings import ERROR, finding, frames, recognising
-from muster_analysis.findings.codes import CODES
+from muster_analysis.findings.known_failures import KNOWN_FAILURES
 from muster_analysis.findings.ranking import Trace, trace_of
 from muster_analysis.watch import verdicts
 from muster_analysis.watch.stalls import Stall
@@ -45,6 +45,7 @@ class _Death:
     last_lines: list[str]
     # The table's codes that its last words show, with the line.
     recognised: dict[str, str]
+    output: str = ""
 
     @property
     def words(self) -> str:
@@ -75,7 +76,10 @@ def explain(ranks: Sequence[RankObservation], end: Exit, stall: Stall | None) ->
     deaths.sort(key=lambda death: (death.at, death.rank))
     causes = [death for death in deaths if not death.is_consequence]
     if causes and causes[0].trace is Trace.TIMEOUT:
-        return _timeout([death for death in causes if death.trace is Trace.TIMEOUT], ranks, stall)
+        victims = [death for death in causes if death.trace is Trace.TIMEOUT]
+        if "watchdog-timeout" in causes[0].recognised:
+            return _timeout(victims, ranks, stall)
+        return [_wait_in_vain(victims, ranks, end)]
     if deaths and not causes:
         causes = _raised_before_leaving(ranks, {death.rank for death in deaths})
         deaths = [*causes, *deaths]
@@ -116,15 +120,25 @@ def _death(rank: RankObservation, end: Exit, obituary: int | None) -> _Death | N
     if failure is None and code and code > 0 and rank.output_tail:
         # A script or a framework may print the exception itself, and exit.
         failure = next(reversed(recognising.tracebacks("\n".join(lines))), None)
-    recognised = recognising.recognise(failure.message) if failure else {}
+    recognised = recognising.recognise(failure.message, failure.traceback) if failure else {}
     if failure is None or (_NATIVE_ERROR.match(failure.message) and not recognised):
         recognised = recognising.recognise("\n".join(lines))
         if failure:
-            recognised.pop("cuda-oom", None)  # that would be the exception, had it been fatal
+            # Had one of these been fatal, it would be the exception, or be chained to it.
+            chained = recognising.recognise(failure.traceback) if _is_vague(failure) else {}
+            recognised = {
+                known: line
+                for known, line in recognised.items()
+                if known in chained or not KNOWN_FAILURES[known].survivable
+            }
     at = beat.finished_at or rank.exited_at or math.inf
-    return _Death(
-        rank.rank, at, code, failure, failure.frames if failure else crash, lines, recognised
-    )
+    stack = failure.frames if failure else crash
+    output = "" if killed else rank.output_tail or end.output_tail
+    return _Death(rank.rank, at, code, failure, stack, lines, recognised, output)
+
+
+def _is_vague(failure: Failure) -> bool:
+    return trace_of(failure.message, codes=()) is Trace.VAGUE_ERROR
 
 
 def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
@@ -159,9 +173,14 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
     elif not known and (known := recognising.of_signal(number)):
         line = f"{text.signal_name(number)} with no message most often means this."
     if known:
-        code, summary, remedy = known, f"{CODES[known].meaning}: {summary}", ""
-        if not any(line in shown for shown in evidence):
-            evidence.append(line)
+        # A kernel prints its assertion well before Python raises for it.
+        lines = [line, *recognising.lines_of(known, first.output)[:1]]
+        meaning, remedy = recognising.words_for(known, lines)
+        code, summary = known, f"{meaning}: {summary}"
+    else:
+        lines = [line for line in first.last_lines if "NCCL WARN" in line][:1]
+        lines = [line for line in lines if not recognising.is_consequence(line)]
+    evidence += [new for new in dict.fromkeys(lines) if not any(new in old for old in evidence)]
 
     return finding(
         code,
@@ -233,6 +252,19 @@ def _desertion(victims: list[_Death], ranks: Sequence[RankObservation]) -> Findi
     )
 
 
+def _wait_in_vain(victims: list[_Death], ranks: Sequence[RankObservation], end: Exit) -> Finding:
+    """Ranks gave up on another as they set up. The fault is that one's, and not their own."""
+    found = _cause(victims[0], victims, end)
+    late = {rank for death in victims for rank in recognising.blamed_in(death.words, death.rank)}
+    found.ranks[:] = sorted(late)
+    if late:
+        found.evidence.append(f"The wait was for {text.numbered('rank', late)}.")
+    for rank in ranks:
+        if rank.rank in late and rank.dumps:
+            found.sites.extend(frames.sites_of(rank.rank, rank.dumps[-1].frames))
+    return found
+
+
 def _timeout(
     victims: list[_Death], ranks: Sequence[RankObservation], stall: Stall | None
 ) -> list[Finding]:
@@ -268,12 +300,16 @@ def _command_failure(end: Exit) -> Finding:
     summary = f"the command that starts the ranks {ended}"
     if failure:
         summary += f" after {frames.headline(failure)}{frames.at(failure.frames)}"
-    known = next(iter(recognising.recognise("\n".join(lines))), "")
+    known, line = next(iter(recognising.recognise("\n".join(lines)).items()), ("", ""))
+    remedy = "Read the command's last output."
+    if known:
+        meaning, remedy = recognising.words_for(known, [line])
+        summary = f"{meaning}: {summary}"
     return finding(
         known or ("rank-killed" if end.code < 0 else "rank-crashed"),
         ERROR,
-        f"{CODES[known].meaning}: {summary}" if known else summary,
-        remedy="" if known else "Read the command's last output.",
+        summary,
+        remedy=remedy,
         sites=frames.sites_of(0, failure.frames) if failure else [],
         evidence=failure.traceback.splitlines() if failure else lines[-10:],
     )

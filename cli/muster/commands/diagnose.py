@@ -55,9 +55,10 @@ _REPORT = re.compile(rb'\s*{\s*"schema":\s*\d+,\s*"job":')
 def diagnose(files: tuple[str, ...], gpus: int | None, as_json: bool) -> None:
     """Explain saved logs and the output of NVIDIA's tools.
 
-    A FILE is a job's log, dmesg, or the output of `nvidia-smi topo -m`, `nvidia-smi topo -p2p r`,
-    p2pBandwidthLatencyTest or simpleP2P: whole, cut short, pasted or compressed. `-` reads
-    standard input. Give all the files of one job or one machine together.
+    A FILE is a job's log, dmesg, or the output of nvidia-smi (plain, `topo -m` or `topo -p2p r`),
+    py-spy dump, torchfrtrace, nccl-tests, p2pBandwidthLatencyTest or simpleP2P: whole, cut short,
+    pasted or compressed. `-` reads standard input. Give all the files of one job or one machine
+    together.
 
     Exits with 3 if it finds an error.
     """
@@ -144,7 +145,8 @@ def _lines(saved: Sequence[Saved], result: Diagnosis) -> Iterator[str]:
         yield ""
         yield from finding_lines(found, view(), full=found.severity == NOTE)
     recognised = any(file.kinds for file in saved)
-    if recognised and all(found.severity == NOTE for found in result.findings):
+    quotes_error = any(f.code == "unrecognised" and f.evidence for f in result.findings)
+    if recognised and not quotes_error and all(found.severity == NOTE for found in result.findings):
         yield ""
         yield "No failure that Muster knows shows here."
     for described in result.machines:

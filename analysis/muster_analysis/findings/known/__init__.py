@@ -1,0 +1,1 @@
+"""The rows of known_failures.py, by subject."""
