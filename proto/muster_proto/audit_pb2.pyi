@@ -108,10 +108,13 @@ class LossCurve(google.protobuf.message.Message):
     POINTS_FIELD_NUMBER: builtins.int
     SCALING_KNOWN_FIELD_NUMBER: builtins.int
     SCALING_FIELD_NUMBER: builtins.int
+    NOT_FINITE_FROM_FIELD_NUMBER: builtins.int
     scaling_known: builtins.bool
     """Whether all scaling is known and undone. If not, compare the curve with no other."""
     scaling: builtins.str
     """For people: what was undone, or why the scale is unknown. Empty for a plain loss."""
+    not_finite_from: builtins.int
+    """The step at which a rank's loss turned NaN or infinite, if that lasted. It is exact."""
     @property
     def points(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LossPoint]:
         """At most 256."""
@@ -122,8 +125,11 @@ class LossCurve(google.protobuf.message.Message):
         points: collections.abc.Iterable[global___LossPoint] | None = ...,
         scaling_known: builtins.bool = ...,
         scaling: builtins.str = ...,
+        not_finite_from: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["points", b"points", "scaling", b"scaling", "scaling_known", b"scaling_known"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_not_finite_from", b"_not_finite_from", "not_finite_from", b"not_finite_from"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_not_finite_from", b"_not_finite_from", "not_finite_from", b"not_finite_from", "points", b"points", "scaling", b"scaling", "scaling_known", b"scaling_known"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_not_finite_from", b"_not_finite_from"]) -> typing.Literal["not_finite_from"] | None: ...
 
 global___LossCurve = LossCurve
 
@@ -298,6 +304,70 @@ class GpuUse(google.protobuf.message.Message):
 global___GpuUse = GpuUse
 
 @typing.final
+class Spent(google.protobuf.message.Message):
+    """One part of the wall clock."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"start-up", "steps" or "ending"; a pause between steps, which is "evaluation", "saving",
+    "compiling", "peers" or "other"; or "launcher", for the time before and after the rank's own.
+    """
+    seconds: builtins.float
+    count: builtins.int
+    """Of the steps or the pauses."""
+    file: builtins.str
+    """The user's own line, if one was seen."""
+    line: builtins.int
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        seconds: builtins.float = ...,
+        count: builtins.int | None = ...,
+        file: builtins.str = ...,
+        line: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_count", b"_count", "count", b"count"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_count", b"_count", "count", b"count", "file", b"file", "kind", b"kind", "line", b"line", "seconds", b"seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_count", b"_count"]) -> typing.Literal["count"] | None: ...
+
+global___Spent = Spent
+
+@typing.final
+class EarlierTraining(google.protobuf.message.Message):
+    """A training that the same processes finished before they began another, as in a sweep."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: builtins.int
+    STEP_S_FIELD_NUMBER: builtins.int
+    LEARNING_RATE_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    step_s: builtins.float
+    learning_rate: builtins.float
+    def __init__(
+        self,
+        *,
+        steps: builtins.int = ...,
+        step_s: builtins.float | None = ...,
+        learning_rate: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_learning_rate", b"_learning_rate", "_step_s", b"_step_s", "learning_rate", b"learning_rate", "step_s", b"step_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_learning_rate", b"_learning_rate", "_step_s", b"_step_s", "learning_rate", b"learning_rate", "step_s", b"step_s", "steps", b"steps"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_learning_rate", b"_learning_rate"]) -> typing.Literal["learning_rate"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_step_s", b"_step_s"]) -> typing.Literal["step_s"] | None: ...
+
+global___EarlierTraining = EarlierTraining
+
+@typing.final
 class Training(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -315,11 +385,14 @@ class Training(google.protobuf.message.Message):
     COLLECTIVES_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
+    WALL_CLOCK_FIELD_NUMBER: builtins.int
+    STEADY_SAMPLES_PER_S_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     world_size: builtins.int
     steps: builtins.int
     """Of the rank that took the most."""
     samples_per_s: builtins.float
-    """Of all ranks together."""
+    """Of all ranks together, by the wall clock: with the pauses, and without start-up and ending."""
     global_batch: builtins.int
     """Samples in one step, over all ranks and accumulated batches."""
     accumulation: builtins.int
@@ -331,6 +404,8 @@ class Training(google.protobuf.message.Message):
     """The optimizer's class, such as "AdamW"."""
     parallelism: builtins.str
     """"DDP", "FSDP" or "DataParallel"."""
+    steady_samples_per_s: builtins.float
+    """The global batch over the mean step, as if there were no pauses."""
     @property
     def step(self) -> global___StepTime:
         """The mean over the ranks."""
@@ -345,6 +420,14 @@ class Training(google.protobuf.message.Message):
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankTraining]: ...
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuUse]: ...
+    @property
+    def wall_clock(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Spent]:
+        """All of one rank's time, in parts that add up. It is the rank that waited least for others."""
+
+    @property
+    def earlier(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EarlierTraining]:
+        """The other fields describe only the training that came after these."""
+
     def __init__(
         self,
         *,
@@ -362,9 +445,12 @@ class Training(google.protobuf.message.Message):
         collectives: collections.abc.Iterable[global___CollectiveSource] | None = ...,
         ranks: collections.abc.Iterable[global___RankTraining] | None = ...,
         gpus: collections.abc.Iterable[global___GpuUse] | None = ...,
+        wall_clock: collections.abc.Iterable[global___Spent] | None = ...,
+        steady_samples_per_s: builtins.float | None = ...,
+        earlier: collections.abc.Iterable[global___EarlierTraining] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_accumulation", b"_accumulation", "_global_batch", b"_global_batch", "_learning_rate", b"_learning_rate", "_optimizer", b"_optimizer", "_parallelism", b"_parallelism", "_samples_per_s", b"_samples_per_s", "_steps_per_epoch", b"_steps_per_epoch", "accumulation", b"accumulation", "global_batch", b"global_batch", "learning_rate", b"learning_rate", "loss", b"loss", "optimizer", b"optimizer", "parallelism", b"parallelism", "samples_per_s", b"samples_per_s", "step", b"step", "steps_per_epoch", b"steps_per_epoch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_accumulation", b"_accumulation", "_global_batch", b"_global_batch", "_learning_rate", b"_learning_rate", "_optimizer", b"_optimizer", "_parallelism", b"_parallelism", "_samples_per_s", b"_samples_per_s", "_steps_per_epoch", b"_steps_per_epoch", "accumulation", b"accumulation", "collectives", b"collectives", "global_batch", b"global_batch", "gpus", b"gpus", "learning_rate", b"learning_rate", "loss", b"loss", "optimizer", b"optimizer", "parallelism", b"parallelism", "ranks", b"ranks", "samples_per_s", b"samples_per_s", "step", b"step", "steps", b"steps", "steps_per_epoch", b"steps_per_epoch", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_accumulation", b"_accumulation", "_global_batch", b"_global_batch", "_learning_rate", b"_learning_rate", "_optimizer", b"_optimizer", "_parallelism", b"_parallelism", "_samples_per_s", b"_samples_per_s", "_steady_samples_per_s", b"_steady_samples_per_s", "_steps_per_epoch", b"_steps_per_epoch", "accumulation", b"accumulation", "global_batch", b"global_batch", "learning_rate", b"learning_rate", "loss", b"loss", "optimizer", b"optimizer", "parallelism", b"parallelism", "samples_per_s", b"samples_per_s", "steady_samples_per_s", b"steady_samples_per_s", "step", b"step", "steps_per_epoch", b"steps_per_epoch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_accumulation", b"_accumulation", "_global_batch", b"_global_batch", "_learning_rate", b"_learning_rate", "_optimizer", b"_optimizer", "_parallelism", b"_parallelism", "_samples_per_s", b"_samples_per_s", "_steady_samples_per_s", b"_steady_samples_per_s", "_steps_per_epoch", b"_steps_per_epoch", "accumulation", b"accumulation", "collectives", b"collectives", "earlier", b"earlier", "global_batch", b"global_batch", "gpus", b"gpus", "learning_rate", b"learning_rate", "loss", b"loss", "optimizer", b"optimizer", "parallelism", b"parallelism", "ranks", b"ranks", "samples_per_s", b"samples_per_s", "steady_samples_per_s", b"steady_samples_per_s", "step", b"step", "steps", b"steps", "steps_per_epoch", b"steps_per_epoch", "wall_clock", b"wall_clock", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_accumulation", b"_accumulation"]) -> typing.Literal["accumulation"] | None: ...
     @typing.overload
@@ -377,6 +463,8 @@ class Training(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_parallelism", b"_parallelism"]) -> typing.Literal["parallelism"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_samples_per_s", b"_samples_per_s"]) -> typing.Literal["samples_per_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_steady_samples_per_s", b"_steady_samples_per_s"]) -> typing.Literal["steady_samples_per_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_steps_per_epoch", b"_steps_per_epoch"]) -> typing.Literal["steps_per_epoch"] | None: ...
 

@@ -231,8 +231,6 @@ class Feed(google.protobuf.message.Message):
     EPOCH_BATCHES_FIELD_NUMBER: builtins.int
     LOADER_FIELD_NUMBER: builtins.int
     PASSES_FIELD_NUMBER: builtins.int
-    INPUTS_FIELD_NUMBER: builtins.int
-    INPUT_AT_FIELD_NUMBER: builtins.int
     latest_shape: builtins.str
     latest_was_given: builtins.bool
     batches_per_step: builtins.float
@@ -252,12 +250,6 @@ class Feed(google.protobuf.message.Message):
     def passes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LoaderPass]:
         """The first few."""
 
-    @property
-    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Fingerprints of the model's first inputs, in order."""
-
-    @property
-    def input_at(self) -> muster_proto.finding_pb2.Frame: ...
     def __init__(
         self,
         *,
@@ -271,11 +263,9 @@ class Feed(google.protobuf.message.Message):
         epoch_batches: builtins.int = ...,
         loader: global___LoaderPass | None = ...,
         passes: collections.abc.Iterable[global___LoaderPass] | None = ...,
-        inputs: collections.abc.Iterable[builtins.int] | None = ...,
-        input_at: muster_proto.finding_pb2.Frame | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["given", b"given", "input_at", b"input_at", "loaded", b"loaded", "loader", b"loader"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches_per_step", b"batches_per_step", "epoch_batches", b"epoch_batches", "given", b"given", "given_per_step", b"given_per_step", "input_at", b"input_at", "inputs", b"inputs", "latest_shape", b"latest_shape", "latest_was_given", b"latest_was_given", "loaded", b"loaded", "loaded_per_step", b"loaded_per_step", "loader", b"loader", "passes", b"passes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["given", b"given", "loaded", b"loaded", "loader", b"loader"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batches_per_step", b"batches_per_step", "epoch_batches", b"epoch_batches", "given", b"given", "given_per_step", b"given_per_step", "latest_shape", b"latest_shape", "latest_was_given", b"latest_was_given", "loaded", b"loaded", "loaded_per_step", b"loaded_per_step", "loader", b"loader", "passes", b"passes"]) -> None: ...
 
 global___Feed = Feed
 
@@ -308,6 +298,27 @@ class Checksum(google.protobuf.message.Message):
 global___Checksum = Checksum
 
 @typing.final
+class Buffer(google.protobuf.message.Message):
+    """A buffer that changes in training, and that DDP does not broadcast."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    CHECKS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def checks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Checksum]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        checks: collections.abc.Iterable[global___Checksum] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checks", b"checks", "name", b"name"]) -> None: ...
+
+global___Buffer = Buffer
+
+@typing.final
 class Replica(google.protobuf.message.Message):
     """A DistributedDataParallel model."""
 
@@ -318,16 +329,30 @@ class Replica(google.protobuf.message.Message):
     MADE_AT_FIELD_NUMBER: builtins.int
     TRAINED_THROUGH_FIELD_NUMBER: builtins.int
     CHECKS_FIELD_NUMBER: builtins.int
+    BUFFERS_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    INPUT_AT_FIELD_NUMBER: builtins.int
+    INPUTS_WHOLE_FIELD_NUMBER: builtins.int
     number: builtins.int
     """In the order made."""
     trained_through: builtins.bool
     """Whether the wrapper was ever called with gradients on."""
+    inputs_whole: builtins.bool
+    """They hold real numbers, and it is given nothing that the fingerprints leave out."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def made_at(self) -> muster_proto.finding_pb2.Frame: ...
     @property
     def checks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Checksum]: ...
+    @property
+    def buffers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Buffer]: ...
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Fingerprints of its first inputs, in order."""
+
+    @property
+    def input_at(self) -> muster_proto.finding_pb2.Frame: ...
     def __init__(
         self,
         *,
@@ -336,9 +361,13 @@ class Replica(google.protobuf.message.Message):
         made_at: muster_proto.finding_pb2.Frame | None = ...,
         trained_through: builtins.bool = ...,
         checks: collections.abc.Iterable[global___Checksum] | None = ...,
+        buffers: collections.abc.Iterable[global___Buffer] | None = ...,
+        inputs: collections.abc.Iterable[builtins.int] | None = ...,
+        input_at: muster_proto.finding_pb2.Frame | None = ...,
+        inputs_whole: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["made_at", b"made_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checks", b"checks", "made_at", b"made_at", "number", b"number", "ranks", b"ranks", "trained_through", b"trained_through"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["input_at", b"input_at", "made_at", b"made_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["buffers", b"buffers", "checks", b"checks", "input_at", b"input_at", "inputs", b"inputs", "inputs_whole", b"inputs_whole", "made_at", b"made_at", "number", b"number", "ranks", b"ranks", "trained_through", b"trained_through"]) -> None: ...
 
 global___Replica = Replica
 
@@ -440,6 +469,302 @@ class HookFailure(google.protobuf.message.Message):
 global___HookFailure = HookFailure
 
 @typing.final
+class BadLosses(google.protobuf.message.Message):
+    """A spell of losses that were NaN or infinite."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    BACKWARD_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    AT_FIELD_NUMBER: builtins.int
+    BATCH_FINITE_FIELD_NUMBER: builtins.int
+    INPUTS_FINITE_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    LAST_STEP_FIELD_NUMBER: builtins.int
+    AGE_S_FIELD_NUMBER: builtins.int
+    GOES_ON_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """Of the first: its step, which backward pass of that step it was, and "nan", "inf" or "-inf"."""
+    backward: builtins.int
+    value: builtins.str
+    batch_finite: builtins.bool
+    """Of the loader's latest batch then, and of what the DDP model was given."""
+    inputs_finite: builtins.bool
+    count: builtins.int
+    last_step: builtins.int
+    age_s: builtins.float
+    """Since the first."""
+    goes_on: builtins.bool
+    """The latest loss was one of them."""
+    @property
+    def at(self) -> muster_proto.finding_pb2.Frame: ...
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        backward: builtins.int = ...,
+        value: builtins.str = ...,
+        at: muster_proto.finding_pb2.Frame | None = ...,
+        batch_finite: builtins.bool | None = ...,
+        inputs_finite: builtins.bool | None = ...,
+        count: builtins.int = ...,
+        last_step: builtins.int = ...,
+        age_s: builtins.float = ...,
+        goes_on: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_batch_finite", b"_batch_finite", "_inputs_finite", b"_inputs_finite", "at", b"at", "batch_finite", b"batch_finite", "inputs_finite", b"inputs_finite"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_batch_finite", b"_batch_finite", "_inputs_finite", b"_inputs_finite", "age_s", b"age_s", "at", b"at", "backward", b"backward", "batch_finite", b"batch_finite", "count", b"count", "goes_on", b"goes_on", "inputs_finite", b"inputs_finite", "last_step", b"last_step", "step", b"step", "value", b"value"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_batch_finite", b"_batch_finite"]) -> typing.Literal["batch_finite"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_inputs_finite", b"_inputs_finite"]) -> typing.Literal["inputs_finite"] | None: ...
+
+global___BadLosses = BadLosses
+
+@typing.final
+class Skips(google.protobuf.message.Message):
+    """The steps that GradScaler skipped."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    IN_A_ROW_FIELD_NUMBER: builtins.int
+    FIRST_STEP_FIELD_NUMBER: builtins.int
+    SCALE_FIELD_NUMBER: builtins.int
+    GOES_ON_FIELD_NUMBER: builtins.int
+    AT_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    in_a_row: builtins.int
+    """The longest run of them."""
+    first_step: builtins.int
+    scale: builtins.float
+    """The latest."""
+    goes_on: builtins.bool
+    @property
+    def at(self) -> muster_proto.finding_pb2.Frame: ...
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        in_a_row: builtins.int = ...,
+        first_step: builtins.int = ...,
+        scale: builtins.float = ...,
+        goes_on: builtins.bool = ...,
+        at: muster_proto.finding_pb2.Frame | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["at", b"at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "count", b"count", "first_step", b"first_step", "goes_on", b"goes_on", "in_a_row", b"in_a_row", "scale", b"scale"]) -> None: ...
+
+global___Skips = Skips
+
+@typing.final
+class Discards(google.protobuf.message.Message):
+    """Backward passes whose gradients zero_grad cleared before the step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BACKWARDS_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    OF_STEPS_FIELD_NUMBER: builtins.int
+    AT_FIELD_NUMBER: builtins.int
+    backwards: builtins.int
+    """In the usual such step."""
+    lost: builtins.int
+    steps: builtins.int
+    """How many of the latest steps that were looked at lost any."""
+    of_steps: builtins.int
+    @property
+    def at(self) -> muster_proto.finding_pb2.Frame: ...
+    def __init__(
+        self,
+        *,
+        backwards: builtins.int = ...,
+        lost: builtins.int = ...,
+        steps: builtins.int = ...,
+        of_steps: builtins.int = ...,
+        at: muster_proto.finding_pb2.Frame | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["at", b"at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "backwards", b"backwards", "lost", b"lost", "of_steps", b"of_steps", "steps", b"steps"]) -> None: ...
+
+global___Discards = Discards
+
+@typing.final
+class Save(google.protobuf.message.Message):
+    """A call that wrote a file of tensors."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    AT_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    LOCKED_FIELD_NUMBER: builtins.int
+    BEGAN_AT_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    step: builtins.int
+    sequence: builtins.int
+    """How many collectives the world had begun."""
+    locked: builtins.bool
+    """The process held a lock on some file."""
+    began_at: builtins.float
+    """By the node's monotonic clock."""
+    ended_at: builtins.float
+    function: builtins.str
+    """Such as "torch.save"."""
+    @property
+    def at(self) -> muster_proto.finding_pb2.Frame: ...
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        at: muster_proto.finding_pb2.Frame | None = ...,
+        step: builtins.int = ...,
+        sequence: builtins.int = ...,
+        locked: builtins.bool = ...,
+        began_at: builtins.float = ...,
+        ended_at: builtins.float = ...,
+        function: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["at", b"at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "began_at", b"began_at", "ended_at", b"ended_at", "function", b"function", "locked", b"locked", "path", b"path", "sequence", b"sequence", "step", b"step"]) -> None: ...
+
+global___Save = Save
+
+@typing.final
+class MemoryPoint(google.protobuf.message.Message):
+    """Memory at the end of a step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    AT_S_FIELD_NUMBER: builtins.int
+    HOST_BYTES_FIELD_NUMBER: builtins.int
+    GPU_BYTES_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    at_s: builtins.float
+    host_bytes: builtins.int
+    """Resident, without mapped files."""
+    gpu_bytes: builtins.int
+    """In tensors."""
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        at_s: builtins.float = ...,
+        host_bytes: builtins.int = ...,
+        gpu_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at_s", b"at_s", "gpu_bytes", b"gpu_bytes", "host_bytes", b"host_bytes", "step", b"step"]) -> None: ...
+
+global___MemoryPoint = MemoryPoint
+
+@typing.final
+class Pause(google.protobuf.message.Message):
+    """Time outside the steps."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    AT_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """As in Spent."""
+    seconds: builtins.float
+    count: builtins.int
+    @property
+    def at(self) -> muster_proto.finding_pb2.Frame: ...
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        seconds: builtins.float = ...,
+        count: builtins.int = ...,
+        at: muster_proto.finding_pb2.Frame | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["at", b"at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "count", b"count", "kind", b"kind", "seconds", b"seconds"]) -> None: ...
+
+global___Pause = Pause
+
+@typing.final
+class Times(google.protobuf.message.Message):
+    """All of a rank's time, by the host's clock."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STARTUP_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    TRAINING_S_FIELD_NUMBER: builtins.int
+    PAUSES_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    steps: builtins.int
+    """Those that followed, and their time with the pauses."""
+    training_s: builtins.float
+    @property
+    def startup(self) -> global___Pause:
+        """Until the first step has ended."""
+
+    @property
+    def pauses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pause]: ...
+    @property
+    def ending(self) -> global___Pause: ...
+    def __init__(
+        self,
+        *,
+        startup: global___Pause | None = ...,
+        steps: builtins.int = ...,
+        training_s: builtins.float = ...,
+        pauses: collections.abc.Iterable[global___Pause] | None = ...,
+        ending: global___Pause | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "startup", b"startup"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "pauses", b"pauses", "startup", b"startup", "steps", b"steps", "training_s", b"training_s"]) -> None: ...
+
+global___Times = Times
+
+@typing.final
+class Stretch(google.protobuf.message.Message):
+    """Steps at much the same pace. The times are sums, and leave out pauses."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_STEP_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    TOTAL_S_FIELD_NUMBER: builtins.int
+    DATA_S_FIELD_NUMBER: builtins.int
+    TIMED_STEPS_FIELD_NUMBER: builtins.int
+    TIMED_FIELD_NUMBER: builtins.int
+    first_step: builtins.int
+    steps: builtins.int
+    total_s: builtins.float
+    """By the host's clock, which a GPU may lag behind."""
+    data_s: builtins.float
+    timed_steps: builtins.int
+    """Those of them that were also timed as a Block's are."""
+    @property
+    def timed(self) -> global___Block: ...
+    def __init__(
+        self,
+        *,
+        first_step: builtins.int = ...,
+        steps: builtins.int = ...,
+        total_s: builtins.float = ...,
+        data_s: builtins.float = ...,
+        timed_steps: builtins.int = ...,
+        timed: global___Block | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["timed", b"timed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data_s", b"data_s", "first_step", b"first_step", "steps", b"steps", "timed", b"timed", "timed_steps", b"timed_steps", "total_s", b"total_s"]) -> None: ...
+
+global___Stretch = Stretch
+
+@typing.final
 class RankMeasures(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -470,6 +795,15 @@ class RankMeasures(google.protobuf.message.Message):
     HOST_MEMORY_FIELD_NUMBER: builtins.int
     BEGAN_S_FIELD_NUMBER: builtins.int
     ENDED_S_FIELD_NUMBER: builtins.int
+    BAD_LOSSES_FIELD_NUMBER: builtins.int
+    SKIPS_FIELD_NUMBER: builtins.int
+    DISCARDS_FIELD_NUMBER: builtins.int
+    SAVES_FIELD_NUMBER: builtins.int
+    GROWTH_FIELD_NUMBER: builtins.int
+    HOST_ROOM_BYTES_FIELD_NUMBER: builtins.int
+    TIMES_FIELD_NUMBER: builtins.int
+    STRETCHES_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     rank: builtins.int
     steps: builtins.int
     on_gpu: builtins.bool
@@ -487,6 +821,8 @@ class RankMeasures(google.protobuf.message.Message):
     began_s: builtins.float
     """Since the rank started: the end of warm-up, and the last look that found new steps."""
     ended_s: builtins.float
+    host_room_bytes: builtins.int
+    """How much more the machine and the rank's cgroups allow."""
     @property
     def joining(self) -> global___Joining: ...
     @property
@@ -525,6 +861,26 @@ class RankMeasures(google.protobuf.message.Message):
 
     @property
     def host_memory(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.audit_pb2.CurvePoint]: ...
+    @property
+    def bad_losses(self) -> global___BadLosses: ...
+    @property
+    def skips(self) -> global___Skips: ...
+    @property
+    def discards(self) -> global___Discards: ...
+    @property
+    def saves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Save]:
+        """The first few and the latest few."""
+
+    @property
+    def growth(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MemoryPoint]: ...
+    @property
+    def times(self) -> global___Times: ...
+    @property
+    def stretches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stretch]: ...
+    @property
+    def earlier(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankMeasures]:
+        """The trainings that this process has finished, in order. All but the last have few fields."""
+
     def __init__(
         self,
         *,
@@ -555,13 +911,24 @@ class RankMeasures(google.protobuf.message.Message):
         host_memory: collections.abc.Iterable[muster_proto.audit_pb2.CurvePoint] | None = ...,
         began_s: builtins.float = ...,
         ended_s: builtins.float = ...,
+        bad_losses: global___BadLosses | None = ...,
+        skips: global___Skips | None = ...,
+        discards: global___Discards | None = ...,
+        saves: collections.abc.Iterable[global___Save] | None = ...,
+        growth: collections.abc.Iterable[global___MemoryPoint] | None = ...,
+        host_room_bytes: builtins.int | None = ...,
+        times: global___Times | None = ...,
+        stretches: collections.abc.Iterable[global___Stretch] | None = ...,
+        earlier: collections.abc.Iterable[global___RankMeasures] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_cpu_cores", b"_cpu_cores", "_host_memory_bytes", b"_host_memory_bytes", "_learning_rate", b"_learning_rate", "cpu_cores", b"cpu_cores", "data_parallel", b"data_parallel", "feed", b"feed", "host_memory_bytes", b"host_memory_bytes", "joining", b"joining", "learning_rate", b"learning_rate", "loss", b"loss", "mean", b"mean"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cpu_cores", b"_cpu_cores", "_host_memory_bytes", b"_host_memory_bytes", "_learning_rate", b"_learning_rate", "backwards_per_step", b"backwards_per_step", "began_s", b"began_s", "blocks", b"blocks", "contexts", b"contexts", "core_quota", b"core_quota", "cores", b"cores", "cpu_cores", b"cpu_cores", "data_parallel", b"data_parallel", "ended_s", b"ended_s", "failures", b"failures", "feed", b"feed", "gpus", b"gpus", "host_memory", b"host_memory", "host_memory_bytes", b"host_memory_bytes", "joining", b"joining", "learning_rate", b"learning_rate", "loads_in_thread", b"loads_in_thread", "loss", b"loss", "mean", b"mean", "on_gpu", b"on_gpu", "optimizer", b"optimizer", "rank", b"rank", "reducers", b"reducers", "replicas", b"replicas", "sources", b"sources", "steps", b"steps", "threads", b"threads"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cpu_cores", b"_cpu_cores", "_host_memory_bytes", b"_host_memory_bytes", "_host_room_bytes", b"_host_room_bytes", "_learning_rate", b"_learning_rate", "bad_losses", b"bad_losses", "cpu_cores", b"cpu_cores", "data_parallel", b"data_parallel", "discards", b"discards", "feed", b"feed", "host_memory_bytes", b"host_memory_bytes", "host_room_bytes", b"host_room_bytes", "joining", b"joining", "learning_rate", b"learning_rate", "loss", b"loss", "mean", b"mean", "skips", b"skips", "times", b"times"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cpu_cores", b"_cpu_cores", "_host_memory_bytes", b"_host_memory_bytes", "_host_room_bytes", b"_host_room_bytes", "_learning_rate", b"_learning_rate", "backwards_per_step", b"backwards_per_step", "bad_losses", b"bad_losses", "began_s", b"began_s", "blocks", b"blocks", "contexts", b"contexts", "core_quota", b"core_quota", "cores", b"cores", "cpu_cores", b"cpu_cores", "data_parallel", b"data_parallel", "discards", b"discards", "earlier", b"earlier", "ended_s", b"ended_s", "failures", b"failures", "feed", b"feed", "gpus", b"gpus", "growth", b"growth", "host_memory", b"host_memory", "host_memory_bytes", b"host_memory_bytes", "host_room_bytes", b"host_room_bytes", "joining", b"joining", "learning_rate", b"learning_rate", "loads_in_thread", b"loads_in_thread", "loss", b"loss", "mean", b"mean", "on_gpu", b"on_gpu", "optimizer", b"optimizer", "rank", b"rank", "reducers", b"reducers", "replicas", b"replicas", "saves", b"saves", "skips", b"skips", "sources", b"sources", "steps", b"steps", "stretches", b"stretches", "threads", b"threads", "times", b"times"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cpu_cores", b"_cpu_cores"]) -> typing.Literal["cpu_cores"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_host_memory_bytes", b"_host_memory_bytes"]) -> typing.Literal["host_memory_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_host_room_bytes", b"_host_room_bytes"]) -> typing.Literal["host_room_bytes"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_learning_rate", b"_learning_rate"]) -> typing.Literal["learning_rate"] | None: ...
 

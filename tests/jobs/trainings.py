@@ -482,7 +482,13 @@ def row_numbers_of_each_ranks_own_shard():
 def noise_from_one_seed_beside_sharded_data():
     data, noise = points(), seeded(0)
     loader = DataLoader(data, 4, sampler=DistributedSampler(data))
-    fit(loader, epochs=1, take=lambda _: torch.randn(4, 8, generator=noise))
+    fit(loader, epochs=1, take=lambda batch: batch[0] + torch.randn(4, 8, generator=noise))
+
+
+@training
+def latents_from_one_seed_beside_sharded_data():
+    noise = seeded(0)
+    fit(sharded_loader(), epochs=1, take=lambda _: torch.randn(4, 8, generator=noise))
 
 
 @training

@@ -50,7 +50,7 @@ class Event:
 
 def mean_step(load_s, gpu_s, captured=()):
     cuda = Cuda()
-    timing, step = Timing(devices.GpuClock(cuda, 0), Sources()), None
+    timing, step = Timing(devices.GpuClock(cuda, 0), Sources(), []), None
     for number in range(6, 46):
         step = timing.advance(step, number)
         cuda.capturing = number in captured

@@ -54,6 +54,7 @@ FAULTY = {
     "stream_not_sharded": ("data-duplicated", "IterableDataset"),
     "stream_not_shared_among_workers": ("data-duplicated", "get_worker_info"),
     "one_seed_and_no_loader": ("data-duplicated", "the same inputs"),
+    "latents_from_one_seed_beside_sharded_data": ("data-duplicated", "loaders' batches differ"),
     "no_set_epoch_under_a_batch_sampler": ("epoch-order-repeats", "steps 1 and 17"),
     "no_set_epoch_with_lasting_workers": ("epoch-order-repeats", "DistributedSampler"),
     "no_set_epoch_on_a_stream": ("epoch-order-repeats", "the dataset"),

@@ -1,12 +1,13 @@
 """What the measures of an attempt's training say: its summary, and its findings.
 
-`measured` joins the nodes' measures and `summary` makes the report's part of them. `replicas` and
-`data` find what is wrong, `speed` what is slow, and `memory` what fills a GPU.
+`measured` joins the nodes' measures and `summary` makes the report's part of them. `replicas`,
+`data`, `gradients` and `checkpoints` find what is wrong, `speed` what is slow, and `memory` and
+`growth` what fills a GPU or the host.
 """
 
 import math
 
-from muster_analysis.audit import data, memory, replicas, speed
+from muster_analysis.audit import checkpoints, data, gradients, growth, memory, replicas, speed
 from muster_analysis.audit.measured import Measured, join
 from muster_analysis.audit.summary import training_of
 from muster_analysis.findings import NOTE, finding
@@ -65,15 +66,24 @@ class Audit:
 
 
 def findings_of(job: Measured, training: Training) -> list[Finding]:
-    return [
+    findings = [
+        *gradients.findings(job),
         *replicas.misconfigured(job),
         *replicas.diverged(job),
         *data.duplicated(job),
         *data.order_repeats(job),
+        *checkpoints.races(job),
         *speed.findings(job, training),
         *memory.findings(job),
+        *growth.findings(job),
         *_incomplete(job),
     ]
+    before = []
+    for number, earlier in enumerate(job.earlier, 1):
+        for found in findings_of(earlier, training_of(earlier)):
+            found.evidence.append(f"in the job's training number {number}")
+            before.append(found)
+    return before + findings
 
 
 def _incomplete(job: Measured) -> list[Finding]:

@@ -69,15 +69,21 @@ def _overlap(a: RankMeasures, b: RankMeasures) -> _Overlap | None:
             together = one.first_step == other.first_step
             if together and (overlap := _passes_overlap(one, other, _is_augmented(a))):
                 return overlap
-    # The inputs that can be seen may be only noise from a common seed, beside data that differs.
-    if not _load_apart(a, b) and (count := _same_batches(a.feed.inputs, b.feed.inputs)):
-        return _Overlap(
-            "give their models the same inputs, so the extra ranks add nothing",
-            f"the first {count} inputs were equal",
-            (a.feed.input_at, b.feed.input_at),
-            "Give each rank its own part of the data. If the data is drawn at random, add the "
-            "rank to the seed.",
-        )
+    apart = _load_apart(a, b)
+    for ours, theirs in zip(a.replicas[:4], b.replicas[:4], strict=False):
+        # The inputs that can be seen may be only noise or indices, beside data that differs.
+        comparable = ours.number == theirs.number and (ours.inputs_whole or not apart)
+        if comparable and (count := _same_batches(ours.inputs, theirs.inputs)):
+            what = "give their models the same inputs, so the extra ranks add nothing"
+            remedy = (
+                "Give each rank its own part of the data. If the data is drawn at random, add the "
+                "rank to the seed."
+            )
+            if apart:
+                what = "give a model the same inputs, although their loaders' batches differ"
+                remedy = "Add the rank to the seed that draws them, once the model has been made."
+            places = ours.input_at, theirs.input_at
+            return _Overlap(what, f"the first {count} inputs were equal", places, remedy)
     return None
 
 

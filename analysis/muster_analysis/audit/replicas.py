@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from muster_analysis.audit.measured import Measured
 from muster_analysis.findings import WARNING, finding
@@ -16,6 +16,8 @@ TOLERANCE = 1e-6
 # Replicas that are averaged by hand every few steps have met again by then.
 PATIENCE_STEPS = 32
 LASTING_CHECKS = 2
+# Buffers are checked in each of the first steps, and a running job has them all to share its own.
+BUFFER_STEPS = 127
 
 
 def diverged(job: Measured) -> Iterator[Finding]:
@@ -27,18 +29,55 @@ def diverged(job: Measured) -> Iterator[Finding]:
         if found := _diverged(job, copies):
             yield found
             return
+    # Buffers follow parameters that differ.
+    yield from itertools.islice((f for c in models.values() for f in _buffers(job, c)), 1)
 
 
-def _diverged(job: Measured, copies: dict[int, Replica]) -> Finding | None:
+def _side_by_side(
+    series: Mapping[int, Iterable[Checksum]],
+) -> list[tuple[int, dict[int, Checksum]]]:
     moments: dict[tuple[int, int], dict[int, Checksum]] = collections.defaultdict(dict)
-    for number, replica in copies.items():
-        for check in replica.checks:
+    for number, checks in series.items():
+        for check in checks:
             moments[check.step, check.sequence][number] = check
     # A moment that some ranks have not reported yet would show agreement where there is none.
     most = max(map(len, moments.values()), default=0)
-    shared = [
-        (step, checks) for (step, _), checks in sorted(moments.items()) if len(checks) == most
-    ]
+    return [(step, one) for (step, _), one in sorted(moments.items()) if len(one) == most]
+
+
+def _buffers(job: Measured, copies: dict[int, Replica]) -> Iterator[Finding]:
+    named: dict[str, dict[int, Iterable[Checksum]]] = collections.defaultdict(dict)
+    for number, replica in copies.items():
+        for buffer in replica.buffers[:8]:
+            named[buffer.name][number] = buffer.checks
+    for name, series in named.items():
+        shared = _side_by_side(series)
+        apart = [bool(_odd_ones(checks)) for _, checks in shared]
+        # One that the ranks never had in common is each rank's own, and one reunion is by design.
+        if not any(apart) or apart[0] or apart != sorted(apart):
+            continue
+        first, (last, latest) = shared[apart.index(True)][0], shared[-1]
+        if last - first < PATIENCE_STEPS or not (job.ended or last >= BUFFER_STEPS):
+            continue
+        ranks = _odd_ones(latest)
+        yield finding(
+            "buffers-diverged",
+            WARNING,
+            f"the buffer {name[-200:]} began the same on every rank and has drifted apart, first "
+            f"seen after step {first}: DDP is told not to broadcast it, and nothing else shares it",
+            ranks=ranks,
+            sites=_made_at(copies, ranks),
+            evidence=[f"it differed in all {sum(apart)} checks up to step {last}"],
+        )
+
+
+def _made_at(copies: dict[int, Replica], ranks: Iterable[int]) -> list[Site]:
+    places = ((number, copies[number].made_at) for number in ranks)
+    return [Site(rank=n, file=place.file, line=place.line) for n, place in places if place.file]
+
+
+def _diverged(job: Measured, copies: dict[int, Replica]) -> Finding | None:
+    shared = _side_by_side({number: replica.checks for number, replica in copies.items()})
     apart = [bool(_odd_ones(checks)) for _, checks in shared]
     start = max((place + 1 for place, odd in enumerate(apart) if not odd), default=0)
     if len(apart) - start < LASTING_CHECKS:
@@ -67,14 +106,13 @@ def _diverged(job: Measured, copies: dict[int, Replica]) -> Finding | None:
         remedy = "Call the DDP model itself in training. Its .module is for evaluating and saving."
     elif len(rates) > 1 and max(rates) > 1.5 * min(rates):
         evidence.append(f"the ranks' learning rates go from {min(rates):g} to {max(rates):g}")
-    places = ((number, copies[number].made_at) for number in ranks)
     return finding(
         "replicas-diverged",
         WARNING,
         summary,
         remedy=remedy,
         ranks=ranks,
-        sites=[Site(rank=n, file=place.file, line=place.line) for n, place in places if place.file],
+        sites=_made_at(copies, ranks),
         evidence=evidence,
     )
 

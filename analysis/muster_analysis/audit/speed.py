@@ -5,6 +5,7 @@ and must cost milliseconds as well as a share of the step.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -15,7 +16,7 @@ from muster_analysis.findings import WARNING, finding
 from muster_analysis.findings.frames import at_frame
 from muster_proto.audit_pb2 import Training
 from muster_proto.finding_pb2 import Finding, Frame, Site
-from muster_proto.measures_pb2 import Block, RankMeasures
+from muster_proto.measures_pb2 import Block, RankMeasures, Stretch
 from muster_proto.util import text
 from muster_proto.util.quantities import seconds
 
@@ -28,6 +29,10 @@ LEAST_LOSS_S = 0.005
 INPUT_SHARE = 0.3
 # Where workers start anew in each epoch, a short job on a busy machine soon loses a third to that.
 RESTART_SHARE = 0.6
+# Late in a run few steps are timed. A stretch is then judged by the host's clock, and they confirm.
+STRETCH_STEPS, STRETCH_LOSS_S, STRETCH_TIMED = 100, 2.0, 3
+# A wait that begins within these has been there all along.
+EARLY_STEPS = 32
 # A rank's own time over the usual one. Cores vary more than GPUs do.
 LATE_ON_CPU, LATE_ON_GPU = 1.35, 1.15
 # Where most ranks wait for data, one that waits a little longer has no fault of its own.
@@ -125,20 +130,51 @@ def _oversubscribed(job: Measured, index: int) -> Iterator[Finding]:
     )
 
 
-def _starved_window(job: Measured, rank: RankMeasures) -> Sequence[Block] | None:
-    def starved(blocks: Sequence[Block]) -> bool:
-        total, data = mean(b.total_s for b in blocks), mean(b.data_s for b in blocks)
-        steady = data - mean(b.restart_s for b in blocks)
-        large = steady >= INPUT_SHARE * total or data >= RESTART_SHARE * total
-        return large and mean(b.own_data_s for b in blocks) >= LEAST_LOSS_S
+def _is_starved(blocks: Sequence[Block]) -> bool:
+    total, data = mean(b.total_s for b in blocks), mean(b.data_s for b in blocks)
+    steady = data - mean(b.restart_s for b in blocks)
+    large = steady >= INPUT_SHARE * total or data >= RESTART_SHARE * total
+    return large and mean(b.own_data_s for b in blocks) >= LEAST_LOSS_S
 
+
+def _starved_window(job: Measured, rank: RankMeasures) -> Sequence[Block] | None:
     if not has_loader(rank.feed):
         return None
     # Workers deliver in bursts, so halves are judged and not single blocks.
-    windows = _windows(job, _blocks(rank))
-    return next(
-        (w for w in windows if starved(w[: len(w) // 2]) and starved(w[len(w) // 2 :])), None
+    for window in _windows(job, _blocks(rank)):
+        if _is_starved(window[: len(window) // 2]) and _is_starved(window[len(window) // 2 :]):
+            return window
+    for spell in _hungry_spells(rank):
+        steps, timed = sum(s.steps for s in spell), sum(s.timed_steps for s in spell)
+        lost_s = sum(stretch.data_s for stretch in spell)
+        if steps < STRETCH_STEPS or lost_s < STRETCH_LOSS_S or timed < STRETCH_TIMED:
+            continue
+        block = Block(first_step=spell[-1].first_step)
+        for part in ("total_s", "data_s", "restart_s", "own_data_s"):
+            setattr(block, part, sum(getattr(stretch.timed, part) for stretch in spell) / timed)
+        if block.total_s > 1e-9 and _is_starved([block]):
+            if not rank.on_gpu:  # the host's clock has seen every step
+                block.total_s, block.data_s = sum(s.total_s for s in spell) / steps, lost_s / steps
+            return [block]
+    return None
+
+
+def _hungry_spells(rank: RankMeasures) -> list[list[Stretch]]:
+    """Runs of stretches in which the host waited for data, the latest first."""
+    runs = itertools.groupby(
+        rank.stretches[:64], lambda s: s.steps > 0 and s.data_s >= INPUT_SHARE * s.total_s > 0
     )
+    return [list(run) for hungry, run in runs if hungry][::-1]
+
+
+def _onset(rank: RankMeasures, window: Sequence[Block]) -> str:
+    """When the wait began and ended, unless it was there all along."""
+    for spell in _hungry_spells(rank):
+        first, end = spell[0].first_step, spell[-1].first_step + spell[-1].steps
+        if first <= window[-1].first_step and end > window[0].first_step:
+            since = f", from about step {first:,}" * (first > EARLY_STEPS)
+            return since + f", until about step {end:,}" * (end <= rank.stretches[-1].first_step)
+    return ""
 
 
 def _input_bound(job: Measured, starved: dict[int, Sequence[Block]]) -> Finding:
@@ -168,7 +204,7 @@ def _input_bound(job: Measured, starved: dict[int, Sequence[Block]]) -> Finding:
         "input-bound",
         WARNING,
         f"{who} {'waits' if len(starved) == 1 else 'wait'} for data for {seconds(data)} of "
-        f"each {seconds(total)} step ({data / total:.0%})",
+        f"each {seconds(total)} step ({data / total:.0%}){_onset(first, starved[first.rank])}",
         remedy=remedy,
         ranks=list(starved),
         sites=job.sites(starved, lambda rank: rank.feed.loader.made_at),

@@ -1,12 +1,24 @@
 """The report's account of the training."""
 
 import collections
-import math
 from collections.abc import Sequence
 
-from muster_analysis.audit.measured import Measured, has_loader, mean, replicas_of, takes_a_share
+from muster_analysis.audit import wall_clock
+from muster_analysis.audit.gradients import first_bad_losses
+from muster_analysis.audit.measured import (
+    MOST,
+    Measured,
+    discarding,
+    has_loader,
+    mean,
+    replicas_of,
+    steps_per_epoch,
+    takes_a_share,
+    whole,
+)
 from muster_proto.audit_pb2 import (
     CollectiveSource,
+    EarlierTraining,
     GpuUse,
     LossCurve,
     RankTraining,
@@ -20,8 +32,6 @@ MAX_LOSS_POINTS = 256
 MAX_CURVE_POINTS = 128
 # Of host memory, for all ranks together.
 MAX_MEMORY_POINTS = 2048
-# No true count is larger, and sums of such counts still fit their fields.
-_MOST = 1 << 40
 
 
 def training_of(job: Measured) -> Training:
@@ -32,13 +42,15 @@ def training_of(job: Measured) -> Training:
     training = Training(
         world_size=max(len(ranks), *(rank.joining.world_size for rank in ranks)),
         steps=max(rank.steps for rank in ranks),
-        accumulation=first.backwards_per_step or None,
-        steps_per_epoch=_steps_per_epoch(first),
+        accumulation=round(first.backwards_per_step * _kept_share(first)) or None,
+        steps_per_epoch=steps_per_epoch(first),
         learning_rate=first.learning_rate if first.HasField("learning_rate") else None,
         optimizer=first.optimizer[:100] or None,
         parallelism=_parallelism(first),
         ranks=[_rank(job, rank) for rank in ranks],
         gpus=_gpus(job),
+        wall_clock=wall_clock.account(job),
+        earlier=map(_earlier, job.earlier),
     )
     if batch := _global_batch(ranks, training.world_size):
         training.global_batch = batch
@@ -48,15 +60,29 @@ def training_of(job: Measured) -> Training:
             if all(step.HasField(part) for step in timed):
                 setattr(training.step, part, mean(getattr(step, part) for step in timed))
         if batch:
-            training.samples_per_s = batch / training.step.total_s
+            training.steady_samples_per_s = batch / training.step.total_s
+            rates = [rate for rank in ranks if (rate := wall_clock.steps_per_s(rank))]
+            training.samples_per_s = batch * (mean(rates) or 1 / training.step.total_s)
     training.collectives.extend(_collectives(ranks))
     if loss := _loss(ranks, batch):
         training.loss.CopyFrom(loss)
+    for spell in first_bad_losses(job).values():
+        training.loss.not_finite_from = spell.step
     return training
 
 
-def _whole(value: float) -> int | None:
-    return round(value) if 0.5 < value < _MOST else None
+def _earlier(job: Measured) -> EarlierTraining:
+    ranks = job.ranks.values()
+    return EarlierTraining(
+        steps=max(rank.steps for rank in ranks),
+        step_s=mean(rank.mean.total_s for rank in ranks) or None,
+        learning_rate=max(rank.learning_rate for rank in ranks) or None,
+    )
+
+
+def _kept_share(rank: RankMeasures) -> float:
+    """Of a step's batches, those whose gradients reach the optimizer."""
+    return 1 - rank.discards.lost / rank.discards.backwards if discarding(rank) else 1.0
 
 
 def _samples_per_step(rank: RankMeasures) -> float:
@@ -64,8 +90,8 @@ def _samples_per_step(rank: RankMeasures) -> float:
     # A script may read its loader once, and train on what it kept.
     reading = feed.batches_per_step >= 0.5 or not feed.given_per_step
     if has_loader(feed) and reading and not takes_a_share(rank):
-        return feed.loaded_per_step
-    return feed.given_per_step
+        return feed.loaded_per_step * _kept_share(rank)
+    return feed.given_per_step * _kept_share(rank)
 
 
 def _global_batch(ranks: Sequence[RankMeasures], world_size: int) -> int | None:
@@ -78,15 +104,9 @@ def _global_batch(ranks: Sequence[RankMeasures], world_size: int) -> int | None:
     counts = [_samples_per_step(rank) for rank in ranks if not group or rank.rank in group]
     loading = [has_loader(rank.feed) for rank in ranks]
     if loading[0] and not any(loading[1:]):
-        counts = [ranks[0].feed.loaded_per_step]  # rank 0 loads for all, as Accelerate has it do
-    return _whole(sum(counts)) if all(counts) else None
-
-
-def _steps_per_epoch(rank: RankMeasures) -> int | None:
-    feed = rank.feed
-    if feed.batches_per_step < 0.5:
-        return None
-    return _whole(math.ceil(feed.epoch_batches / feed.batches_per_step))
+        # Rank 0 loads for all, as Accelerate has it do.
+        counts = [ranks[0].feed.loaded_per_step * _kept_share(ranks[0])]
+    return whole(sum(counts)) if all(counts) else None
 
 
 def _parallelism(rank: RankMeasures) -> str | None:
@@ -97,7 +117,7 @@ def _parallelism(rank: RankMeasures) -> str | None:
 
 def _step(rank: RankMeasures, alone: bool) -> StepTime | None:
     mean = rank.mean
-    if not 1e-9 < mean.total_s < _MOST:
+    if not 1e-9 < mean.total_s < MOST:
         return None
     step = StepTime(total_s=mean.total_s)
     failed = {failure.part for failure in rank.failures}
@@ -133,7 +153,7 @@ def _rank(job: Measured, rank: RankMeasures) -> RankTraining:
         host_memory=rank.host_memory[::-every][::-1][:MAX_CURVE_POINTS],
     )
     if one.HasField("step") and (samples := _samples_per_step(rank)):
-        one.samples_per_s = samples / one.step.total_s
+        one.samples_per_s = samples * (wall_clock.steps_per_s(rank) or 1 / one.step.total_s)
     for context in rank.contexts:
         if context.gpu in rank.gpus[:1]:
             one.gpu_allocated_bytes = context.allocated_bytes
@@ -182,7 +202,7 @@ def _loss(ranks: Sequence[RankMeasures], batch: int | None) -> LossCurve | None:
     for curve in curves:
         for point in curve.points[:MAX_LOSS_POINTS]:
             by_step[point.step].append(point)
-    steps = sorted(step for step in by_step if 0 < step < _MOST)
+    steps = sorted(step for step in by_step if 0 < step < MOST)
     for step in steps[:: (len(steps) - 1) // MAX_LOSS_POINTS + 1] if steps else ():
         points = by_step[step]
         finite = all(point.HasField("loss") for point in points)

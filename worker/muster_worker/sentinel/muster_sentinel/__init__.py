@@ -5,6 +5,12 @@ the script has already imported. It adds no collective, draws no random number, 
 rank and never raises into it.
 """
 
+from __future__ import annotations
+
+TYPE_CHECKING = False  # importing typing would slow every process's start
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
 # The folder for heartbeats and stack dumps.
 FOLDER = "MUSTER_RANKS"
 # "pid:identity" of the process that took this environment's rank, which its children then leave.
@@ -18,3 +24,13 @@ NO_AUDIT = "MUSTER_NO_AUDIT"
 DUMP_SIGNAL = 41
 # While this file is in the folder, heartbeats carry the stack even if the rank makes progress.
 WANT_STACKS = "want-stacks"
+
+
+def hide_from_warnings(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a warning from within the wrapped function name the wrapper's caller.
+
+    Python's warnings pass over a frame whose file has both of these words in its name.
+    """
+    code = wrapper.__code__
+    wrapper.__code__ = code.replace(co_filename=f"{code.co_filename}[importlib._bootstrap]")
+    return wrapper

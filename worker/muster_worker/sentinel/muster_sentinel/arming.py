@@ -2,6 +2,7 @@
 
 Every Python process of the job is armed, and most stay dormant: loader workers, compilers and
 helpers. A process wakes if a launcher gave it a rank of its own, or when it joins a process group.
+One that is below no rank also wakes when it trains, as under --exec with one device.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import importlib
 import os
 import sys
 
-from . import DUMP_SIGNAL, FOLDER, NO_AUDIT, OWNER, STREAMS
+from . import DUMP_SIGNAL, FOLDER, NO_AUDIT, OWNER, STREAMS, hide_from_warnings
 
 TYPE_CHECKING = False  # importing typing would slow every process's start
 if TYPE_CHECKING:
@@ -81,9 +82,13 @@ def _forget() -> None:
 
 def _hook_training(torch: ModuleType) -> None:
     if NO_AUDIT not in os.environ:
-        importlib.import_module(".audit.hooks", __package__).install(torch)
+        hooks = importlib.import_module(".audit.hooks", __package__)
+        hooks.install(torch)
         if _sentinel:
             _sentinel.begin_audit()
+        elif OWNER not in os.environ:
+            node = os.environ.get("NODE_RANK", "")
+            hooks.begin().on_training = lambda: _wake(int(node) if node.isdigit() else 0)
 
 
 def _wake(rank: int) -> Sentinel:
@@ -115,6 +120,7 @@ def _hook_c10d(c10d: Any) -> None:
     init, destroy = c10d.init_process_group, c10d.destroy_process_group
 
     @functools.wraps(init)
+    @hide_from_warnings
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
         _safely(lambda: _wake(-1).joining(args, kwargs))
         result = init(*args, **kwargs)
@@ -123,6 +129,7 @@ def _hook_c10d(c10d: Any) -> None:
         return result
 
     @functools.wraps(destroy)
+    @hide_from_warnings
     def destroy_process_group(group: Any = None) -> Any:
         if group is None or group is c10d.GroupMember.WORLD:
             caller = sys._getframe().f_back or sys._getframe()  # atexit calls it with none

@@ -36,6 +36,14 @@ def tensors_in(batch: Any, kind: type, depth: int = 3) -> list[Any]:
     return found[:MAX_TENSORS]
 
 
+def holds_only(batch: Any, tensors: list[Any]) -> bool:
+    """Whether there is nothing beside these tensors in which data could hide."""
+    if type(batch) in (list, tuple, dict):
+        items = batch.values() if type(batch) is dict else batch
+        return all(holds_only(item, tensors) for item in items)
+    return batch is None or type(batch) is bool or any(batch is t and t.dim() for t in tensors)
+
+
 def shape_of(tensors: list[Any]) -> Shape:
     try:
         return tuple([(tensor.dtype, tensor.shape) for tensor in tensors])

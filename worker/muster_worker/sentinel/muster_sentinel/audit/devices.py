@@ -6,6 +6,7 @@ Only the training thread comes here, or autograd's thread while the training thr
 from __future__ import annotations
 
 import collections
+import math
 import os
 import time
 from collections.abc import Iterable
@@ -96,6 +97,20 @@ class Values:
             while self._waiting and self._waiting[0][0].query():
                 _, copy, deliver = self._waiting.popleft()
                 deliver(copy.tolist())
+
+
+def some_of(tensor: Any, most: int) -> Any:
+    """A view of values that are spread over it."""
+    count = min(tensor.numel(), most)
+    stride = (tensor.numel() - 1) // max(count - 1, 1)
+    return tensor.detach().as_strided((count,), (stride,))
+
+
+def checksum(samples: list[float]) -> dict[str, float] | None:
+    # Weights that differ, so that changes which cancel out, as a softmax's do, still show.
+    total = sum(sum(samples[place::7]) * (1 + place / 7) for place in range(7))
+    size = sum(map(abs, samples))
+    return {"sum": total, "size": size} if math.isfinite(size) else None
 
 
 def gpu_number(index: int) -> int | None:

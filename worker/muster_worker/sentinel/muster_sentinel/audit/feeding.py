@@ -20,10 +20,45 @@ _MAX_ACTIVE = 64
 _REPLAYED_AFTER = 8
 
 
+class Inputs:
+    """Fingerprints of what one model is first called with."""
+
+    def __init__(self) -> None:
+        self._prints: list[int] = []
+        self._place: places.Place = "", 0
+        self._asked = 0
+        self._whole = True
+
+    def look(self, given: Any, tensors: list[Any], values: Values) -> None:
+        if self._asked >= MAX_BATCHES:
+            return
+        usable = [t for t in tensors if values.can_read(t) and t.dim() and t.numel()]
+        self._asked += 1
+        if not self._place[0]:
+            self._place = places.user_place()
+            reals = any(tensor.is_floating_point() for tensor in usable)
+            self._whole = reals and batches.holds_only(given, tensors)
+        if len(usable) == len([t for t in tensors if t.dim()]) > 0:
+            parts: list[Any] = []
+            for tensor in usable:
+                deliver = functools.partial(self._add, parts, len(usable))
+                values.read(batches.some_values(tensor, 16), deliver)
+
+    def _add(self, parts: list[Any], count: int, rows: list[Any]) -> None:
+        parts.append(tuple(batches.hashable(rows)))
+        if len(parts) == count:
+            self._prints.append(batches.fingerprint(tuple(parts)))
+
+    def describe(self) -> dict[str, Any]:
+        place = places.describe(self._place)
+        return {"inputs": self._prints[:], "input_at": place, "inputs_whole": self._whole}
+
+
 class Feeding:
-    def __init__(self, torch: Any, values: Values) -> None:
+    def __init__(self, torch: Any, values: Values, earlier: Feeding | None) -> None:
         self._torch, self._values = torch, values
-        self._made_at: weakref.WeakKeyDictionary[Any, places.Place] = weakref.WeakKeyDictionary()
+        self._made_at: weakref.WeakKeyDictionary[Any, places.Place]
+        self._made_at = earlier._made_at if earlier else weakref.WeakKeyDictionary()
         self._active: list[Pass] = []
         self._kept: list[Pass] = []
         self._main: Pass | None = None
@@ -32,9 +67,8 @@ class Feeding:
         self.worker_pids: list[int] = []
         self._loaded, self._given = batches.Shapes(), batches.Shapes()
         self._latest: tuple[bool, batches.Shape] = False, ()
-        self._inputs: list[int] = []
-        self._inputs_asked = 0
-        self._input_at: places.Place = "", 0
+        # The loader's batches that went into the last step.
+        self.step_batches = 0
         self._input_rows = self._step_rows = 0
         # For recent steps: batches loaded, their samples, and the rows that the model was given.
         self._counts: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=64)
@@ -43,11 +77,12 @@ class Feeding:
         if isinstance(loader, Hashable):
             self._made_at[loader] = places.user_place()
 
-    def pass_began(self, iterator: Any, loader: Any) -> bool:
+    def pass_began(self, iterator: Any, loader: Any, step: int) -> bool:
         """Returns whether its first batches are wanted."""
         known = isinstance(loader, Hashable) and self._made_at.get(loader)
         made_at = known or places.user_place()
         one = vars(iterator)[_PASS] = Pass(loader, made_at, len(self._kept), self._torch)
+        one.began_at_step = step
         return one.to_print > 0 and bool(self._torch.is_grad_enabled())
 
     @staticmethod
@@ -92,33 +127,13 @@ class Feeding:
             if one is self._main:
                 self._epoch_batches = iterator._num_yielded
 
-    def model_called(self, shape: batches.Shape) -> bool:
-        """Returns whether the input's content is wanted."""
-        if not shape or not self._torch.is_grad_enabled():
-            return False
+    def model_called(self, shape: batches.Shape) -> None:
         self._given.add(shape)
         self._input_rows = shape[0][1][0] if shape[0][1] else 0
-        return self._inputs_asked < MAX_BATCHES
 
     def note_last(self, loaded: Any, given: batches.Shape | None) -> None:
         shape = given or batches.shape_of(batches.tensors_in(loaded, self._torch.Tensor))
         self._latest = bool(given), shape
-
-    def look_at_input(self, tensors: list[Any]) -> None:
-        usable = [t for t in tensors if self._values.can_read(t) and t.dim() and t.numel()]
-        self._inputs_asked += 1
-        if not self._input_at[0]:
-            self._input_at = places.user_place()
-        if len(usable) == len([t for t in tensors if t.dim()]) > 0:
-            parts: list[Any] = []
-            for tensor in usable:
-                deliver = functools.partial(self._add_input, parts, len(usable))
-                self._values.read(batches.some_values(tensor, 16), deliver)
-
-    def _add_input(self, parts: list[Any], count: int, rows: list[Any]) -> None:
-        parts.append(tuple(batches.hashable(rows)))
-        if len(parts) == count:
-            self._inputs.append(batches.fingerprint(tuple(parts)))
 
     def backward_began(self) -> None:
         # Only the last call counts, as a model may see two views of one batch.
@@ -150,7 +165,7 @@ class Feeding:
                 previous.facts["replayed"] = True
         if whole:
             self._counts.append((count, samples, self._step_rows))
-        self._step_rows = 0
+        self._step_rows, self.step_batches = 0, count
         return pure
 
     def optimizer_changed(self) -> None:
@@ -165,8 +180,6 @@ class Feeding:
             "given": self._given.describe(),
             "latest_shape": batches.in_words(shape),
             "latest_was_given": by_model,
-            "inputs": self._inputs[:],
-            "input_at": places.describe(self._input_at),
             "passes": [one.describe() for one in self._kept[:]],
         }
         if counts := list(self._counts):

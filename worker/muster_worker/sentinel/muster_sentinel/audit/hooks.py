@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import functools
 import sys
+from math import isfinite
+from time import perf_counter
 from typing import Any, Callable
 
+from .. import hide_from_warnings
 from .collectives import OPERATIONS
 from .rank import RAISED, Audit
 from .sampling import Tally
@@ -40,7 +43,7 @@ def begin() -> Audit:
 
 
 def steps() -> int:
-    return _tally.steps
+    return _tally.steps + (audit.earlier_steps if audit else 0)
 
 
 def forget() -> None:
@@ -57,6 +60,8 @@ def install(torch: Any) -> None:
         ("loaders", _hook_loaders),
         ("models", _hook_models),
         ("collectives", _hook_collectives),
+        ("gradients", _hook_zero_grad),
+        ("saving", _hook_save),
     ):
         try:
             hook(torch)
@@ -80,6 +85,7 @@ def _observe(part: str, method: Callable[..., Any], *args: Any) -> Any:
         _set_eval_frame(compiler)
 
 
+@hide_from_warnings
 def _watched(
     original: Callable[..., Any],
     part: str,
@@ -104,7 +110,7 @@ def _watched(
 
 
 def _replace(owner: Any, name: str, wrapper: Any) -> None:
-    _skip_frame(wrapper.__code__)
+    _skip_frame(hide_from_warnings(wrapper).__code__)
     setattr(owner, name, functools.wraps(getattr(owner, name))(wrapper))
 
 
@@ -131,10 +137,16 @@ def _stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
     if _tracing():
         _compiled = optimizer  # Dynamo repeats this after each run of its graph, with no break
         return
-    tally = _tally
-    if tally.steps < tally.last_restful and tally.backwards and id(optimizer) == tally.optimizer:
+    tally, now = _tally, perf_counter()
+    restful = tally.steps < tally.last_restful and now < tally.due
+    if restful and tally.backwards and id(optimizer) == tally.optimizer:
         tally.steps += 1
         tally.backwards = 0
+        tally.stepped_at, tally.due, tally.earlier_data_s = (
+            now,
+            now + tally.patience_s,
+            tally.data_s,
+        )
     else:
         _observe("steps", Audit.stepped, optimizer)
 
@@ -187,10 +199,31 @@ def _hide_from_dynamo(torch: Any) -> None:
 
 def _hook_optimizers(torch: Any) -> None:
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_stepped)
+    _around(torch.optim.Optimizer, "__init__", "steps", after=Audit.optimizer_made, rests=False)
+
+
+def _hook_zero_grad(torch: Any) -> None:
+    def wrap(owner: Any) -> None:
+        original = owner.zero_grad
+
+        def audited(*args: Any, **kwargs: Any) -> Any:
+            if _tracing() or _tally.resting or not _tally.backwards or _compiled is not None:
+                return original(*args, **kwargs)
+            return _watched(original, "gradients", Audit.clearing, Audit.cleared, args, kwargs)
+
+        _replace(owner, "zero_grad", audited)
+
+    wrap(torch.optim.Optimizer)
+    wrap(torch.nn.Module)
+
+
+def _hook_save(torch: Any) -> None:
+    _around(torch.serialization, "save", "saving", Audit.save_begins, Audit.save_ended, False)
+    torch.save = torch.serialization.save
 
 
 def _hook_backward(torch: Any) -> None:
-    original = torch.autograd.backward
+    original, tensor = torch.autograd.backward, torch.Tensor
     begins, ended = Audit.backward_begins, Audit.backward_ended
 
     def audited(*args: Any, **kwargs: Any) -> Any:
@@ -198,16 +231,35 @@ def _hook_backward(torch: Any) -> None:
             return original(*args, **kwargs)
         if _compiled is not None:
             catch_up()
-        if _tally.resting:
-            _tally.backwards += 1
-            return original(*args, **kwargs)
-        return _watched(original, "backward", begins, ended, args, kwargs)
+        if not _tally.resting:
+            return _watched(original, "backward", begins, ended, args, kwargs)
+        _tally.backwards += 1
+        try:
+            loss = args[0]
+            fine = type(loss) is tensor and loss.is_cpu and isfinite(loss.item())
+        except Exception:  # it is no single number
+            fine = False
+        if fine and not _tally.wary:
+            _tally.inputs = None
+        else:
+            _observe("bad losses", Audit.check_loss, args)
+        return original(*args, **kwargs)
 
     _replace(torch.autograd, "backward", audited)
     # TorchScript knows the function by its identity, and would try to compile the wrapper.
     torch.jit._builtins._register_builtin(audited, "aten::backward")
     scaler = getattr(getattr(torch, "amp", None), "GradScaler", None) or torch.cuda.amp.GradScaler
     _around(scaler, "scale", "loss", after=Audit.scaled)
+    update = scaler.update
+
+    def audited_update(*args: Any, **kwargs: Any) -> Any:
+        if not _tracing():
+            if _compiled is not None:
+                catch_up()
+            _observe("GradScaler", Audit.scale_updating, args[0])
+        return update(*args, **kwargs)
+
+    _replace(scaler, "update", audited_update)
 
 
 def _hook_loaders(torch: Any) -> None:
@@ -221,14 +273,18 @@ def _hook_loaders(torch: Any) -> None:
         if _compiled is not None:
             catch_up()
         _tally.loaded = _tally.given = None
-        if not _tally.resting:
-            return _watched(original, "loaders", begins, ended, (self,), {})
+        resting, began = _tally.resting, perf_counter()
         try:
+            if not resting:
+                return _watched(original, "loaders", begins, ended, (self,), {})
             _tally.loaded = batch = original(self)
+            return batch
         except StopIteration:
-            _observe("loaders", Audit.ran_out, self)
+            if resting:
+                _observe("loaders", Audit.ran_out, self)
             raise
-        return batch
+        finally:
+            _tally.data_s += perf_counter() - began
 
     _replace(iterator, "__next__", audited)
     _around(loader, "__init__", "loaders", after=Audit.loader_made, rests=False)
@@ -242,7 +298,7 @@ def _hook_models(torch: Any) -> None:
     ddp, tensor = torch.nn.parallel.DistributedDataParallel, torch.Tensor
     # torch.compile treats a module by the file of its forward, so that is left as it is.
     forward = "_pre_forward" if hasattr(ddp, "_pre_forward") else "forward"
-    original = getattr(ddp, forward)
+    original, is_training = getattr(ddp, forward), torch.is_grad_enabled
 
     def audited(*args: Any, **kwargs: Any) -> Any:
         if _tracing():
@@ -252,6 +308,7 @@ def _hook_models(torch: Any) -> None:
         plain = _tally.resting and not kwargs and len(args) == 2 and type(args[1]) is tensor
         if plain and not getattr(args[1], "is_nested", False):
             _tally.given = ((args[1].dtype, args[1].shape),)
+            _tally.inputs = args[1] if is_training() else None
         else:
             _observe("models", Audit.forward_begins, args, kwargs)
         return original(*args, **kwargs)

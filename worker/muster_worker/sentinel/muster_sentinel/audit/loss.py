@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import os
+import sys
 import weakref
 from typing import Any
 
+from . import places
 from .devices import Values
 
 MAX_POINTS = 256
@@ -22,7 +24,8 @@ class _Step:
         self.values: list[float] = []
         # Of each backward pass: what the loss was divided by, or None if that cannot be told.
         self.divisors: list[float | None] = []
-        self.ended = False
+        # Whether the backward passes' losses are parts that add up to the step's.
+        self.ended = self.in_parts = False
 
 
 class Loss:
@@ -59,7 +62,9 @@ class Loss:
             if scaled:
                 self._unknown = "it was changed after GradScaler scaled it"
         factor, divisor = 1.0, 1.0 if operation.startswith(_MEANS) else None
-        if operation == "Div" and constant:
+        if _in_trainer():
+            step.in_parts = True
+        elif operation == "Div" and constant:
             divisor = constant
         elif operation == "Mul" and constant is None:
             self._unknown = "it is multiplied by a tensor, which may be a loss scale"
@@ -73,6 +78,14 @@ class Loss:
             divisor = 1 / constant
         step.divisors.append(divisor)
         self._values.read(loss, functools.partial(self._add, step, factor))
+
+    def was_divided_by(self, count: int) -> bool:
+        divisors = self._step.divisors if self._step else []
+        return bool(divisors) and all(d and abs(d - count) < 1e-6 for d in divisors)
+
+    def skip_step(self) -> None:
+        """GradScaler has skipped it, so its losses are no part of the next."""
+        self._step = self._step and _Step(self._step.number)
 
     def step_ended(self, number: int, several_optimizers: bool, sample_next: bool) -> None:
         if step := self._step:
@@ -96,10 +109,13 @@ class Loss:
             return
         value, usual, self._last_count = sum(step.values) / count, self._last_count, count
         divisor = step.divisors[0] if len(set(step.divisors)) == 1 else None
-        # A step that GradScaler skipped joins the next, and an epoch's last one can be short.
+        # An epoch's last step can be short.
         divided = divisor is not None and divisor > 1 and abs(divisor - count) < 1e-6
         name = f"the division by {divisor or 0:g} for accumulation"
-        if divisor and (divided or name in self._undone):
+        if step.in_parts:
+            value *= count
+            self._undone.update(["the Trainer's division for accumulation"] * (count > 1))
+        elif divisor and (divided or name in self._undone):
             value *= divisor
             self._undone.add(name)
         elif count > 1 and divisor != 1:
@@ -127,6 +143,12 @@ class Loss:
             "scaling_known": not self._unknown,
             "scaling": self._unknown or (undone and f"{undone} undone"),
         }
+
+
+def _in_trainer() -> bool:
+    """Hugging Face's weighs each batch by its tokens or its share, and logs the sum."""
+    loaded = "transformers.trainer" in sys.modules
+    return loaded and places.called_from("/transformers/trainer.py", "training_step")
 
 
 def _origin(node: Any) -> tuple[str, float | None]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
-import math
 import weakref
 from typing import Any
 
 from ..groups import members
 from . import places, sampling
-from .devices import Values
+from .buffers import Buffers
+from .devices import Values, checksum, some_of
+from .feeding import Inputs
 
 MAX_MODELS = 4
 MAX_TENSORS = 256
@@ -32,11 +33,17 @@ def sequence(group: Any) -> int:
         return 0  # a backend that does not count
 
 
+def moment(ddp: Any, step: int) -> dict[str, int]:
+    """Under join(), ranks reach the same step at different times. The sequence tells them apart."""
+    return {"step": step, "sequence": sequence(getattr(ddp, "process_group", None))}
+
+
 class Replica:
-    def __init__(self, ddp: Any, number: int) -> None:
+    def __init__(self, ddp: Any, number: int, step: int) -> None:
         self.model, self._module = weakref.ref(ddp), weakref.ref(ddp.module)
         self.ranks = members(ddp.process_group)
-        self.trained_through = False
+        self.trained_through, self.made_at_step = False, step
+        self.buffers, self.inputs = Buffers(), Inputs()
         self._number, self._place = number, places.user_place()
         self._early: list[dict[str, Any]] = []
         self._late: collections.deque[dict[str, Any]] = collections.deque(maxlen=LATE_CHECKS)
@@ -56,18 +63,18 @@ class Replica:
             if parameter.requires_grad and name not in ignored
         ]
         shared = [p for p in shared[:: len(shared) // MAX_TENSORS + 1] if values.can_read(p)]
-        samples = [_some_of(p) for p in shared if p.device == shared[0].device and p.numel()]
+        shared = [p for p in shared if p.device == shared[0].device and p.numel()]
+        samples = [some_of(parameter, VALUES_OF_EACH) for parameter in shared]
         if samples:
-            # Under join(), ranks reach the same step at different times. This tells them apart.
-            check = {"step": step, "sequence": sequence(getattr(ddp, "process_group", None))}
-            values.read(torch.cat(samples), functools.partial(self._add, check))
+            values.read(torch.cat(samples), functools.partial(self._add, moment(ddp, step)))
+
+    def check_buffers(self, step: int, values: Values) -> None:
+        if self.buffers.are_due(step):
+            self.buffers.check(self.model(), moment(self.model(), step), values)
 
     def _add(self, check: dict[str, Any], samples: list[float]) -> None:
-        # Weights that differ, so that changes which cancel out, as a softmax's do, still show.
-        total = sum(sum(samples[place::7]) * (1 + place / 7) for place in range(7))
-        size = sum(map(abs, samples))
-        if math.isfinite(size):
-            check.update(sum=total, size=size)
+        if sums := checksum(samples):
+            check.update(sums)
             (self._early if len(self._early) < EARLY_CHECKS else self._late).append(check)
 
     def describe(self) -> dict[str, Any]:
@@ -77,10 +84,6 @@ class Replica:
             "made_at": places.describe(self._place),
             "trained_through": self.trained_through,
             "checks": [*self._early[:], *list(self._late)],
+            "buffers": self.buffers.describe(),
+            **self.inputs.describe(),
         }
-
-
-def _some_of(parameter: Any) -> Any:
-    count = min(parameter.numel(), VALUES_OF_EACH)
-    stride = (parameter.numel() - 1) // max(count - 1, 1)
-    return parameter.detach().as_strided((count,), (stride,))

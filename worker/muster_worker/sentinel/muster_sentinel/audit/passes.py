@@ -26,6 +26,7 @@ class Pass:
         self.indices: collections.deque[Any] = collections.deque(maxlen=1024)
         self.batched = loader.batch_sampler is not None
         self.exhausted = False
+        self.began_at_step = -1
         self.count = 0
         # Since the last step.
         self.new_batches = self.new_samples = 0

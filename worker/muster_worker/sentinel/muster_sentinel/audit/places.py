@@ -32,8 +32,11 @@ def is_users(file: str) -> bool:
 
 
 def user_place() -> Place:
+    return user_place_in(sys._getframe(1))
+
+
+def user_place_in(frame: FrameType | None) -> Place:
     """The innermost line of the user's own. Their program may itself be an installed package."""
-    frame: FrameType | None = sys._getframe(1)
     installed = "", 0
     while frame:
         kind = _kind(frame.f_code.co_filename)
@@ -43,6 +46,26 @@ def user_place() -> Place:
             installed = frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return installed
+
+
+def user_stack() -> tuple[Place, ...]:
+    frame: FrameType | None = sys._getframe(1)
+    stack = []
+    while frame:
+        if _kind(frame.f_code.co_filename) != _PLUMBING:
+            stack.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(stack)
+
+
+def called_from(file: str, function: str) -> bool:
+    """`file` is the end of a path."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (
+        frame.f_code.co_name == function and frame.f_code.co_filename.endswith(file)
+    ):
+        frame = frame.f_back
+    return frame is not None
 
 
 def caller_names(name: str) -> bool:

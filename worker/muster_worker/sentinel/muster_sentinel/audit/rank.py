@@ -9,7 +9,6 @@ import math
 import os
 import sys
 import time
-import weakref
 from typing import Any, Callable
 
 from ..groups import c10d, members
@@ -17,15 +16,22 @@ from ..main_thread import clean
 from . import batches, devices, models, places, sampling, timing
 from .collectives import Source, Sources
 from .feeding import Feeding
+from .gradients import Discards
 from .loss import Loss
+from .optimizers import Optimizers, parameters_of
+from .overflow import BadLosses, Skips
 from .passes import ORDER_BATCHES
-from .usage import Usage
+from .saves import Saves
+from .usage import Growth, Usage
+from .wall_clock import WallClock
 
 # In place of the result of a call that raised.
 RAISED: Any = object()
-# Steps of other optimizers, each after a backward pass, until the first counts as retired.
-RETIRED_AFTER = 20
 GPU_MEMORY_EVERY_S = 2.0
+# Any more count as part of the last.
+MAX_TRAININGS = 32
+# What is kept of a training once two more have begun, so that the description stays small.
+_BRIEF = ("steps", "optimizer", "learning_rate", "mean", "bad_losses", "skips", "discards")
 
 
 class Audit:
@@ -35,29 +41,41 @@ class Audit:
         self.failed: dict[str, str] = {}
         # Set for the writer, which clears it.
         self.is_urgent = False
-        self._tally = tally
-        # The last step for which a new pass keeps the audit awake, and one that it woke within.
-        self._awake_until = self._partial_step = 0
-        self._missing, self._in_backward = missing, in_backward
+        # For a process that becomes a rank if it trains.
+        self.on_training: Callable[[], None] | None = None
+        self.earlier_steps = 0
+        self._tally, self._missing, self._in_backward = tally, missing, in_backward
         self._facts: dict[str, Any] = {}
-        self._usage, self._sources = Usage(), Sources()
         self._torch: Any = sys.modules["torch"]
         self._values = devices.Values(self._torch)
-        self._feeding, self._loss = Feeding(self._torch, self._values), Loss(self._values)
+        self._usage, self._optimizers = Usage(), Optimizers()
         self._thread = _thread.get_ident()
-        self._timing: timing.Timing | None = None
-        self._timed: timing.TimedStep | None = None
         self._replicas: list[models.Replica] = []
         self._ddps_made = 0
-        self._optimizer: Callable[[], Any] = lambda: None
-        self._rival_steps = self._rival_backwards = self._rival_at = 0
-        self._recent_backwards: collections.deque[int] = collections.deque(maxlen=64)
-        self._has_backward = self._backward_running = self._collective_running = False
-        self._fetching = self._has_called_model = False
+        self._earlier: list[dict[str, Any]] = []
+        self._backward_running = self._collective_running = self._fetching = False
         self._computed: Any = None
+        self._begin_training(None, None)
+
+    def _begin_training(self, feeding: Feeding | None, since: float | None) -> None:
+        torch, values, tally = self._torch, self._values, self._tally
+        self._feeding, self._loss = Feeding(torch, values, feeding), Loss(values)
+        self._sources, self._clock, self._growth = Sources(), WallClock(tally, since), Growth()
+        self._bad_losses = BadLosses(torch, values, tally, self._hurry)
+        self._skips, self._discards, self._saves = Skips(torch, values, tally), Discards(), Saves()
+        # The last step for which a new pass keeps the audit awake, and one that it woke within.
+        self._awake_until = self._partial_step = self._updated_at = 0
+        self._timing: timing.Timing | None = None
+        self._timed: timing.TimedStep | None = None
+        self._recent_backwards: collections.deque[int] = collections.deque(maxlen=64)
+        self._has_backward = self._has_called_model = False
         self._unawaited: dict[int, Source] = {}
         self._learning_rate: float | None = None
+        self._gpu: int | None = None
         self._gpu_memory_at = self._sampled_steps = 0.0
+
+    def _hurry(self) -> None:
+        self.is_urgent = True
 
     def fail(self, part: str, error: Exception) -> None:
         self.failed[part] = clean(f"{type(error).__name__}: {error}"[:300])
@@ -86,7 +104,11 @@ class Audit:
             self._feeding.loader_made(args[0])
 
     def pass_began(self, args: Any, result: Any) -> None:
-        if result is RAISED or len(args) < 2 or not self._feeding.pass_began(args[0], args[1]):
+        if result is RAISED or len(args) < 2:
+            return
+        if not self._torch.is_grad_enabled() and _thread.get_ident() == self._thread:
+            self._clock.evaluating()
+        if not self._feeding.pass_began(args[0], args[1], self._tally.steps):
             return
         tally = self._tally
         self._awake_until = tally.steps + ORDER_BATCHES + 1
@@ -95,6 +117,10 @@ class Audit:
 
     def ran_out(self, iterator: Any) -> None:
         self._feeding.ran_out(iterator)
+        one, tally = Feeding.pass_of(iterator), self._tally
+        whole = one and one.began_at_step == tally.steps and _thread.get_ident() == self._thread
+        if whole and iterator._num_yielded > tally.backwards:
+            self._clock.evaluating()
 
     def indices_drawn(self, args: Any, indices: Any) -> None:
         if indices is not RAISED and (one := Feeding.pass_of(args[0])):
@@ -127,7 +153,7 @@ class Audit:
             restarting = bool(one.workers) and (batch is RAISED or iterator._num_yielded == 1)
             timed.fetches.append((restarting, began, timed.mark()))
         if batch is RAISED:
-            self._feeding.ran_out(iterator)
+            self.ran_out(iterator)
             return
         self._tally.loaded = batch
         if wanted := self._feeding.fetched(one, iterator, batch):
@@ -143,7 +169,8 @@ class Audit:
     def ddp_made(self, args: Any, result: Any) -> None:
         if result is not RAISED:
             live = [replica for replica in self._replicas if replica.model() is not None]
-            self._replicas = [*live, models.Replica(args[0], self._ddps_made)][: models.MAX_MODELS]
+            made = models.Replica(args[0], self._ddps_made, self._tally.steps)
+            self._replicas = [*live[: models.MAX_MODELS - 1], made]
             self._ddps_made += 1
             self._try("GPU memory", self._look_before_training, args[0])
 
@@ -160,19 +187,25 @@ class Audit:
         inputs = (*args[1:], kwargs) if kwargs else args[1:]
         tensors = batches.tensors_in(inputs, self._torch.Tensor)
         shape = self._tally.given = batches.shape_of(tensors)
+        training = self._torch.is_grad_enabled()
+        self._tally.inputs = tensors if training else None
         if self._tally.resting:
             return
         if not self._has_called_model:
             self._has_called_model = True
             self._try("GPU memory", self._look_before_training, args[0])
-        first = True
-        for replica in self._replicas:
+        first, steps = True, self._tally.steps
+        for replica in self._replicas if training else ():
             if replica.model() is args[0]:
-                replica.trained_through |= self._torch.is_grad_enabled()
+                replica.trained_through = True
+                if shape:
+                    self._try("fingerprints", replica.inputs.look, inputs, tensors, self._values)
+                if steps < sampling.DENSE_STEPS:
+                    self._try("checksums", replica.check_buffers, steps, self._values)
                 break
             first = first and not replica.trained_through
-        if first and self._feeding.model_called(shape):
-            self._try("fingerprints", self._feeding.look_at_input, tensors)
+        if first and training and shape:
+            self._feeding.model_called(shape)
 
     # Backward passes.
 
@@ -180,9 +213,32 @@ class Audit:
         if result is not RAISED and len(args) > 1:
             self._loss.scaled(args[1], result)
 
+    def scale_updating(self, scaler: Any) -> None:
+        tally = self._tally
+        self._skips.updating(scaler)
+        unmoved = tally.backwards and tally.steps == self._updated_at
+        if unmoved and tally.optimizer in getattr(scaler, "_per_optimizer_states", ()):
+            tally.backwards, self._partial_step = 0, tally.steps + 1
+            self._discards.excuse_step()
+            self._loss.skip_step()
+            self._clock.step_ended()
+        self._updated_at = tally.steps
+
+    def check_loss(self, args: Any) -> None:
+        self._bad_losses.backward_begins(args[0] if args else None)
+
+    def clearing(self, args: Any, kwargs: Any) -> Any:
+        return self._discards.clearing(self._optimizers.counted(), self._tally.backwards)
+
+    def cleared(self, token: Any, result: Any) -> None:
+        self._discards.cleared(token)
+
     def backward_begins(self, args: Any, kwargs: Any) -> Any:
         if self._backward_running:  # activation checkpointing nests them
             return None
+        if self.on_training:
+            wake, self.on_training = self.on_training, None
+            wake()
         loss = args[0] if args else kwargs.get("tensors")
         if isinstance(loss, (list, tuple)) and len(loss) == 1:
             loss = loss[0]
@@ -193,6 +249,7 @@ class Audit:
                 self._try("checksums", replica.check, self._tally.steps, self._torch, self._values)
         self._tally.backwards += 1
         self._feeding.backward_began()
+        self._try("bad losses", self._bad_losses.backward_begins, loss)
         self._try("loss", self._loss.backward_begins, loss, weights is not None)
         watching = self._timed and self._replicas and self._watch_reducer(loss)
         self._has_backward = self._backward_running = True
@@ -214,6 +271,7 @@ class Audit:
 
     def backward_ended(self, token: Any, result: Any) -> None:
         self._backward_running = False
+        self._try("gradients", self._discards.backward_ended)
         if token:
             timed, hook, groups, before = token
             hook.remove()
@@ -249,8 +307,8 @@ class Audit:
         """Without DDP, the ranks that sum their gradients are those whose data should differ."""
         tensor = args[0] if args else kwargs.get("tensor")
         by_hand = operation == "all_reduce" and self._tally.backwards and not self._backward_running
-        if by_hand and (optimizer := self._optimizer()) is not None:
-            gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
+        if by_hand and (optimizer := self._optimizers.counted()) is not None:
+            gradients = [parameter.grad for parameter in parameters_of(optimizer)]
             sizes = [gradient.numel() for gradient in gradients if gradient is not None]
             by_hand = tensor.numel() == sum(sizes) or any(
                 type(g) is type(tensor) and g.data_ptr() == tensor.data_ptr() for g in gradients
@@ -271,16 +329,50 @@ class Audit:
         if calls and hasattr(result, "wait") and not timed.spoiled:
             self._unawaited[id(result)] = source
 
+    # Saving.
+
+    def save_begins(self, args: Any, kwargs: Any) -> Any:
+        target = args[1] if args[1:] else kwargs.get("f")
+        return self._saves.begins(self._torch, target, self._tally.steps)
+
+    def save_ended(self, token: Any, result: Any) -> None:
+        seconds = self._saves.ended(token[1])
+        if _thread.get_ident() == self._thread:
+            self._clock.saved(token[0], seconds)
+
     # Steps.
 
+    def optimizer_made(self, args: Any, result: Any) -> None:
+        tally = self._tally
+        if result is RAISED or not self._optimizers.begins_a_training(args[0], tally.steps):
+            return
+        if len(self._earlier) + 1 >= MAX_TRAININGS:
+            return
+        made = [replica for replica in self._replicas if not replica.trained_through]
+        ended = self.describe()
+        older = [{key: one.get(key) for key in _BRIEF} for one in ended.pop("earlier")]
+        self._earlier = [*older, ended]
+        if self._timing:
+            self._timing.close()
+        self._optimizers.retire()
+        self._replicas = [replica for replica in made if replica.made_at_step == tally.steps]
+        self.earlier_steps += tally.steps
+        tally.reset()
+        self._begin_training(self._feeding, time.perf_counter())
+
     def stepped(self, optimizer: Any) -> None:
+        optimizers, tally = self._optimizers, self._tally
         # A subclass's step calls its parent's, and a model's parts may have an optimizer each.
         if self._has_backward and not self._tally.backwards:
             return
-        if optimizer is not self._optimizer() and not self._takes_over(optimizer):
+        if optimizer is optimizers.counted():
+            tally.steps += 1
+        elif steps := optimizers.steps_of_successor(tally.steps, tally.backwards):
+            self._count_steps_of(optimizer)
+            tally.steps += steps
+        else:
+            self._discards.excuse_step()
             return
-        tally = self._tally
-        tally.steps += 1
         step, backwards, tally.backwards = tally.steps, tally.backwards, 0
         if not tally.resting:
             whole = step != self._partial_step
@@ -288,8 +380,10 @@ class Audit:
                 self._recent_backwards.append(backwards)
             if not self._feeding.step_ended(step, backwards, whole) and self._timed:
                 self._timed.spoiled = True
+            divided, fed = self._loss.was_divided_by(backwards), self._feeding.step_batches
+            self._try("gradients", self._discards.step_ended, backwards * whole, divided, fed)
             self._look_closely(optimizer)
-        rivalled = self._rival_steps > 0 and self._rival_at == step - 1
+        rivalled = optimizers.rival_steps > 0 and optimizers.rival_at == step - 1
         wake_at = step + 1 if step < self._awake_until else sampling.next_sampled(step + 1)
         tally.resting, tally.last_restful = wake_at > step + 1, wake_at - 2
         sampled = sampling.is_sampled(step + 1)
@@ -298,32 +392,25 @@ class Audit:
         if self._timing:
             timed = sampled and step >= timing.WARM_UP_STEPS
             self._timed = self._timing.advance(self._timed, step + 1 if timed else None)
+        self._try("wall clock", self._clock.step_ended)
 
-    def _takes_over(self, optimizer: Any) -> bool:
-        """Steps are those of one optimizer, for as long as it is in use."""
-        if self._optimizer() is not None:
-            if self._rival_at != self._tally.steps:
-                self._rival_at, self._rival_steps, self._rival_backwards = self._tally.steps, 0, 0
-            self._rival_steps += self._tally.backwards > self._rival_backwards
-            self._rival_backwards = self._tally.backwards
-            if self._rival_steps < RETIRED_AFTER:
-                return False
+    def _count_steps_of(self, optimizer: Any) -> None:
         cuda = self._torch.cuda
-        gpus = devices.holding((p for g in optimizer.param_groups for p in g["params"]), cuda)
+        gpus = devices.holding(parameters_of(optimizer), cuda)
         if self._timing:
             self._timing.close()
             self._feeding.optimizer_changed()
         clock = devices.GpuClock(cuda, gpus[0]) if gpus else devices.HostClock()
-        self._timing, self._timed = timing.Timing(clock, self._sources), None
-        self._optimizer, self._thread = weakref.ref(optimizer), _thread.get_ident()
-        self._tally.optimizer, self._rival_steps = id(optimizer), 0
+        self._timing = timing.Timing(clock, self._sources, self._clock.stretches.timed)
+        self._timed, self._gpu = None, gpus[0] if gpus else None
+        self._optimizers.count(optimizer)
+        self._tally.optimizer, self._thread = id(optimizer), _thread.get_ident()
         self._facts.update(
             optimizer=type(optimizer).__name__,
             on_gpu=bool(gpus),
             gpus=devices.gpu_numbers(gpus),
             threads=self._torch.get_num_threads(),
         )
-        return True
 
     def _look_closely(self, optimizer: Any) -> None:
         self._unawaited.clear()
@@ -334,8 +421,14 @@ class Audit:
             self._values.read(rate, self._note_rate)
         if self._tally.steps == timing.WARM_UP_STEPS:
             self._usage.training_began(self._feeding.worker_pids)
+        if self._tally.steps >= self._growth.next_step:
+            self._try("memory", self._note_memory)
         if self._facts["on_gpu"] and time.monotonic() >= self._gpu_memory_at:
             self._try("GPU memory", self._read_gpu_memory)
+
+    def _note_memory(self) -> None:
+        held = 0 if self._gpu is None else self._torch.cuda.memory_allocated(self._gpu)
+        self._growth.add(self._tally.steps, held)
 
     def _note_rate(self, rate: float) -> None:
         if math.isfinite(rate):
@@ -347,6 +440,10 @@ class Audit:
             self._facts["contexts"] = devices.contexts(self._torch)
 
     # For the sentinel.
+
+    def look_at_pause(self) -> None:
+        if self._clock.is_overdue():
+            self._try("wall clock", self._clock.sample, sys._current_frames().get(self._thread))
 
     def flush(self) -> None:
         """Take in the last batch, and what the GPU has finished."""
@@ -364,7 +461,7 @@ class Audit:
         for part, error in self._missing.items():
             if part not in self.failed:
                 self.fail(part, error)
-        fields = dict(self._facts.copy(), steps=self._tally.steps)
+        fields = dict(self._facts.copy(), steps=self._tally.steps, earlier=self._earlier)
         self._try("description", self._describe_training, fields)
         fields["failures"] = [{"part": p, "error": e} for p, e in self.failed.copy().items()]
         return fields
@@ -381,5 +478,12 @@ class Audit:
             loss=self._loss.describe(),
             replicas=[replica.describe() for replica in self._replicas],
             sources=self._sources.describe(),
+            bad_losses=self._bad_losses.describe(),
+            skips=self._skips.describe(),
+            discards=self._discards.describe(),
+            saves=self._saves.describe(),
+            times=self._clock.describe(),
+            stretches=self._clock.stretches.describe(),
+            **self._growth.describe(),
             **(self._timing.describe() if self._timing else {}),
         )

@@ -36,7 +36,10 @@ class Tally:
     A training step empties the processor's caches, so that even a call or two shows in its time.
     """
 
-    __slots__ = ("backwards", "given", "last_restful", "loaded", "optimizer", "resting", "steps")
+    __slots__ = (
+        "backwards", "data_s", "due", "earlier_data_s", "given", "inputs", "last_restful", "loaded",
+        "optimizer", "patience_s", "resting", "stepped_at", "steps", "wary",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.reset()
@@ -51,3 +54,11 @@ class Tally:
         # The latest batch from a loader, and the shape of the model's input if that came later.
         self.loaded: Any = None
         self.given: Any = None
+        # The model's input itself, until the backward pass.
+        self.inputs: Any = None
+        # A recent loss was not finite.
+        self.wary = False
+        # By perf_counter: the end of the last step, and when the next would hold a pause.
+        self.stepped_at = self.due = self.patience_s = 0.0
+        # All the time in loaders, and that up to the last step.
+        self.data_s = self.earlier_data_s = 0.0

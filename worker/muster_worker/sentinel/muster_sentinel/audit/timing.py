@@ -39,8 +39,9 @@ class TimedStep:
 
 
 class Timing:
-    def __init__(self, clock: HostClock, sources: Sources) -> None:
-        self.clock, self._sources = clock, sources
+    def __init__(self, clock: HostClock, sources: Sources, read: list[tuple[float, ...]]) -> None:
+        """Each step is also added to `read`, as Stretches wants it."""
+        self.clock, self._sources, self._read_steps = clock, sources, read
         self._unread: collections.deque[TimedStep] = collections.deque(maxlen=MAX_UNREAD)
         self._rests: collections.deque[float] = collections.deque(maxlen=9)
         self._blocks: collections.deque[dict[str, Any]] = collections.deque(maxlen=MAX_BLOCKS)
@@ -107,6 +108,7 @@ class Timing:
         fed = min(max(1 - step.starved_s / own, 0.0), 1.0)
         spans = total, data, restart, peers, step.starved_s
         self._block.append((*spans, data * fed, (own - data) * fed))
+        self._read_steps.append((total, data, restart, data * fed))
         weight = 1 / sampling.chance(step.number)
         steps, totals, datas, waits = self._sums
         self._sums = (

@@ -9,6 +9,7 @@ import time
 from typing import Any, Callable
 
 MAX_POINTS = 64
+FIRST_GAP_STEPS = 8
 
 
 class Curve:
@@ -44,6 +45,29 @@ def mean(old: float, new: float, weight: int) -> float:
     return (old * weight + new) / (weight + 1)
 
 
+class Growth:
+    """Memory at the ends of steps, which is the same from step to step unless something is kept."""
+
+    def __init__(self) -> None:
+        self._points: list[dict[str, float]] = []
+        self._gap = self.next_step = FIRST_GAP_STEPS
+        self._born = time.monotonic()
+
+    def add(self, step: int, gpu_bytes: int) -> None:
+        # Without mapped files, which the kernel takes back when it needs to.
+        pages = read("/proc/self/statm").split()
+        host = (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") if pages else 0
+        at_s = round(time.monotonic() - self._born, 3)
+        point = {"step": step, "at_s": at_s, "host_bytes": host, "gpu_bytes": gpu_bytes}
+        points = [*self._points, point]
+        if len(points) > MAX_POINTS:
+            points, self._gap = points[::2], (step - int(points[0]["step"])) * 2 // MAX_POINTS
+        self._points, self.next_step = points, step + self._gap
+
+    def describe(self) -> dict[str, Any]:
+        return {"growth": self._points, "host_room_bytes": _room_bytes()}
+
+
 class Usage:
     def __init__(self) -> None:
         self._born = time.monotonic()
@@ -58,7 +82,7 @@ class Usage:
         self._began = self.age_s(), _cpu_s(workers)
 
     def sample(self, workers: list[int], training: bool) -> None:
-        resident = _read("/proc/self/statm").split()[1:2]
+        resident = read("/proc/self/statm").split()[1:2]
         if resident:
             self._memory.add(self.age_s(), int(resident[0]) * os.sysconf("SC_PAGE_SIZE"))
         if training and self._began:
@@ -70,7 +94,7 @@ class Usage:
             "cores": sorted(os.sched_getaffinity(0)),
             "core_quota": _core_quota(),
         }
-        peak = _read("/proc/self/status").partition("VmHWM:")[2].split()[:1]
+        peak = read("/proc/self/status").partition("VmHWM:")[2].split()[:1]
         if peak:
             fields["host_memory_bytes"] = int(peak[0]) << 10
         if self._began and self._latest and self._latest[0] > self._began[0]:
@@ -81,7 +105,7 @@ class Usage:
         return fields
 
 
-def _read(path: str) -> str:
+def read(path: str) -> str:
     with contextlib.suppress(OSError), open(path, errors="replace") as file:
         return file.read()
     return ""
@@ -91,20 +115,31 @@ def _cpu_s(workers: list[int]) -> float:
     """Of this process, its finished children, and those loader workers that are still there."""
     ticks, own = 0, str(os.getpid())
     for pid in set(workers):
-        fields = _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+        fields = read(f"/proc/{pid}/stat").rpartition(")")[2].split()
         if fields[1:2] == [own]:
             ticks += int(fields[11]) + int(fields[12])
     return sum(os.times()[:4]) + ticks / os.sysconf("SC_CLK_TCK")
 
 
+def _cgroups() -> list[str]:
+    """The folders of this process's cgroup and of those above it."""
+    parts = read("/proc/self/cgroup").rpartition("0::")[2].strip().split("/")
+    return ["/sys/fs/cgroup" + "/".join(parts[: end + 1]) for end in range(len(parts))]
+
+
 def _core_quota() -> int:
     """The cores that a container's or a service's cgroup allows, or zero for no limit."""
-    path = _read("/proc/self/cgroup").rpartition("0::")[2].strip()
-    limits = []
-    while True:
-        words = _read(f"/sys/fs/cgroup{path}/cpu.max").split()
-        if len(words) == 2 and words[0].isdigit():
-            limits.append(math.ceil(int(words[0]) / int(words[1])))
-        if "/" not in path:
-            return min(limits, default=0)
-        path = path.rpartition("/")[0]
+    limits = [read(f"{folder}/cpu.max").split() for folder in _cgroups()]
+    quotas = [int(w[0]) / int(w[1]) for w in limits if len(w) == 2 and w[0].isdigit()]
+    return math.ceil(min(quotas, default=0))
+
+
+def _room_bytes() -> int | None:
+    """How much more memory the machine and the cgroups allow."""
+    available = read("/proc/meminfo").partition("MemAvailable:")[2].split()[:1]
+    rooms = [int(kilobytes) << 10 for kilobytes in available]
+    for folder in _cgroups():
+        if (limit := read(f"{folder}/memory.max").strip()).isdigit():
+            used = read(f"{folder}/memory.stat").partition("anon ")[2].split()[:1]
+            rooms.append(max(int(limit) - sum(map(int, used)), 0))
+    return min(rooms, default=None)

@@ -18,7 +18,8 @@ class Writer:
     def __init__(self, path: str, rank: dict[str, Any]) -> None:
         """`rank` holds the heartbeat's lasting fields."""
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        self._rank, self._audit = rank, hooks.begin()
+        self._rank, self._audit = rank, hooks.audit or hooks.begin()
+        self._audit.on_training = None
         self._number = 0
         self._writing = threading.Lock()
         self._born = self._due = time.monotonic()
@@ -34,6 +35,7 @@ class Writer:
 
     def tick(self) -> None:
         now = time.monotonic()
+        self._audit.look_at_pause()
         if now >= self._due or self._audit.is_urgent:
             self._audit.is_urgent = False
             self._due = now + min(max((now - self._born) / 4, SHORTEST_PERIOD_S), LONGEST_PERIOD_S)
