@@ -201,6 +201,7 @@ class JobSpec(google.protobuf.message.Message):
     SHUTDOWN_TIMEOUT_S_FIELD_NUMBER: builtins.int
     ONLY_WARN_FIELD_NUMBER: builtins.int
     SKIP_AUDIT_FIELD_NUMBER: builtins.int
+    STOP_ON_FIELD_NUMBER: builtins.int
     MIN_NODES_FIELD_NUMBER: builtins.int
     MAX_NODES_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
@@ -263,6 +264,10 @@ class JobSpec(google.protobuf.message.Message):
     @property
     def gpus(self) -> global___GpuRequest: ...
     @property
+    def stop_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Codes of training findings that end the job as failed, with no restart."""
+
+    @property
     def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The rest is for a cluster's queue.
         Jobs that must succeed first.
@@ -301,6 +306,7 @@ class JobSpec(google.protobuf.message.Message):
         shutdown_timeout_s: builtins.float | None = ...,
         only_warn: builtins.bool = ...,
         skip_audit: builtins.bool = ...,
+        stop_on: collections.abc.Iterable[builtins.str] | None = ...,
         min_nodes: builtins.int = ...,
         max_nodes: builtins.int = ...,
         after: collections.abc.Iterable[builtins.str] | None = ...,
@@ -311,7 +317,7 @@ class JobSpec(google.protobuf.message.Message):
         umask: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "busy_timeout_s", b"busy_timeout_s", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload

@@ -88,3 +88,5 @@ TRAINING_CODES: dict[str, tuple[str, str]] = {
         "torch.load a map_location.",
     ),
 }
+# Those that --stop-on takes. batch-scaled comes only from comparing two runs.
+STOPPABLE = sorted(set(TRAINING_CODES) - {"batch-scaled"})

@@ -68,6 +68,7 @@ def build_spec(
         priority=options.priority,
         skip_preflight=options.no_preflight,
         skip_audit=options.no_audit,
+        stop_on=options.stop_on,
         max_restarts=options.max_restarts,
         hang_timeout_s=options.hang_timeout,
         busy_timeout_s=options.busy_timeout,

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from muster_analysis.findings.training_codes import STOPPABLE
+
 # As --nproc-per-node, which only Muster gives: a rank for each usable GPU, or one if there is none.
 RANK_PER_GPU = "usable"
 
@@ -107,6 +109,13 @@ def _check_signals(value: str) -> str:
     return value
 
 
+def _check_stoppable(codes: list[str]) -> list[str]:
+    for code in codes:
+        if code not in STOPPABLE:
+            raise ValueError(f"'{code}' is none of the audit's findings: {', '.join(STOPPABLE)}")
+    return sorted(set(codes))
+
+
 def _parse_env(value: object) -> object:
     if isinstance(value, list | tuple):
         if bad := [entry for entry in value if not re.match(r"[^=\0]+=", str(entry))]:
@@ -121,6 +130,7 @@ Streams = Annotated[
     str, _matching(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", "0 to 3, or a list such as 0:1,1:2")
 ]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+Names = Annotated[list[str], BeforeValidator(_listed)]
 
 
 def _option(help: str, metavar: str = "", default: object = None) -> Any:
@@ -214,6 +224,11 @@ class JobOptions(TorchrunOptions):
     )
     no_preflight: bool = _option("Skip the probes and the rehearsal.", default=False)
     no_audit: bool = _option("Do not measure or check the training loop.", default=False)
+    stop_on: Annotated[Names, AfterValidator(_check_stoppable)] = _option(
+        "Stop the job at this training finding, such as loss-not-finite. May be repeated.",
+        "CODE",
+        [],
+    )
 
     @model_validator(mode="after")
     def _validate(self) -> "JobOptions":
@@ -226,14 +241,12 @@ class JobOptions(TorchrunOptions):
             ("exec", "module"),
             ("exec", "no_python"),
             ("exec", "pass_local_rank"),
+            ("stop_on", "no_audit"),
         ):
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"{flag(first)} and {flag(second)} cannot be used together")
         if self.gpus == "0" and self.nproc_per_node == "gpu":
             raise ValueError("--nproc-per-node gpu needs GPUs, and --gpus 0 asks for none")
-
-
-Names = Annotated[list[str], BeforeValidator(_listed)]
 
 
 class RunOptions(JobOptions):

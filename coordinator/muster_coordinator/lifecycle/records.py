@@ -76,7 +76,22 @@ def record_audit(job: Job, audit: Audit, now: float) -> None:
     training, findings = audit.review(job.attempts[-1], now)
     if training:
         job.attempts[-1].training.CopyFrom(training)
+    # An attempt that is being stopped for another reason keeps that as its cause.
+    if job.attempts[-1].outcome in (job_pb2.JOB_STATE_UNSPECIFIED, job_pb2.JOB_STATE_SUCCEEDED):
+        for found in findings:
+            if found.code in job.spec.stop_on:
+                found.severity = ERROR
+                found.evidence.append(f"--stop-on {found.code} fails the job")
     record(job, findings)
+
+
+def is_stopped_by_finding(job: Job) -> bool:
+    """Whether the attempt has met a finding that --stop-on names."""
+    number = len(job.attempts)
+    return any(
+        found.code in job.spec.stop_on and found.severity == ERROR and found.attempt == number
+        for found in job.findings
+    )
 
 
 def enqueue(job: Job, now: float) -> None:

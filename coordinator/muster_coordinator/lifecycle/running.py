@@ -15,6 +15,7 @@ from muster_coordinator.lifecycle.records import (
     end,
     enqueue,
     is_launching,
+    is_stopped_by_finding,
     may_restart,
     record,
     record_audit,
@@ -53,6 +54,8 @@ def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: f
     if status.HasField("measures"):
         watch.audit.hear(index, status.measures)
     record_audit(job, watch.audit, now)
+    if not attempt.outcome and is_stopped_by_finding(job):
+        _stop(job, job_pb2.JOB_STATE_FAILED, SHUTDOWN_GRACE_S)
     if not status.done:
         if status.activity:
             set_activity(job, status.activity)
@@ -200,11 +203,14 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
         if answer.HasField("measures"):  # a coordinator that has restarted knows them only here
             watch.audit.hear(index, answer.measures)
     record_audit(job, watch.audit, now)
+    # A job that ends before the finding can stop it fails all the same.
+    if (stopped := is_stopped_by_finding(job)) and attempt.outcome == job_pb2.JOB_STATE_SUCCEEDED:
+        attempt.outcome = job_pb2.JOB_STATE_FAILED
     if job.HasField("verdict"):
         _publish_verdict(job, ranks)
     if attempt.outcome == job_pb2.JOB_STATE_SUCCEEDED:
         record(job, blind_spots.unwatched(ranks, ended=True))
-    elif attempt.outcome == job_pb2.JOB_STATE_FAILED:
+    elif attempt.outcome == job_pb2.JOB_STATE_FAILED and not stopped:
         _explain_failure(job, ranks, watch)
     for index, part in enumerate(job.parts):
         lost = part.answer.exit.lost_output
@@ -214,7 +220,7 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
             remedy = "A wedged GPU or a dead network mount holds them. Only a reboot may free them."
             found = finding("launch-failed", WARNING, summary, remedy=remedy, subject="unkillable")
             record(job, [found], index)
-    if attempt.outcome in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG):
+    if attempt.outcome in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG) and not stopped:
         _restart_or_end(job, now)
     else:
         end(job, attempt.outcome, now)

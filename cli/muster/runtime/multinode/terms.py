@@ -13,7 +13,7 @@ from muster_worker.attempt.order_checks import PLAN_VARIABLES
 
 _OPTIONS = (
     "gpus", "nproc_per_node", "max_restarts", "exec", "share_gpus", "wait", "hang_timeout",
-    "busy_timeout", "on_hang", "time", "shutdown_timeout", "no_preflight", "rdzv_id",
+    "busy_timeout", "on_hang", "time", "shutdown_timeout", "no_preflight", "rdzv_id", "stop_on",
 )  # fmt: skip
 _EACH_NODES_OWN = ("CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 
@@ -37,6 +37,8 @@ def terms_of(
 
 
 def _spelt(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(value)
     if isinstance(value, float):
         return "off" if math.isinf(value) else f"{value:g}s"
     return "" if value is True else ascii(value).strip("'")
