@@ -1,7 +1,7 @@
-"""A node without processes or sockets. It follows worker.py and attempt.py, and takes its
-decisions from the real `reconcile`.
+"""A node without processes or sockets. It follows the worker and its attempts' runner, and takes
+its decisions from the real `reconcile`.
 
-A job's name is its program: "SECONDS CODE", and it exits with that code after that time.
+A job's name is its program: "SECONDS CODE". It prints a line a second, then exits with that code.
 """
 
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ class Shim:
     gpus: set[int]
     ends_at: float
     code: int
+    seconds: int
     exit: Exit | None = None
 
 
@@ -33,6 +34,8 @@ class Runner:
     status: AttemptStatus
     surveyed: hw.Machine | None = None
     port: int = 0
+    lines_sent: int = 0
+    met_full_disk: bool = False
 
 
 class ModelNode:
@@ -42,6 +45,7 @@ class ModelNode:
         self.foreign: set[int] = set()
         self.rehearsals = []
         self.powered = self.working = self.has_driver = True
+        self.is_full = False
         self.runners: dict[str, Runner] = {}
         # By job id.
         self.claims: dict[str, set[int]] = {}
@@ -73,6 +77,8 @@ class ModelNode:
                 seen.gpus[index].holders.add(claim=True)
             for index in self.foreign:
                 seen.gpus[index].holders.add(pid=7, command="python")
+        if self.is_full:
+            seen.unfit = "its disk is full"
         return seen
 
     def report(self, with_machine):
@@ -101,7 +107,7 @@ class ModelNode:
             if runner.assignment.step > runner.status.step:
                 self._carry_out(runner, now)
             elif attempt_id in self.shims and not runner.status.done:
-                self._watch(runner, self.shims[attempt_id])
+                self._watch(runner, self.shims[attempt_id], now)
 
     def _claimed(self, but):
         held = [gpus for job_id, gpus in self.claims.items() if job_id != but]
@@ -114,7 +120,10 @@ class ModelNode:
             return
         status = AttemptStatus(attempt_id=assignment.attempt_id, step=assignment.step, done=True)
         runner.status, kind = status, assignment.WhichOneof("order")
-        if kind == "survey":
+        runner.met_full_disk |= self.is_full
+        if runner.met_full_disk:
+            status.claim_lost = True
+        elif kind == "survey":
             self._survey(runner)
         elif not self._claim(runner, getattr(assignment, kind).placement):
             status.claim_lost = True
@@ -135,10 +144,10 @@ class ModelNode:
                 passed.cached = True
                 self.rehearsals.append(passed)
         elif not assignment.launch.dry_run:
+            self.world.started(self.name, assignment)
             seconds, code = map(int, assignment.spec.name.split())
             gpus = set(assignment.launch.placement.gpus)
-            self.shims[assignment.attempt_id] = Shim(assignment, gpus, now + seconds, code)
-            self.world.started(self.name, assignment)
+            self.shims[assignment.attempt_id] = Shim(assignment, gpus, now + seconds, code, seconds)
             runner.status = self._launched(assignment)
 
     def _survey(self, runner):
@@ -165,12 +174,14 @@ class ModelNode:
             attempt_id=assignment.attempt_id, step=assignment.step, command=["x"], beacon_port=1
         )
 
-    def _watch(self, runner, shim):
+    def _watch(self, runner, shim, now):
         status = runner.status
         if shim.exit is None and runner.assignment.HasField("stop"):
             shim.exit, status.dumped = Exit(code=-15, stopped=True), True
         status.sample += 1
-        if shim.exit is not None:
+        printed = shim.seconds - max(int(shim.ends_at - now), 0)
+        runner.lines_sent = self.world.push(self.name, shim.assignment, runner.lines_sent, printed)
+        if shim.exit is not None and runner.lines_sent >= printed:
             status.exit.CopyFrom(shim.exit)
             status.done = True
             if shim.exit.code == FATAL_XID and shim.gpus:

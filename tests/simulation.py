@@ -16,16 +16,18 @@ from muster_coordinator import lifecycle
 from muster_coordinator.lifecycle.lost_nodes import Beacon
 from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.scheduling.admission import NeverFits
+from muster_coordinator.storage.logs import Logs
 from muster_coordinator.storage.store import Store, StoreError
 from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import GpuRequest, JobSpec
+from muster_proto.service_pb2 import PushLogsRequest
 
 NODE_TIMEOUT_S = 4.0
 STORM_S = 40
 CALM_S = 600
 FAULTS = (
     "crash_coordinator", "crash_worker", "reboot", "partition", "hang_up", "fill_disk", "cancel",
-    "drain", "intrude",
+    "drain", "intrude", "protect_disk", "fail_writes", "fill_node",
 )  # fmt: skip
 
 
@@ -33,13 +35,26 @@ class Violation(AssertionError):
     pass
 
 
-class FillingStore(Store):
-    full = False
+class FailingDisk:
+    """For a Database. `full` fails what takes room, `read_only` any write, `flaky()` some."""
+
+    full = read_only = False
+    flaky = staticmethod(bool)
 
     def rows(self, query, *values):
-        if self.full and query.startswith(("COMMIT", "UPDATE jobs SET ended", "INSERT OR")):
-            raise StoreError("the disk is full")
+        grows = query.startswith(("COMMIT", "UPDATE jobs SET ended", "INSERT OR"))
+        writes = not query.startswith(("SELECT", "ROLLBACK"))
+        if (self.full and grows) or (writes and (self.read_only or self.flaky())):
+            raise StoreError("the disk fails")
         return super().rows(query, *values)
+
+
+class FillingStore(FailingDisk, Store):
+    pass
+
+
+class FillingLogs(FailingDisk, Logs):
+    pass
 
 
 @dataclass
@@ -61,7 +76,7 @@ class Simulation:
         self.numbers = itertools.count(1)
         sizes = [self.random.choice((2, 2, 4)) for _ in range(self.random.randint(2, 3))]
         self.nodes = {f"n{i}": ModelNode(f"n{i}", size, self) for i, size in enumerate(sizes)}
-        self.store = FillingStore()
+        self.store, self.logs = FillingStore(), FillingLogs()
         self.cluster = SharedQueue(self.store, self.now, node_timeout_s=NODE_TIMEOUT_S)
         self.connections, self.cut_off, self.repairs = {}, set(), []
         # Each schedule has its own few kinds of fault, which finds more than all kinds at once.
@@ -73,7 +88,7 @@ class Simulation:
         self.specs, self.ended = {}, {}
 
     def run(self):
-        with contextlib.closing(self.store):
+        with contextlib.closing(self.store), contextlib.closing(self.logs):
             for _ in range(STORM_S):
                 if len(self.specs) < 5 and self.random.random() < 0.3:
                     self._want_job()
@@ -93,6 +108,19 @@ class Simulation:
 
     def listens(self, contact):
         return any(r.port == contact.port for r in self.nodes[contact.node].runners.values())
+
+    def push(self, name, assignment, taken, lines):
+        """Returns how many of an attempt's lines the coordinator has now."""
+        if not self.cluster or name in self.cut_off:
+            return taken
+        request = PushLogsRequest(job_id=assignment.job_id, attempt_id=assignment.attempt_id)
+        request.start.offset, request.end.offset = taken, lines
+        for line in range(taken, lines):
+            request.chunks.add(data=f"{assignment.attempt_id} {name} {line}".encode())
+        try:
+            return self.logs.append(name, request).offset
+        except StoreError:
+            return taken
 
     def started(self, name, assignment):
         self._note(f"{name} starts {assignment.attempt_id}")
@@ -237,8 +265,25 @@ class Simulation:
             self.cluster.nodes.disconnect(name)
 
     def _fill_disk(self, _):
-        self.store.full = True
-        self._until(lambda: setattr(self.store, "full", False), "the disk is full")
+        self._break_disk("full", True, False)
+
+    def _protect_disk(self, _):
+        self._break_disk("read_only", True, False)
+
+    def _fail_writes(self, _):
+        self._break_disk("flaky", lambda: self.random.random() < 0.3, bool)
+
+    def _break_disk(self, fault, broken, mended):
+        def become(value):
+            for database in (self.store, self.logs):
+                setattr(database, fault, value)
+
+        become(broken)
+        self._until(lambda: become(mended), f"the coordinator's disk is {fault}")
+
+    def _fill_node(self, name):
+        (node := self.nodes[name]).is_full = True
+        self._until(lambda: setattr(node, "is_full", False), f"the disk of {name} is full")
 
     def _cancel(self, _):
         if self.cluster and self.cluster.jobs:
@@ -249,17 +294,17 @@ class Simulation:
 
     def _drain(self, name):
         def resume():
-            if self.cluster and not self.store.full:
-                self.cluster.nodes.resume(name, None, self.now)
-            else:
-                self.repairs.append((self.now + 1, resume))
+            with contextlib.suppress(StoreError):
+                if self.cluster:
+                    return self.cluster.nodes.resume(name, None, self.now)
+            return self.repairs.append((self.now + 1, resume))
 
-        if self.cluster and name in self.cluster.nodes and not self.store.full:
+        if self.cluster and name in self.cluster.nodes:
             gpus = [gpu.index for gpu in self.cluster.nodes[name].record.machine.gpus]
-            self.cluster.nodes.drain(
-                name, self.random.choice([None, *gpus]), "for repair", self.now
-            )
-            self._until(resume, f"{name} is drained")
+            gpu = self.random.choice([None, *gpus])
+            with contextlib.suppress(StoreError):
+                self.cluster.nodes.drain(name, gpu, "for repair", self.now)
+                self._until(resume, f"{name} is drained")
 
     def _intrude(self, name):
         node = self.nodes[name]
@@ -324,6 +369,13 @@ class Simulation:
                 ran = all(self.starts[node.name, last.id] for node in last.nodes)
                 if not (ran and job.spec.name.endswith(" 0")):
                     raise Violation(f"job {job_id} is said to have succeeded, and did not")
+                kept = [chunk.data.decode() for chunk in self.logs.read(job_id, 0)[0]]
+                lines = range(int(job.spec.name.split()[0]))
+                for own in (f"{last.id} {node.name} " for node in last.nodes):
+                    if [line for line in kept if line.startswith(own)] != [
+                        f"{own}{n}" for n in lines
+                    ]:
+                        raise Violation(f"job {job_id} succeeded, and its log is not whole")
         return collections.Counter(job.info.state for job in self.ended.values())
 
 

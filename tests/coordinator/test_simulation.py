@@ -10,7 +10,7 @@ from muster_coordinator.storage.store import Store, StoreError
 from muster_proto import job_pb2
 from muster_proto.service_pb2 import SyncRequest
 from muster_worker.attempt import reconcile
-from simulation import FillingStore, Simulation, Violation, reason, simulate
+from simulation import FillingLogs, FillingStore, Simulation, Violation, reason, simulate
 
 
 def test_no_schedule_of_faults_breaks_a_rule():
@@ -60,6 +60,15 @@ def _ignore_request_keys(patch):
     patch.setattr(Store, "add_job", lambda self, job, key: add(self, job, ""))
 
 
+def _acknowledge_unwritten_output(patch):
+    append = FillingLogs.append
+    patch.setattr(
+        FillingLogs,
+        "append",
+        lambda self, node, push: push.end if self.full else append(self, node, push),
+    )
+
+
 def _never_stop_old_attempts(patch):
     patch.setattr(reconcile, "unwanted", lambda attempts, assignments: [])
 
@@ -72,6 +81,7 @@ def _never_stop_old_attempts(patch):
         (_ignore_failed_commits, "not as it was committed|is lost"),
         (_launch_again_after_a_crash, "was started twice"),
         (_ignore_request_keys, "made a second job"),
+        (_acknowledge_unwritten_output, "its log is not whole"),
         (_never_stop_old_attempts, "never ended"),
     ],
 )

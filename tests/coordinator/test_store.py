@@ -103,6 +103,12 @@ def test_a_gap_gives_its_exact_size_to_a_late_reader_and_to_a_slow_one(monkeypat
         assert all(b"--output" in chunk.data for chunk in read if chunk.lost_bytes)
 
 
+def test_what_a_node_lost_is_a_gap_too():
+    log, chunks = logs.Logs(), [LogChunk(data=b"a"), LogChunk(lost_bytes=7), LogChunk(data=b"b")]
+    log.append("a", PushLogsRequest(job_id="1", chunks=chunks))
+    assert [chunk.lost_bytes or chunk.data for chunk in log.read("1", 0)[0]] == [b"a", 7, b"b"]
+
+
 def test_a_log_of_the_first_schema_goes_on(tmp_path):
     log = logs.Logs(restored(tmp_path, "logs"))
     push(log, "1", 0, b"again\n")

@@ -51,6 +51,9 @@ class Logs(Database):
                 return LogPosition(segment=segment, offset=offset)
             size, output = self._sizes(job)
             for chunk in push.chunks:
+                if chunk.lost_bytes:  # on the node; it reads as any other gap
+                    size, output = size + 1, output + chunk.lost_bytes
+                    continue
                 row = job, size, chunk.stream, chunk.rank, chunk.data, output
                 self.rows("INSERT INTO chunks VALUES (?, ?, ?, ?, ?, ?)", *row)
                 size, output = size + len(chunk.data) + ROW_BYTES, output + len(chunk.data)
