@@ -2,6 +2,8 @@
 
 import pytest
 
+from muster_analysis.diagnose import diagnosis
+
 
 def crash(muster, line, *options):
     result = muster.job(
@@ -40,6 +42,32 @@ def test_a_native_crash_is_reported_with_its_signal_and_line(muster):
 def test_the_first_cause_is_blamed_and_not_its_victim(muster, line, code, words):
     found = crash(muster, line)
     assert found["code"] == code and words in found["summary"]
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("torch.save(torch.ones(100_000), '/dev/full')", "disk-full"),
+        (
+            "torch.save(torch.ones(99), 'a.pt'); os.truncate('a.pt', 500); torch.load('a.pt')",
+            "checkpoint-corrupt",
+        ),
+        (
+            "__import__('resource').setrlimit(7, (99, 99)); [os.pipe() for _ in range(99)]",
+            "too-many-files",
+        ),
+        (
+            "dist.TCPStore('127.0.0.1', 0, 2, True, __import__('datetime').timedelta(seconds=1))",
+            "node-missing",
+        ),
+    ],
+    ids=["full-disk", "cut-checkpoint", "descriptors", "nobody-joins"],
+)
+def test_a_real_failure_is_named_alike_live_and_from_its_saved_log(muster, line, code):
+    result = muster.job(f"join()\nif RANK == 1:\n    {line}\ndist.all_reduce(torch.ones(1))")
+    assert (result.state, result.alarms) == ("failed", [code]), result.err
+    saved = diagnosis.read("job.log", [muster("logs", "last").err.encode()])
+    assert [found.code for found in diagnosis.diagnose([saved]).findings] == [code]
 
 
 def test_an_exception_whose_process_cannot_exit_still_ends_the_job(muster):
