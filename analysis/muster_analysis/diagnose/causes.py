@@ -7,7 +7,13 @@ import signal
 from collections.abc import Iterator, Sequence
 
 from muster_analysis.diagnose import members, unexplained
-from muster_analysis.diagnose.exceptions import Raised, own_exceptions, rank_of, survived
+from muster_analysis.diagnose.exceptions import (
+    Raised,
+    own_exceptions,
+    rank_of,
+    survived,
+    whole_message,
+)
 from muster_analysis.diagnose.known_causes import known_causes, known_failure
 from muster_analysis.diagnose.logs import Exit, Log
 from muster_analysis.diagnose.seen import Seen, known_ranks, quoted, who
@@ -125,6 +131,7 @@ def _raised(raised: Raised, rank: int | None, severity: Severity.ValueType) -> F
         "rank-crashed",
         severity,
         summary,
+        remedy=recognising.advice(whole_message(traceback)),
         ranks=known_ranks([rank]),
         sites=[] if rank is None else frames.sites_of(rank, traceback.frames),
         evidence=[f"{raised.log.file}:{traceback.first.number}: {lines[0]}", *lines[1:]],
@@ -194,7 +201,8 @@ def _symptoms(logs: Sequence[Log], exits: list[Exit], own: list[Raised]) -> list
         return [finding("rank-killed", ERROR, summary, remedy=remedy, evidence=[str(seen)])]
     if errors := [seen for log in logs for seen in log.cuda_errors]:
         ranks = known_ranks(seen.rank for seen in errors)
-        return [finding("cuda-error", ERROR, ranks=ranks, evidence=quoted(errors))]
+        remedy = recognising.advice(errors[0].text)
+        return [finding("cuda-error", ERROR, remedy=remedy, ranks=ranks, evidence=quoted(errors))]
 
     victims = {seen.rank for seen in consequences if "ChildFailedError" not in seen.text}
     if failed := [e for e in exits if e.code > 0 and victims.isdisjoint({e.rank, None})]:
@@ -204,7 +212,7 @@ def _symptoms(logs: Sequence[Log], exits: list[Exit], own: list[Raised]) -> list
         ranks, evidence = known_ranks([first.rank]), [str(first.seen)]
         if said := next((log.unknown.fatal for log in logs if log.unknown.fatal), None):
             summary = f"{who([first.rank])} exited with code {first.code}, after {said.text[:200]}"
-            remedy, evidence = "", [str(said), *evidence]
+            remedy, evidence = recognising.advice(said.text), [str(said), *evidence]
         return [
             finding("rank-crashed", ERROR, summary, remedy=remedy, ranks=ranks, evidence=evidence)
         ]
@@ -246,6 +254,6 @@ def _asides(logs: Sequence[Log], causes: list[Finding]) -> Iterator[Finding]:
         if cause := next((cause for cause in causes if cause.code == code), None):
             cause.evidence.extend(quoted(seen)[:1])
         elif row.warning:
-            yield finding(code, WARNING, row.warning, evidence=quoted(seen))
+            yield finding(code, WARNING, row.warning, remedy=row.remedy, evidence=quoted(seen))
         else:
             yield finding(code, NOTE, evidence=quoted(seen))

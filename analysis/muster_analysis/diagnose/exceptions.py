@@ -16,6 +16,7 @@ _LAUNCHER = re.compile(
     r"[\w.]*(?:ChildFailedError|Process(?:Raised|Exited)Exception|SignalException"
     r"|KeyboardInterrupt)|subprocess\.CalledProcessError.*(?:torchrun|python|deepspeed)"
 )
+_RUNNING_ON = ("RuntimeError", "ImportError", "OSError", "torch.", "_pickle.", "ray.")
 
 
 class Raised(NamedTuple):
@@ -27,14 +28,14 @@ class Raised(NamedTuple):
         return trace_of(self.traceback.message, codes=())
 
 
-def _whole_message(traceback: Traceback) -> str:
+def whole_message(traceback: Traceback) -> str:
     """torch's own errors run on over several lines. What follows any other is no part of it."""
-    runs_on = traceback.message.startswith(("RuntimeError", "ImportError", "OSError", "torch."))
+    runs_on = traceback.message.startswith(_RUNNING_ON)
     return "\n".join([traceback.message, *(traceback.sequel if runs_on else ())])
 
 
 def codes_of(traceback: Traceback) -> set[str]:
-    return set(recognising.recognise(_whole_message(traceback), "\n".join(traceback.lines)))
+    return set(recognising.recognise(whole_message(traceback), "\n".join(traceback.lines)))
 
 
 def own_exceptions(log: Log) -> Iterator[Raised]:
@@ -42,7 +43,7 @@ def own_exceptions(log: Log) -> Iterator[Raised]:
     accounted: set[int] = set()
     own: dict[int, Traceback] = {}
     for traceback in log.tracebacks:
-        message = _whole_message(traceback)
+        message = whole_message(traceback)
         secondhand = (
             id(traceback.context) in accounted
             or _LAUNCHER.match(traceback.message)

@@ -37,6 +37,7 @@ _CLOSED = (
 _STOPS = (
     r"Received (?:Signals\.)?(?P<signal>SIG[A-Z]+|\d\d?) death signal",
     r"DUE TO TIME LIMIT",
+    r"has exceeded its time limit and its allocation",
     r"TERM_RUNLIMIT: job killed",
     r"PBS: job killed: walltime",
 )

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from muster_analysis.diagnose.seen import MAX_KEPT, SURVIVED_LINES, Seen, known_ranks, quoted, who
-from muster_analysis.findings import ERROR, NOTE, WARNING, finding
+from muster_analysis.findings import ERROR, NOTE, WARNING, finding, recognising
 from muster_analysis.findings.lines import Text
 from muster_analysis.findings.tracebacks import HEADING
 from muster_proto.finding_pb2 import Finding
@@ -15,13 +15,18 @@ LANDMARKS = {"NCCL WARN": 2}
 
 # What a process says as it ends.
 _FATAL = re.compile(
-    r"^\W{0,4}(?:E\s+)?[\w.]*(?:Error|Exception): \S|^\s*what\(\):|Fatal Python error"
-    r"|Segmentation fault|\(core dumped\)|Test (?:NCCL|CUDA) failure|Caught signal \d"
-    r"|^Killed\s*$|line \d+: +\d+ Killed|srun: error: "
+    r"^\W{0,4}(?:E\s+)?[\w.]*(?:Error|Exception) ?: \S|^\s*what\(\):|Fatal Python error"
+    r"|Segmentation fault|\(core dumped\)|^Bus error|Caught signal \d"
+    r"|(?:NCCL|Test CUDA) failure|NCCL error in|Test timeout \(\d"
+    r"|^Killed\s*$|line \d+: +\d+ Killed|finished with exit code 13[79]"
+    r"|(?:srun|sbatch|salloc|\.py): error: |error: \*\*\* (?:JOB|STEP) "
+    r"|symbol lookup error|error while loading shared libraries"
 )
+# These only introduce the error that follows them.
+_WRAPPER = re.compile(r"Caught \w+ in (?:replica|DataLoader worker|pin memory)")
 _WORRYING = re.compile(
     rf"\b(?:ERROR|FATAL|CRITICAL)\b|\b(?:[Ee]rror|[Ff]atal): |^\[?[EF]\d{{3,4}} \d|Bus Error"
-    rf"|{re.escape(HEADING)}"
+    rf"|^\W{{0,4}}undefined symbol|{re.escape(HEADING)}"
 )
 _NCCL_PROCESS = re.compile(r"([\w.-]{1,80}:\d{1,9}):\d{1,9} \[(\d{1,3})\]")
 _NCCL_RANK = re.compile(r"\brank (\d{1,5}) n[rR]anks (\d{1,6})")
@@ -56,7 +61,7 @@ class Unexplained:
                 # Wrapping can put the words that Muster knows on the next line.
                 if not (after and after.number in known and "NCCL" not in after.body):
                     self._warn(Seen.of(file, line))
-            elif not self.fatal and _FATAL.search(line.body):
+            elif (not self.fatal or _WRAPPER.search(self.fatal.text)) and _FATAL.search(line.body):
                 if line.number in caught or self.last_line - line.number > SURVIVED_LINES:
                     if not self.worrying or HEADING in self.worrying.text:
                         self.worrying = Seen.of(file, line)
@@ -89,11 +94,15 @@ def first_error(files: Sequence[Unexplained]) -> Finding | None:
     first = fatal or next((file.worrying for file in files if file.worrying), None)
     if first is None:
         return None
-    return finding(
-        "unrecognised",
-        ERROR if fatal else NOTE,
-        f"Muster does not know this error: {first.text[:200]}",
-        remedy="Start from this line. If the log is an excerpt, give the whole of it.",
-        ranks=known_ranks([first.rank]),
-        evidence=[str(first)],
-    )
+    code, summary = "unrecognised", f"Muster does not know this error: {first.text[:200]}"
+    remedy = "Start from this line. If the log is an excerpt, give the whole of it."
+    usual = recognising.usual_cause(first.text)
+    if fatal and (known := recognising.of_exception(first.text, first.text)):
+        code, (summary, remedy) = known, recognising.words_for(known, [first.text])
+    elif fatal and usual:
+        code, remedy = usual.code, usual.remedy
+        summary = f"{who([first.rank])} failed: {first.text[:200]}"
+    elif usual:
+        remedy = usual.remedy
+    severity, ranks = ERROR if fatal else NOTE, known_ranks([first.rank])
+    return finding(code, severity, summary, remedy=remedy, ranks=ranks, evidence=[str(first)])

@@ -155,7 +155,8 @@ CODES: dict[str, Code] = {
     "cuda-error": Code(
         Kind.CRASH,
         "a CUDA call failed, for no reason that Muster knows",
-        "Look for an Xid in dmesg, and run `muster doctor` on that machine.",
+        "CUDA_LAUNCH_BLOCKING=1 shows the true line. If that differs from run to run, look for an "
+        "Xid in dmesg, and run `muster doctor`.",
     ),
     "nccl-warning": Code(
         Kind.CRASH,

@@ -36,6 +36,15 @@ class Raised(NamedTuple):
     under: str
 
 
+class UsualCause(NamedTuple):
+    """Advice for a crash whose message matches `pattern`, where no known failure shows."""
+
+    pattern: str
+    remedy: str
+    # The finding for a saved line that comes with no traceback and no exit.
+    code: str = "rank-crashed"
+
+
 @dataclass(frozen=True)
 class KnownFailure(Code):
     # Regular expressions for one message of a log; see lines.phrase for their rules.

@@ -1,7 +1,8 @@
 """The failures that Muster knows by what they print. To teach it another, add a row in known/.
 
 Live crashes, rehearsals and `muster diagnose` all read this table. Causes come before their
-symptoms: where a log shows several, the earlier row is reported first.
+symptoms: where a log shows several, the earlier row is reported first. A message that only
+suggests its cause belongs in known/usual_causes.py.
 """
 
 from muster_analysis.findings.kinds import Kind, KnownFailure
@@ -51,5 +52,6 @@ CONSEQUENCES = (
     r"has failed to (?:send a keep-alive heartbeat to|shutdown) the rendezvous",
     r'Failed to check the "should dump" flag on TCPStore',
     r"RendezvousClosedError",
+    r"Got completion.*(?:with error 5\b|status=5\b|WR_FLUSH_ERR)",
     r"DataLoader worker \(pid \d+\) is killed by signal: Terminated",
 )

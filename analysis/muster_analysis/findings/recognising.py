@@ -5,7 +5,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from muster_analysis.findings.kinds import Variant
+from muster_analysis.findings.kinds import UsualCause, Variant
+from muster_analysis.findings.known.usual_causes import USUAL_CAUSES
 from muster_analysis.findings.known_failures import CONSEQUENCES, KNOWN_FAILURES
 from muster_analysis.findings.lines import MAX_LINE, MAX_QUOTE, Found, Text, phrase, squeezed
 from muster_analysis.findings.tracebacks import read_tracebacks
@@ -97,6 +98,17 @@ def words_for(code: str, lines: Sequence[str]) -> tuple[str, str]:
     if detail := {"device-assert": _ASSERTION, "disk-full": _PATH}.get(code):
         meaning += next((f" (`{match[1]}`)" for match in map(detail.search, lines) if match), "")
     return meaning, remedy or row.remedy
+
+
+def usual_cause(message: str) -> UsualCause | None:
+    message = message[:MAX_LINE]
+    return next((usual for usual in USUAL_CAUSES if _holds(message, usual.pattern)), None)
+
+
+def advice(message: str) -> str:
+    """The remedy for a crash that no known failure explains, if its message suggests one."""
+    usual = usual_cause(message)
+    return usual.remedy if usual else ""
 
 
 def blamed(found: Found, rank: int | None) -> list[int]:

@@ -178,6 +178,7 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
         meaning, remedy = recognising.words_for(known, lines)
         code, summary = known, f"{meaning}: {summary}"
     else:
+        remedy = remedy or ("" if number else recognising.advice(first.words))
         lines = [line for line in first.last_lines if "NCCL WARN" in line][:1]
         lines = [line for line in lines if not recognising.is_consequence(line)]
     evidence += [new for new in dict.fromkeys(lines) if not any(new in old for old in evidence)]
@@ -301,7 +302,8 @@ def _command_failure(end: Exit) -> Finding:
     if failure:
         summary += f" after {frames.headline(failure)}{frames.at(failure.frames)}"
     known, line = next(iter(recognising.recognise("\n".join(lines)).items()), ("", ""))
-    remedy = "Read the command's last output."
+    words = failure.message if failure else "\n".join(lines[-3:])
+    remedy = recognising.advice(words) or "Read the command's last output."
     if known:
         meaning, remedy = recognising.words_for(known, [line])
         summary = f"{meaning}: {summary}"

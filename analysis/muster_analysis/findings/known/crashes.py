@@ -51,7 +51,9 @@ CRASHES = {
         (rf"CUDA out of memory(?!{_GARBAGE})", r"CUDA error: out of memory",
          r"Cuda failure \d*'out of memory'", r"Triton Error \[CUDA\]: out of memory",
          r"CUDA_ERROR_OUT_OF_MEMORY", r"cudaErrorMemoryAllocation", r"HIP out of memory",
-         r"CUBLAS_STATUS_ALLOC_FAILED", r"cuda runtime error \(2\) : out of memory"),
+         r"CUBLAS_STATUS_ALLOC_FAILED", r"cuda runtime error \(2\) : out of memory",
+         r"CUDNN_STATUS_ALLOC_FAILED", r"Test CUDA failure.{0,60}'out of memory'"),
+        follows=("device-assert",),
         survivable=True,
         incurable=True,
     ),
@@ -64,7 +66,7 @@ CRASHES = {
          r"killed due to the node running low on memory", r"killed due to memory pressure",
          r"RayOutOfMemoryError", r"Exceeded (?:job|step) memory limit",
          r"TERM_MEMLIMIT: job killed", r"PBS: job killed: v?mem", r"Reason: OOMKilled",
-         r"task \d+: Out Of Memory",
+         r"task \d+: Out Of Memory", r"exceeded memory limit \(\d",
          r"DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
         raised=(Raised(r"^MemoryError|\[Errno 12\]|_ArrayMemoryError|std::bad_alloc", ""),),
         variants=(
@@ -90,7 +92,9 @@ CRASHES = {
         "a process ran out of file descriptors",
         "Each tensor from a loader's worker holds one: clone what you keep from batches, or call "
         'torch.multiprocessing.set_sharing_strategy("file_system"). Raise ulimit -n.',
-        (r"received 0 items of ancdata", r"Too many open files"),
+        (r"received 0 items of ancdata", r"Too many open files",
+         # Newer versions add the reason, which is then another row's or the pattern above.
+         r"unable to open shared memory object.{0,60}? in read-write mode(?!:)"),
         survivable=True,
     ),
     "disk-full": KnownFailure(
@@ -135,12 +139,18 @@ CRASHES = {
         "call dist.barrier() before any rank reads what another writes.",
         (r"PytorchStreamReader failed reading (?:zip archive|file)",
          r"failed finding central directory", r"unexpected EOF, expected \d+ more bytes",
+         r"unexpected EOF\. The file might be corrupted",
          r"while deserializing header: (?:MetadataIncomplete|Header|InvalidHeader|incomplete|"
          r"header|invalid (?:header|JSON))", r"RuntimeError: storage has wrong (?:byte )?size"),
         raised=(
             Raised(r"^EOFError|pickle data was truncated|invalid load key|BadZipFile",
                    r"torch[/\\]serialization\.py|torch\.load\("),
             Raised(r"\[Errno 22\]", r"PyTorchFileReader"),
+        ),
+        variants=(
+            Variant(r"invalid load key, '[<v]'",
+                    "a checkpoint is a web page or a Git LFS pointer, from a failed download",
+                    "Look at its first bytes, and download it again."),
         ),
         survivable=True,
     ),
@@ -200,7 +210,8 @@ CRASHES = {
         "the scheduler preempted or requeued the job, which is no fault of the script",
         "Save a checkpoint on SIGTERM or on the scheduler's warning, and resume from it.",
         (r"DUE TO PREEMPTION", r"DUE TO JOB REQUEUE", r"TERM_PREEMPT: job killed",
-         r"TERM_REQUEUE_(?:ADMIN|OWNER)", r"Preempted by (?:a )?pod"),
+         r"TERM_REQUEUE_(?:ADMIN|OWNER)", r"Preempted by (?:a )?pod",
+         r"Requeued SLURM job: \d", r"this job is preempted"),
         survivable=True,
         from_victims=True,
     ),

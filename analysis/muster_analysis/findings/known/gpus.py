@@ -138,6 +138,7 @@ GPU_FAILURES = {
         "LOCAL_RANK, not by the global rank. Those in CUDA_VISIBLE_DEVICES count from 0.",
         (r"invalid device ordinal", r"AssertionError: Invalid device id",
          r"device >= 0 && device < num_gpus", r"but torch\.cuda\.device_count\(\) is [1-9]",
+         r"Invalid number of GPUs: \d+ requested", r"CUDA_ERROR_INVALID_DEVICE(?!_)",
          r"But your machine only has: \[", r"No CUDA GPUs are available",
          r"no CUDA-capable device is detected", r"is only supported with GPUs, no GPUs found"),
         # Other libraries say so as they look for a GPU that they do not need.
@@ -205,7 +206,7 @@ GPU_FAILURES = {
         (r"failed to extend /dev/shm/nccl-", r"posix_fallocate failed",
          r"Error while creating shared memory segment", r"Unexpected bus error",
          r"killed by signal: Bus error", r"unable to write to file </torch_",
-         r"unable to allocate shared mem",
+         r"unable to allocate shared mem", r"</torch_.{0,80}No space left",
          rf"(?:shmutils\.cc|shm\.h){_INVALID_ARGUMENT}"),
         raised=(Raised(r"No space left on device", r"SemLock|shared_memory\.py|/dev/shm/"),),
         follows=("too-many-files",),

@@ -2,6 +2,12 @@
 
 from muster_analysis.findings.kinds import Kind, KnownFailure, Variant
 
+# The plugin says these on any machine without EFA, and NCCL goes on without it.
+_NO_EFA = (
+    "aws-ofi-nccl initialization failed|Failed to init|Only EFA|No eligible providers"
+    "|Couldn't find any|OFI fi_getinfo|Unable to find a protocol"
+)
+
 NETWORK_FAILURES = {
     "ib-memlock": KnownFailure(
         Kind.SETUP,
@@ -49,10 +55,8 @@ NETWORK_FAILURES = {
         "from itself, and update the EFA installer. Until then, NCCL_NET=Socket works, slowly.",
         (r"NET/OFI (?:CM: )?Unable to register memory",
          r"indicates that the security group on either this instance",
-         r"NCCL WARN NET/OFI (?:Request.*completed with error|Couldn't (?:open|enable|allocate))",
-         r"NCCL WARN NET/OFI (?:Could not|Unable to|Error)"),
-        hints=(r"NCCL WARN NET/OFI (?:aws-ofi-nccl initialization failed|Failed to init|Only EFA)",
-               r"NCCL WARN NET/OFI (?:No eligible providers|Couldn't find any|OFI fi_getinfo)"),
+         rf"NCCL WARN NET/OFI (?!{_NO_EFA}).{{0,80}}?(?:[Ff]ail|[Ee]rror|Could|Unable|Invalid)"),
+        hints=(rf"NCCL WARN NET/OFI (?:{_NO_EFA})",),
         warning="NCCL's libfabric plugin did not start, so EFA is not used if there is one",
         cures=("NCCL_NET_GDR_LEVEL", "NCCL_NET"),
     ),
@@ -63,6 +67,8 @@ NETWORK_FAILURES = {
         "exact names, with no ^ or =.",
         (r"socketStartConnect.{0,80}(?:fail|exceeded)",
          r"connectFullMesh failed.*remote=\[?(?:127\.|::1\])",
+         r"pair\.cc:\d+\] connect \[127\.[\d.]+\]:\d+: Connection refused",
+         r"Net : Connect to.{0,60}failed : (?:No route to host|Network is unr|Connection timed)",
          r"Unable to find address for", r"no socket interface found",
          r"NET/Socket : no (?:usable listening )?interface found",
          r"PollConnect.{0,60}(?:No route to host|Network is unreachable|Connection timed out)",
@@ -78,6 +84,6 @@ NETWORK_FAILURES = {
         "a port is already taken",
         "Use another port. Under Muster, take MASTER_PORT from the environment.",
         (r"errno: 98\b", r"EADDRINUSE", r"\[Errno 98\]",
-         r"RuntimeError: Address already in use"),
+         r"Error: Address already in use"),
     ),
 }  # fmt: skip

@@ -23,8 +23,8 @@ WAITS = {
         Kind.SETUP,
         "a process could not reach the job's rendezvous",
         "Give every node the same address and port, of a node that runs the job, by a name that "
-        "resolves everywhere and not to 127.x. Open that port in the firewall, and check that the "
-        "first node started and is still running.",
+        "resolves everywhere (see /etc/hosts) and not to 127.x. Open that port in the firewall, "
+        "and check that the first node started and is still running.",
         (r"client socket has timed out after.{0,40}while trying to connect",
          r"client socket has failed to connect to any network address",
          r"connect\(\) timed out\. Original timeout", r"RuntimeError: connect\(\) timed out"),
@@ -33,6 +33,8 @@ WAITS = {
                    r"|Name or service not known|failure in name resolution", _JOINING),
         ),
         fallbacks=(r"The connection to the C10d store has failed",),
+        hints=(r"network addresses of.{0,100}?cannot be retrieved \(gai error",),
+        warning="the name of the rendezvous's host does not resolve",
         symptom=True,
         from_victims=True,
     ),
