@@ -134,6 +134,9 @@ def test_a_roll_call_counts_only_while_it_is_unanswered():
     assert blame(members(0, 1), members(2, 3)) == []
     assert blame(members(2, 3)) == []
     assert blame(members(0, 1) + "All distributed processes registered.\n") == []
+    devices = "LOCAL_RANK: 0 - CUDA_VISIBLE_DEVICES: [0,1]\n"
+    assert blame(members(0, 1) + devices) == []
+    assert codes(devices + members(0, 1, 0, 1)) == ["rank-misconfigured"]
     crowded = "Timed out initializing process group in store based barrier on rank: 0 "
     assert codes(crowded + "(world_size=2, worker_count=4, timeout=0:30:00)") == [
         "rank-misconfigured"

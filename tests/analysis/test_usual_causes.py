@@ -18,13 +18,15 @@ RAISED = [
     ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Segmentation fault.", "dataset"),
     ("RuntimeError: File out/last.pt cannot be opened.", "disk is full"),
     ("_pickle.UnpicklingError: Weights only load failed.", "add_safe_globals"),
+    ("ValueError: Attempting to unscale FP16 gradients.", "float32"),
+    ("RuntimeError: \n    An attempt has been made to start a new process before", "__main__"),
 ]
 
 
 @pytest.mark.parametrize(("message", "words"), RAISED)
 def test_the_advice_is_the_same_live_in_a_traceback_and_in_a_pasted_line(message, words):
     (live,) = explain([dead(1, raised=message)], Exit(code=1), None)
-    (saved,) = findings(traceback(message, "[rank1]: ") + banner(1, 1))
+    (saved,) = findings(traceback(message.replace("\n", "\n[rank1]: "), "[rank1]: ") + banner(1, 1))
     (pasted,) = findings(message)
     assert words in live.remedy and live.remedy == saved.remedy == pasted.remedy
     assert [(f.code, list(f.ranks)) for f in (live, saved)] == [("rank-crashed", [1])] * 2

@@ -17,9 +17,9 @@ QUIET_LINES = 30
 
 _MEMBER = r"GLOBAL_RANK: \d{1,6}, MEMBER: (\d{1,6})/(\d{1,6})"
 _BARRIER = r"\(world_size=(\d{1,6}), (?:worker_count|num_workers_joined)=(\d{1,6})"
-_ANSWERED = re.compile(
-    r"processes registered|Completed store-based barrier|LOCAL_RANK: \d+ - CUDA_VISIBLE|Epoch \d"
-)
+_ANSWERED = re.compile(r"processes registered|Completed store-based barrier|Epoch \d")
+# Lightning prints this once all have joined, but its early versions did before each one joined.
+_DEVICES = r"LOCAL_RANK: \d+ - CUDA_VISIBLE"
 
 
 @dataclass
@@ -39,7 +39,10 @@ class RollCall:
             self.barrier = Seen.of(file, line), int(match[1]), int(match[2])
         self.answered = self.answered or bool(_ANSWERED.search(passage.plain))
         calls = [*self.members, *(self.barrier[:1] if self.barrier else ())]
-        self.lines_since = passage.lines[-1].number - max((s.line for s in calls), default=0)
+        last = max((seen.line for seen in calls), default=0)
+        if calls and any(line.number > last for _, line in passage.find(_DEVICES)):
+            self.answered = True
+        self.lines_since = passage.lines[-1].number - last
 
 
 def unanswered(calls: Sequence[RollCall], timed_out: bool) -> Finding | None:

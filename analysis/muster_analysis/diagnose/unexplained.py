@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from muster_analysis.diagnose.seen import MAX_KEPT, SURVIVED_LINES, Seen, known_ranks, quoted, who
 from muster_analysis.findings import ERROR, NOTE, WARNING, finding, recognising
-from muster_analysis.findings.lines import Text
+from muster_analysis.findings.lines import MAX_QUOTE, Line, Text
 from muster_analysis.findings.tracebacks import HEADING
 from muster_proto.finding_pb2 import Finding
 
@@ -15,12 +15,13 @@ LANDMARKS = {"NCCL WARN": 2}
 
 # What a process says as it ends.
 _FATAL = re.compile(
-    r"^\W{0,4}(?:E\s+)?[\w.]*(?:Error|Exception) ?: \S|^\s*what\(\):|Fatal Python error"
+    r"^\W{0,4}(?:E\s+)?[\w.]*(?:Error|Exception) ?:(?!:)|^\s*what\(\):|Fatal Python error"
     r"|Segmentation fault|\(core dumped\)|^Bus error|Caught signal \d"
     r"|(?:NCCL|Test CUDA) failure|NCCL error in|Test timeout \(\d"
     r"|^Killed\s*$|line \d+: +\d+ Killed|finished with exit code 13[79]"
     r"|(?:srun|sbatch|salloc|\.py): error: |error: \*\*\* (?:JOB|STEP) "
-    r"|symbol lookup error|error while loading shared libraries"
+    r"|symbol lookup error|error while loading shared libraries|: Assertion `.*' failed\."
+    r"|THCudaCheck FAIL|nccl\w+ failed: |A worker died or was killed"
 )
 # These only introduce the error that follows them.
 _WRAPPER = re.compile(r"Caught \w+ in (?:replica|DataLoader worker|pin memory)")
@@ -66,7 +67,7 @@ class Unexplained:
                     if not self.worrying or HEADING in self.worrying.text:
                         self.worrying = Seen.of(file, line)
                 else:
-                    self.fatal = Seen.of(file, line)
+                    self.fatal = _with_message(Seen.of(file, line), after)
             elif not self.worrying and _WORRYING.search(line.body):
                 self.worrying = Seen.of(file, line)
 
@@ -76,6 +77,13 @@ class Unexplained:
             seen = seen._replace(rank=self._ranks[process[1]][1])
         if len(self.warnings) < MAX_KEPT:
             self.warnings.append(seen)
+
+
+def _with_message(seen: Seen, after: Line | None) -> Seen:
+    """An exception's message can begin on the line after its name."""
+    if after and seen.text.endswith(":"):
+        return seen._replace(text=f"{seen.text} {after.body.strip()}"[:MAX_QUOTE])
+    return seen
 
 
 def nccl_warning(warnings: Sequence[Seen]) -> Finding:

@@ -101,14 +101,15 @@ CRASHES = {
         Kind.CRASH,
         "a disk or a quota is full",
         "See df -h, df -i and the quota for that path. Keep fewer checkpoints, or write elsewhere, "
-        "and do not resume from the file that was being written.",
+        "and do not resume from the file that was being written. If no path is named, look at /tmp "
+        "and /dev/shm too, which are small in a container.",
         (r"No space left on device", r"Disk quota exceeded", r"Not enough disk space",
          r"PytorchStreamWriter failed writing file", r"\. unexpected pos \d+ vs \d",
          r"kind: (?:StorageFull|(?:Filesystem)?QuotaExceeded)"),
         unless=r"/dev/shm|</torch_|NCCL WARN|posix_fallocate|inotify|shared mem",
         variants=(
             Variant(r"[Qq]uota", "a disk quota is used up"),
-            Variant(r"No space|disk space|StorageFull", "a disk is full"),
+            Variant(r"No space|disk space|StorageFull", "a file system is full"),
             Variant(r"StreamWriter|unexpected pos",
                     "a save failed to write, which nearly always means a full disk or quota"),
         ),

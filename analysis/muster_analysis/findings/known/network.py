@@ -82,7 +82,8 @@ NETWORK_FAILURES = {
     "address-in-use": KnownFailure(
         Kind.SETUP,
         "a port is already taken",
-        "Use another port. Under Muster, take MASTER_PORT from the environment.",
+        "Use another port, or end the job that has it. Under Muster, take MASTER_PORT from the "
+        "environment. If any port fails, two processes both take themselves for rank 0.",
         (r"errno: 98\b", r"EADDRINUSE", r"\[Errno 98\]",
          r"Error: Address already in use"),
     ),

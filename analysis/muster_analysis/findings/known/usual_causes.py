@@ -35,8 +35,9 @@ _LAUNCHING = (
         "A forked process, such as a loader's worker, used CUDA. Keep datasets on the CPU, or use "
         "the spawn start method."),
     UsualCause(
-        r"start a new process before the current process",
-        'Spawned processes import the script again. Put its work under if __name__ == "__main__".'),
+        r"attempt has been made to start a new process",
+        'Spawned processes import the script again. Put its work under if __name__ == "__main__", '
+        "or use num_workers=0."),
     UsualCause(
         r"server socket has failed to (?:bind|listen).*(?:errno: 13\b|EACCES)",
         "Ports below 1024 need root. Choose a higher MASTER_PORT."),
@@ -98,6 +99,9 @@ _GPU = (
         "cuBLAS is usually only the first to notice: of an index outside an embedding or a wrong "
         f"shape, of a full GPU, or of a build for another CUDA or GPU. {_TRUE_LINE}"),
     UsualCause(
+        r"CUFFT_INTERNAL_ERROR|CUSOLVER_STATUS_INTERNAL|CUSPARSE_STATUS_",
+        "Usually torch's CUDA is too old for this GPU. Otherwise the GPU is nearly full."),
+    UsualCause(
         r"CUDNN_STATUS_NOT_SUPPORTED",
         "cuDNN refuses a tensor this large, or one that is not contiguous. Use a smaller batch."),
     UsualCause(
@@ -109,23 +113,23 @@ _GPU = (
         "Usually the GPU is nearly full: use a smaller batch. Otherwise cuDNN does not match "
         "torch: take the system's out of LD_LIBRARY_PATH."),
     UsualCause(
-        r"unspecified launch failure|CUDA error: unknown error",
+        r"unspecified launch failure|(?:CUDA error|runtime error \(\d+\) ): unknown error",
         "If it strikes at random, look for an Xid in dmesg, and at the GPU's power and heat. If "
         f"always at one step, it is a kernel's bug. {_TRUE_LINE}"),
     UsualCause(
-        r"ncclInvalidUsage|NCCL.*invalid usage",
+        r"ncclInvalidUsage|(?:NCCL|nccl).*invalid usage",
         "Usually two ranks are on one GPU: start no more ranks than GPUs, and call "
         f"torch.cuda.set_device with LOCAL_RANK. {_NCCL_LOG}"),
     UsualCause(
-        r"ncclUnhandledCudaError|NCCL.*unhandled (?:cuda|CUDA) error",
+        r"ncclUnhandledCudaError|(?:NCCL|nccl).*unhandled (?:cuda|CUDA) error",
         "Usually this NCCL or torch does not fit the driver or the GPU. Otherwise a GPU is full, "
         f"or P2P is broken (run `muster doctor`). {_NCCL_LOG}"),
     UsualCause(
-        r"ncclSystemError|NCCL.*unhandled system error",
+        r"ncclSystemError|(?:NCCL|nccl).*unhandled system error",
         "In a container, /dev/shm is usually too small. Across nodes, set NCCL_SOCKET_IFNAME or "
         f"try NCCL_IB_DISABLE=1. {_NCCL_LOG}"),
     UsualCause(
-        r"ncclInternalError|NCCL.*internal error",
+        r"ncclInternalError|(?:NCCL|nccl).*internal error",
         f"Often NCCL chose the wrong interface: set NCCL_SOCKET_IFNAME. {_NCCL_LOG}"),
 )  # fmt: skip
 
@@ -143,6 +147,13 @@ _SCRIPT = (
         "Something changed a tensor between its forward and its backward pass: an in-place "
         "operation, an optimizer's step, or under DDP a second forward pass (pass "
         "broadcast_buffers=False). torch.autograd.set_detect_anomaly(True) shows the line."),
+    UsualCause(
+        r"Attempting to unscale FP16",
+        "Trained parameters were cast to float16. Keep them in float32, and let autocast cast."),
+    UsualCause(
+        r"train_batch_size is not equal to",
+        "DeepSpeed's batch sizes do not multiply out. If the last factor is 1 on several GPUs, it "
+        "does not see the launcher: start with one, and match its version and the framework's."),
     UsualCause(
         r"DataParallel' object has no attribute",
         "The wrapper hides the model's own attributes. Reach them through model.module."),
@@ -173,9 +184,14 @@ _HOST = (
         r"DataLoader worker \(pid \d+\) is killed by signal: (?:Segm|Abort|Illegal|Floating)",
         "Native code crashed in the dataset. num_workers=0 with PYTHONFAULTHANDLER=1 shows where."),
     UsualCause(
-        r"DataLoader worker.*exited unexpectedly|Pin memory thread exited",
+        r"DataLoader worker.*exited unexpectedly|Pin memory thread exited|BrokenProcessPool"
+        r"|workers are no longer alive|subprocesses has abruptly died",
         "Usually /dev/shm or the host's memory is too small for this many workers: enlarge it "
         "(docker run --shm-size) or use fewer. num_workers=0 shows an error of the dataset's own."),
+    UsualCause(
+        r"Caught \w+ in DataLoader worker",
+        "The dataset's own code raised this, often for a wrong path or a bad sample. The line "
+        "after `Original Traceback` says where, as does a run with num_workers=0."),
     UsualCause(
         r"unable to mmap.*Cannot allocate memory",
         "The process holds too many tensors from loader workers (vm.max_map_count), or memory ran "
@@ -186,7 +202,7 @@ _HOST = (
         "ulimit -u or the container's limit."),
     UsualCause(
         r"(?:^|\d:?)Killed(?:python|torchrun|$)|exit code:? 137\b|Worker exit type: SYSTEM_ERROR"
-        r"|worker process has died",
+        r"|worker process has died|worker died or was killed|actor died unexpectedly",
         "It was killed from outside, usually because the host's memory ran out. Only the kernel's "
         "record proves it: add the output of dmesg.", code="rank-killed"),
     UsualCause(
