@@ -37,7 +37,7 @@ class Lab:
         return self.muster(*arguments, **({"prefix": self.prefix} | options))
 
     def start_coordinator(self):
-        self.coordinator = self._start(
+        self.coordinator = self.start_daemon(
             "coordinator", "--state-dir", self.state, *self._options, prefix=self.prefix
         )
         wait_for(lambda: "listening" in self.coordinator.err or self.coordinator.process.poll())
@@ -66,7 +66,7 @@ class Lab:
             arguments += ["--name", name, "--join", self.join_token]
         # With no machine file it is a CPU node, even where there are GPUs.
         env = {} if machine else {"CUDA_VISIBLE_DEVICES": ""}
-        worker = self.workers[name] = self._start(*arguments, prefix=prefix, env=env)
+        worker = self.workers[name] = self.start_daemon(*arguments, prefix=prefix, env=env)
         wait_for(lambda: "connected" in worker.err or worker.process.poll())
         assert worker.process.poll() is None, worker.err
         wait_for(
@@ -139,7 +139,7 @@ class Lab:
     def _some_down(self):
         return any(worker.process.poll() is not None for worker in self.workers.values())
 
-    def _start(self, *arguments, **options):
+    def start_daemon(self, *arguments, **options):
         self._started.append(self.muster.start(*arguments, **options))
         return self._started[-1]
 

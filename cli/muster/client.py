@@ -16,6 +16,7 @@ from muster_proto import service_pb2 as api
 from muster_proto.event_pb2 import Event
 from muster_proto.finding_pb2 import Stack
 from muster_proto.job_pb2 import JobInfo, JobSpec, Report
+from muster_proto.live_pb2 import LookRequest, LookResponse, SearchRequest
 from muster_proto.rpc import channels
 from muster_proto.rpc.channels import grpc
 from muster_proto.rpc.tokens import BadToken, NoAnswer, Token, find_route
@@ -136,6 +137,22 @@ class Client:
         ]
         return max(mine, key=lambda job: int(job.id), default=None)
 
+    def search(self, request: SearchRequest) -> list[JobInfo]:
+        """One page of the jobs that match, newest first."""
+        return list(self._call(lambda jobs: jobs.Search(request, timeout=CALL_S)).jobs)
+
+    def look(
+        self,
+        job_id: str | int = "",
+        *,
+        nodes: bool = False,
+        ranks: bool = False,
+        timeout_s: float = CALL_S,
+    ) -> LookResponse:
+        """How the jobs that have not ended stand now, or one job with its ranks and curves."""
+        request = LookRequest(job_id=str(job_id), nodes=nodes, ranks=ranks)
+        return self._call(lambda jobs: jobs.Look(request, timeout=timeout_s))
+
     def status(self, job_id: str | int) -> Report:
         request = api.FollowRequest(job_id=str(job_id))
 
@@ -247,6 +264,8 @@ class Client:
         except NoAnswer as error:
             raise _Interrupted(str(error)) from error
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                raise Unreachable("the coordinator is of an earlier release; upgrade it") from error
             if error.code() in _ERRORS:
                 raise _ERRORS[error.code()](error.details() or "refused") from error
             self._channel = None  # other threads may still be using it

@@ -15,6 +15,7 @@ COMMANDS = {
     "diagnose": "Explain saved logs and the output of NVIDIA's tools.",
     "submit": "Queue a job on a cluster.",
     "ps": "List jobs.",
+    "top": "Watch GPUs, jobs and ranks live.",
     "status": "Show how a job stands.",
     "logs": "Print a job's output.",
     "stacks": "Show where a running job's ranks stand.",

@@ -168,6 +168,7 @@ class Gpu(google.protobuf.message.Message):
     USED_BYTES_FIELD_NUMBER: builtins.int
     UTILISATION_PERCENT_FIELD_NUMBER: builtins.int
     RECOVERY_ACTION_FIELD_NUMBER: builtins.int
+    TEMPERATURE_C_FIELD_NUMBER: builtins.int
     index: builtins.int
     """nvidia-smi's number, counting only the GPUs that the worker may open, as CUDA does."""
     uuid: builtins.str
@@ -201,6 +202,8 @@ class Gpu(google.protobuf.message.Message):
     utilisation_percent: builtins.int
     recovery_action: builtins.str
     """What the driver asks for after a fault, such as "a reset"; empty if it asks for nothing."""
+    temperature_c: builtins.int
+    """A reading like `used_bytes`."""
     @property
     def holders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holder]: ...
     @property
@@ -238,9 +241,10 @@ class Gpu(google.protobuf.message.Message):
         used_bytes: builtins.int | None = ...,
         utilisation_percent: builtins.int | None = ...,
         recovery_action: builtins.str = ...,
+        temperature_c: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "compute_mode", b"compute_mode", "fabric_ready", b"fabric_ready", "iommu", b"iommu", "memory_bytes", b"memory_bytes", "mig", b"mig", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "bus_id", b"bus_id", "compute_mode", b"compute_mode", "fabric_ready", b"fabric_ready", "holders", b"holders", "index", b"index", "iommu", b"iommu", "lost", b"lost", "memory_bytes", b"memory_bytes", "mig", b"mig", "model", b"model", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "quarantine", b"quarantine", "recovery_action", b"recovery_action", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "throttling", b"throttling", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent", "uuid", b"uuid", "xids", b"xids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_temperature_c", b"_temperature_c", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "compute_mode", b"compute_mode", "fabric_ready", b"fabric_ready", "iommu", b"iommu", "memory_bytes", b"memory_bytes", "mig", b"mig", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "temperature_c", b"temperature_c", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_temperature_c", b"_temperature_c", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "bus_id", b"bus_id", "compute_mode", b"compute_mode", "fabric_ready", b"fabric_ready", "holders", b"holders", "index", b"index", "iommu", b"iommu", "lost", b"lost", "memory_bytes", b"memory_bytes", "mig", b"mig", "model", b"model", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "quarantine", b"quarantine", "recovery_action", b"recovery_action", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "temperature_c", b"temperature_c", "throttling", b"throttling", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent", "uuid", b"uuid", "xids", b"xids"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_acs", b"_acs"]) -> typing.Literal["acs"] | None: ...
     @typing.overload
@@ -263,6 +267,8 @@ class Gpu(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_remap_failed", b"_remap_failed"]) -> typing.Literal["remap_failed"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_remap_pending", b"_remap_pending"]) -> typing.Literal["remap_pending"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_temperature_c", b"_temperature_c"]) -> typing.Literal["temperature_c"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_uncorrected_errors", b"_uncorrected_errors"]) -> typing.Literal["uncorrected_errors"] | None: ...
     @typing.overload

@@ -13,6 +13,7 @@ import muster_proto.audit_pb2
 import muster_proto.event_pb2
 import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
+import muster_proto.metric_pb2
 import sys
 import typing
 
@@ -202,6 +203,7 @@ class JobSpec(google.protobuf.message.Message):
     ONLY_WARN_FIELD_NUMBER: builtins.int
     SKIP_AUDIT_FIELD_NUMBER: builtins.int
     STOP_ON_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
     MIN_NODES_FIELD_NUMBER: builtins.int
     MAX_NODES_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
@@ -268,6 +270,10 @@ class JobSpec(google.protobuf.message.Message):
         """Codes of training findings that end the job as failed, with no restart."""
 
     @property
+    def metrics(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of numbers that the script prints."""
+
+    @property
     def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The rest is for a cluster's queue.
         Jobs that must succeed first.
@@ -307,6 +313,7 @@ class JobSpec(google.protobuf.message.Message):
         only_warn: builtins.bool = ...,
         skip_audit: builtins.bool = ...,
         stop_on: collections.abc.Iterable[builtins.str] | None = ...,
+        metrics: collections.abc.Iterable[builtins.str] | None = ...,
         min_nodes: builtins.int = ...,
         max_nodes: builtins.int = ...,
         after: collections.abc.Iterable[builtins.str] | None = ...,
@@ -317,7 +324,7 @@ class JobSpec(google.protobuf.message.Message):
         umask: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "busy_timeout_s", b"busy_timeout_s", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
@@ -498,6 +505,7 @@ class Attempt(google.protobuf.message.Message):
     ENDED_AT_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
     TRAINING_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1."""
     id: builtins.str
@@ -518,6 +526,10 @@ class Attempt(google.protobuf.message.Message):
     def training(self) -> muster_proto.audit_pb2.Training:
         """Absent with --no-audit, and if no rank took an optimizer step."""
 
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.metric_pb2.Metric]:
+        """In the order of --metric. While the job runs, they may be some seconds behind."""
+
     def __init__(
         self,
         *,
@@ -530,9 +542,10 @@ class Attempt(google.protobuf.message.Message):
         ended_at: builtins.float | None = ...,
         outcome: global___JobState.ValueType | None = ...,
         training: muster_proto.audit_pb2.Training | None = ...,
+        metrics: collections.abc.Iterable[muster_proto.metric_pb2.Metric] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "ended_at", b"ended_at", "launched_at", b"launched_at", "outcome", b"outcome", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "began_at", b"began_at", "ended_at", b"ended_at", "id", b"id", "launched_at", b"launched_at", "nodes", b"nodes", "number", b"number", "outcome", b"outcome", "rehearsals", b"rehearsals", "training", b"training"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "began_at", b"began_at", "ended_at", b"ended_at", "id", b"id", "launched_at", b"launched_at", "metrics", b"metrics", "nodes", b"nodes", "number", b"number", "outcome", b"outcome", "rehearsals", b"rehearsals", "training", b"training"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
     @typing.overload

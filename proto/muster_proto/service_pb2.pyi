@@ -712,6 +712,7 @@ class SyncRequest(google.protobuf.message.Message):
     MACHINE_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
     SIGNALS_FIELD_NUMBER: builtins.int
+    READINGS_FIELD_NUMBER: builtins.int
     node: builtins.str
     """Under `muster run`. On a cluster the credential names the node."""
     @property
@@ -724,6 +725,10 @@ class SyncRequest(google.protobuf.message.Message):
     def signals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Every signal that this node's `muster run` has been sent so far."""
 
+    @property
+    def readings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.hardware_pb2.Gpu]:
+        """While readings are wanted, each new one: every GPU's use, memory, temperature and processes."""
+
     def __init__(
         self,
         *,
@@ -731,9 +736,10 @@ class SyncRequest(google.protobuf.message.Message):
         machine: muster_proto.hardware_pb2.Machine | None = ...,
         attempts: collections.abc.Iterable[muster_proto.node_pb2.AttemptStatus] | None = ...,
         signals: collections.abc.Iterable[builtins.int] | None = ...,
+        readings: collections.abc.Iterable[muster_proto.hardware_pb2.Gpu] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["machine", b"machine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "machine", b"machine", "node", b"node", "signals", b"signals"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "machine", b"machine", "node", b"node", "readings", b"readings", "signals", b"signals"]) -> None: ...
 
 global___SyncRequest = SyncRequest
 
@@ -777,6 +783,9 @@ class SyncResponse(google.protobuf.message.Message):
     DRAINED_GPUS_FIELD_NUMBER: builtins.int
     RESUMES_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
+    WANTS_READINGS_FIELD_NUMBER: builtins.int
+    wants_readings: builtins.bool
+    """Someone is looking at the GPUs."""
     @property
     def assignments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.node_pb2.Assignment]:
         """The worker stops any attempt that is not listed."""
@@ -798,8 +807,9 @@ class SyncResponse(google.protobuf.message.Message):
         drained_gpus: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         resumes: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         ending: global___Ending | None = ...,
+        wants_readings: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ending", b"ending"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "drained_gpus", b"drained_gpus", "ending", b"ending", "resumes", b"resumes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "drained_gpus", b"drained_gpus", "ending", b"ending", "resumes", b"resumes", "wants_readings", b"wants_readings"]) -> None: ...
 
 global___SyncResponse = SyncResponse

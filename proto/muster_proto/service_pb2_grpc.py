@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from muster_proto import live_pb2 as muster__proto_dot_live__pb2
 from muster_proto import service_pb2 as muster__proto_dot_service__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
@@ -45,6 +46,16 @@ class JobsStub(object):
                 '/muster.v1.Jobs/List',
                 request_serializer=muster__proto_dot_service__pb2.ListRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.ListResponse.FromString,
+                _registered_method=True)
+        self.Search = channel.unary_unary(
+                '/muster.v1.Jobs/Search',
+                request_serializer=muster__proto_dot_live__pb2.SearchRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_live__pb2.SearchResponse.FromString,
+                _registered_method=True)
+        self.Look = channel.unary_unary(
+                '/muster.v1.Jobs/Look',
+                request_serializer=muster__proto_dot_live__pb2.LookRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_live__pb2.LookResponse.FromString,
                 _registered_method=True)
         self.Follow = channel.unary_stream(
                 '/muster.v1.Jobs/Follow',
@@ -107,6 +118,20 @@ class JobsServicer(object):
 
     def List(self, request, context):
         """Newest first. Other users' jobs are listed without their names and commands.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Search(self, request, context):
+        """The same, by owner, state and name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Look(self, request, context):
+        """GPUs, running jobs and the head of the queue. It is cheap enough to call twice a second.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -184,6 +209,16 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.List,
                     request_deserializer=muster__proto_dot_service__pb2.ListRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.ListResponse.SerializeToString,
+            ),
+            'Search': grpc.unary_unary_rpc_method_handler(
+                    servicer.Search,
+                    request_deserializer=muster__proto_dot_live__pb2.SearchRequest.FromString,
+                    response_serializer=muster__proto_dot_live__pb2.SearchResponse.SerializeToString,
+            ),
+            'Look': grpc.unary_unary_rpc_method_handler(
+                    servicer.Look,
+                    request_deserializer=muster__proto_dot_live__pb2.LookRequest.FromString,
+                    response_serializer=muster__proto_dot_live__pb2.LookResponse.SerializeToString,
             ),
             'Follow': grpc.unary_stream_rpc_method_handler(
                     servicer.Follow,
@@ -287,6 +322,60 @@ class Jobs(object):
             '/muster.v1.Jobs/List',
             muster__proto_dot_service__pb2.ListRequest.SerializeToString,
             muster__proto_dot_service__pb2.ListResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Search(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Jobs/Search',
+            muster__proto_dot_live__pb2.SearchRequest.SerializeToString,
+            muster__proto_dot_live__pb2.SearchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Look(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Jobs/Look',
+            muster__proto_dot_live__pb2.LookRequest.SerializeToString,
+            muster__proto_dot_live__pb2.LookResponse.FromString,
             options,
             channel_credentials,
             insecure,

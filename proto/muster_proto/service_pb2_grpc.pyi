@@ -7,6 +7,7 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
+import muster_proto.live_pb2
 import muster_proto.service_pb2
 import typing
 
@@ -34,6 +35,18 @@ class JobsStub:
         muster_proto.service_pb2.ListResponse,
     ]
     """Newest first. Other users' jobs are listed without their names and commands."""
+
+    Search: grpc.UnaryUnaryMultiCallable[
+        muster_proto.live_pb2.SearchRequest,
+        muster_proto.live_pb2.SearchResponse,
+    ]
+    """The same, by owner, state and name."""
+
+    Look: grpc.UnaryUnaryMultiCallable[
+        muster_proto.live_pb2.LookRequest,
+        muster_proto.live_pb2.LookResponse,
+    ]
+    """GPUs, running jobs and the head of the queue. It is cheap enough to call twice a second."""
 
     Follow: grpc.UnaryStreamMultiCallable[
         muster_proto.service_pb2.FollowRequest,
@@ -102,6 +115,18 @@ class JobsAsyncStub:
         muster_proto.service_pb2.ListResponse,
     ]
     """Newest first. Other users' jobs are listed without their names and commands."""
+
+    Search: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.live_pb2.SearchRequest,
+        muster_proto.live_pb2.SearchResponse,
+    ]
+    """The same, by owner, state and name."""
+
+    Look: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.live_pb2.LookRequest,
+        muster_proto.live_pb2.LookResponse,
+    ]
+    """GPUs, running jobs and the head of the queue. It is cheap enough to call twice a second."""
 
     Follow: grpc.aio.UnaryStreamMultiCallable[
         muster_proto.service_pb2.FollowRequest,
@@ -174,6 +199,22 @@ class JobsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[muster_proto.service_pb2.ListResponse, collections.abc.Awaitable[muster_proto.service_pb2.ListResponse]]:
         """Newest first. Other users' jobs are listed without their names and commands."""
+
+    @abc.abstractmethod
+    def Search(
+        self,
+        request: muster_proto.live_pb2.SearchRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.live_pb2.SearchResponse, collections.abc.Awaitable[muster_proto.live_pb2.SearchResponse]]:
+        """The same, by owner, state and name."""
+
+    @abc.abstractmethod
+    def Look(
+        self,
+        request: muster_proto.live_pb2.LookRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.live_pb2.LookResponse, collections.abc.Awaitable[muster_proto.live_pb2.LookResponse]]:
+        """GPUs, running jobs and the head of the queue. It is cheap enough to call twice a second."""
 
     @abc.abstractmethod
     def Follow(

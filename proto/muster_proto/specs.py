@@ -8,6 +8,7 @@ from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Placement
 
 MAX_SPEC_BYTES = 1 << 20
+MAX_METRICS, MAX_METRIC_NAME = 16, 60
 
 HANG_TIMEOUT_S = 120.0
 BUSY_TIMEOUT_S = 1800.0

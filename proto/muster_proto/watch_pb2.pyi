@@ -272,6 +272,48 @@ class Failure(google.protobuf.message.Message):
 global___Failure = Failure
 
 @typing.final
+class Pace(google.protobuf.message.Message):
+    """How the training goes just now."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    STEPS_PER_S_FIELD_NUMBER: builtins.int
+    DATA_SHARE_FIELD_NUMBER: builtins.int
+    PAUSED_S_FIELD_NUMBER: builtins.int
+    LOSS_STEP_FIELD_NUMBER: builtins.int
+    LOSS_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """Optimizer steps of the present training."""
+    steps_per_s: builtins.float
+    """Absent until two steps have been seen."""
+    data_share: builtins.float
+    """Of the same recent steps' time, the part that was spent in a DataLoader."""
+    paused_s: builtins.int
+    """Whole seconds since the last step, once the next is overdue."""
+    loss_step: builtins.int
+    """The newest loss that was read, and its step. It is absent if it was NaN or infinite."""
+    loss: builtins.float
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        steps_per_s: builtins.float | None = ...,
+        data_share: builtins.float = ...,
+        paused_s: builtins.int = ...,
+        loss_step: builtins.int = ...,
+        loss: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_loss", b"_loss", "_steps_per_s", b"_steps_per_s", "loss", b"loss", "steps_per_s", b"steps_per_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_loss", b"_loss", "_steps_per_s", b"_steps_per_s", "data_share", b"data_share", "loss", b"loss", "loss_step", b"loss_step", "paused_s", b"paused_s", "step", b"step", "steps_per_s", b"steps_per_s"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_steps_per_s", b"_steps_per_s"]) -> typing.Literal["steps_per_s"] | None: ...
+
+global___Pace = Pace
+
+@typing.final
 class Heartbeat(google.protobuf.message.Message):
     """What the sentinel says from inside a rank. Untrusted. The sentinel writes it as JSON."""
 
@@ -289,6 +331,7 @@ class Heartbeat(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     BLIND_SPOTS_FIELD_NUMBER: builtins.int
+    PACE_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     CALL_FIELD_NUMBER: builtins.int
@@ -349,6 +392,10 @@ class Heartbeat(google.protobuf.message.Message):
     @property
     def blind_spots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlindSpot]: ...
     @property
+    def pace(self) -> global___Pace:
+        """Absent until the first optimizer step, and with --no-audit."""
+
+    @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]:
         """The rest is filled only while progress stands still. A rank that leaves gives its groups."""
 
@@ -401,6 +448,7 @@ class Heartbeat(google.protobuf.message.Message):
         progress: builtins.int = ...,
         steps: builtins.int = ...,
         blind_spots: collections.abc.Iterable[global___BlindSpot] | None = ...,
+        pace: global___Pace | None = ...,
         groups: collections.abc.Iterable[global___Group] | None = ...,
         collectives: collections.abc.Iterable[global___Collective] | None = ...,
         call: global___Call | None = ...,
@@ -423,8 +471,8 @@ class Heartbeat(google.protobuf.message.Message):
         exchanges: builtins.bool = ...,
         working_threads: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "call", b"call", "failure", b"failure", "finished_at", b"finished_at", "handling", b"handling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_processes", b"awaited_processes", "awaited_threads", b"awaited_threads", "awaits_autograd", b"awaits_autograd", "awaits_children", b"awaits_children", "beat", b"beat", "blind_spots", b"blind_spots", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "exchanges", b"exchanges", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "handling", b"handling", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "left_at", b"left_at", "nccl", b"nccl", "other_threads", b"other_threads", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "steps", b"steps", "still", b"still", "torch", b"torch", "working_threads", b"working_threads", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "call", b"call", "failure", b"failure", "finished_at", b"finished_at", "handling", b"handling", "pace", b"pace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_finished_at", b"_finished_at", "awaited_processes", b"awaited_processes", "awaited_threads", b"awaited_threads", "awaits_autograd", b"awaits_autograd", "awaits_children", b"awaits_children", "beat", b"beat", "blind_spots", b"blind_spots", "call", b"call", "collectives", b"collectives", "dumping", b"dumping", "exchanges", b"exchanges", "failure", b"failure", "finished_at", b"finished_at", "groups", b"groups", "handling", b"handling", "in_network_call", b"in_network_call", "interactive", b"interactive", "joined", b"joined", "joining", b"joining", "left", b"left", "left_at", b"left_at", "nccl", b"nccl", "other_threads", b"other_threads", "pace", b"pace", "progress", b"progress", "rank", b"rank", "recorder", b"recorder", "sentinel_thread", b"sentinel_thread", "sleeping", b"sleeping", "stack", b"stack", "steps", b"steps", "still", b"still", "torch", b"torch", "working_threads", b"working_threads", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_finished_at", b"_finished_at"]) -> typing.Literal["finished_at"] | None: ...
 
 global___Heartbeat = Heartbeat
@@ -447,6 +495,7 @@ class RankObservation(google.protobuf.message.Message):
     DUMPS_FIELD_NUMBER: builtins.int
     OUTPUT_TAIL_FIELD_NUMBER: builtins.int
     THREADS_IDLE_S_FIELD_NUMBER: builtins.int
+    RESIDENT_BYTES_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """-1 stands for the job's processes that are not known to be ranks."""
     pid: builtins.int
@@ -469,6 +518,7 @@ class RankObservation(google.protobuf.message.Message):
     """The end of its output, once the attempt is over."""
     threads_idle_s: builtins.float
     """Since the last activity of the heartbeat's `working_threads`."""
+    resident_bytes: builtins.int
     @property
     def heartbeat(self) -> global___Heartbeat:
         """Absent if the rank never checked in."""
@@ -494,9 +544,10 @@ class RankObservation(google.protobuf.message.Message):
         dumps: collections.abc.Iterable[muster_proto.finding_pb2.Stack] | None = ...,
         output_tail: builtins.str = ...,
         threads_idle_s: builtins.float = ...,
+        resident_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_exited_at", b"_exited_at", "exit_code", b"exit_code", "exited_at", b"exited_at", "heartbeat", b"heartbeat"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_exited_at", b"_exited_at", "dumps", b"dumps", "exit_code", b"exit_code", "exited_at", b"exited_at", "has_torch", b"has_torch", "heartbeat", b"heartbeat", "idle_s", b"idle_s", "main_quiet_s", b"main_quiet_s", "output_tail", b"output_tail", "pid", b"pid", "rank", b"rank", "silent_s", b"silent_s", "state", b"state", "stopped_by_muster", b"stopped_by_muster", "threads_idle_s", b"threads_idle_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_exited_at", b"_exited_at", "dumps", b"dumps", "exit_code", b"exit_code", "exited_at", b"exited_at", "has_torch", b"has_torch", "heartbeat", b"heartbeat", "idle_s", b"idle_s", "main_quiet_s", b"main_quiet_s", "output_tail", b"output_tail", "pid", b"pid", "rank", b"rank", "resident_bytes", b"resident_bytes", "silent_s", b"silent_s", "state", b"state", "stopped_by_muster", b"stopped_by_muster", "threads_idle_s", b"threads_idle_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

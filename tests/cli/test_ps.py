@@ -15,6 +15,7 @@ from muster_analysis.report.html import page
 from muster_analysis.report.terminal.job import headline, report_lines
 from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import Attempt, JobInfo, Report
+from muster_proto.live_pb2 import LiveJob, LookResponse, Progress
 
 QUEUED, RUNNING = job_pb2.JOB_STATE_QUEUED, job_pb2.JOB_STATE_RUNNING
 SUCCEEDED, CANCELLED = job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_CANCELLED
@@ -30,11 +31,12 @@ def job(number, state, **fields):
 def listed(tmp_path, monkeypatch):
     monkeypatch.setenv("MUSTER_HOME", str(tmp_path))
 
-    def listed(jobs, *options):
+    def listed(jobs, *options, live=()):
         def some(ended=False, **_):
             return [one for one in jobs if specs.has_ended(one) == ended]
 
-        monkeypatch.setattr(lookup, "cluster", lambda: SimpleNamespace(jobs=some))
+        cluster = SimpleNamespace(jobs=some, look=lambda **_: LookResponse(jobs=live))
+        monkeypatch.setattr(lookup, "cluster", lambda: cluster)
         return CliRunner().invoke(ps, options, catch_exceptions=False).stdout
 
     return listed
@@ -89,3 +91,17 @@ def test_a_name_cannot_forge_a_row(listed, character):
             line.isprintable() and not line.startswith("FORGED") for line in shown.split("\n")
         )
     assert character == "\n" or character not in page(report, VIEW)
+
+
+def test_a_running_job_shows_its_step_rate_and_loss_and_says_when_they_are_stale(listed):
+    jobs = [job(1, RUNNING), job(2, RUNNING, submitted_at=1)]
+    live = [
+        LiveJob(info=jobs[0], progress=Progress(step=12345, steps_per_s=31.4, loss=0.25)),
+        LiveJob(info=jobs[1], progress=Progress(step=7, stale=True, age_s=42)),
+    ]
+    heading, fresh, stale = listed(jobs, live=live).splitlines()
+    assert heading.split()[-4:] == ["STEP", "STEPS/S", "LOSS", "WHY"]
+    assert fresh.split()[-3:] == ["12,345", "31.4", "0.25"] and stale.endswith("stale for 42 s")
+    first, second = json.loads(listed(jobs, "--json", live=live))["jobs"]
+    assert (first["step"], first["steps_per_s"], first["loss"]) == (12345, 31.4, 0.25)
+    assert (second["loss"], second["stale"]) == (None, True)

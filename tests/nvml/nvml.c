@@ -128,6 +128,11 @@ int nvmlDeviceGetUtilizationRates(Handle gpu, Use *use) {
   ANSWER(&use->gpu, number(gpu, "use", -1));
 }
 
+int nvmlDeviceGetTemperature(Handle gpu, int sensor, unsigned *celsius) {
+  ENTER(gpu);
+  ANSWER(celsius, number(gpu, "heat", -1));
+}
+
 int nvmlDeviceGetMemoryInfo(Handle gpu, Memory *memory) {
   ENTER(gpu);
   memory->total = number(gpu, "total", 0);

@@ -14,7 +14,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,10 @@ class Run:
             return None
         silent = time.time() - self._last_sign() > place.get("silent_s", UNTOUCHED_SILENT_S)
         return None if silent else str(place["host"])
+
+    def may_return(self) -> bool:
+        """Whether it has not ended on another host, where it may only be suspended."""
+        return self._place().get("host") not in (None, socket.gethostname())
 
     def live_socket(self) -> str | None:
         """Where the run can be reached, if it is still going on this host."""
@@ -139,9 +143,9 @@ def create() -> Run:
     return Run(_root() / f"r{number}")
 
 
-def runs() -> Iterator[Run]:
+def runs(but: Container[str] = ()) -> Iterator[Run]:
     """Newest first."""
-    folders = (_root() / f"r{number}" for number in _numbers())
+    folders = (_root() / f"r{number}" for number in _numbers() if f"r{number}" not in but)
     return (Run(folder) for folder in folders if (folder / "report.json").exists())
 
 

@@ -69,6 +69,7 @@ def build_spec(
         skip_preflight=options.no_preflight,
         skip_audit=options.no_audit,
         stop_on=options.stop_on,
+        metrics=options.metric,
         max_restarts=options.max_restarts,
         hang_timeout_s=options.hang_timeout,
         busy_timeout_s=options.busy_timeout,

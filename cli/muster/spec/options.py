@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from muster_analysis.findings.training_codes import STOPPABLE
+from muster_proto.specs import MAX_METRIC_NAME, MAX_METRICS
 
 # As --nproc-per-node, which only Muster gives: a rank for each usable GPU, or one if there is none.
 RANK_PER_GPU = "usable"
@@ -114,6 +115,15 @@ def _check_stoppable(codes: list[str]) -> list[str]:
         if code not in STOPPABLE:
             raise ValueError(f"'{code}' is none of the audit's findings: {', '.join(STOPPABLE)}")
     return sorted(set(codes))
+
+
+def _check_metrics(names: list[str]) -> list[str]:
+    for name in names:
+        if len(name) > MAX_METRIC_NAME or not name.isprintable() or name[-1] in "=:" or "=" in name:
+            raise ValueError(f"'{name[:80]}' is not a short name alone, such as val_acc")
+    if len(unique := list(dict.fromkeys(names))) > MAX_METRICS:
+        raise ValueError(f"at most {MAX_METRICS} can be followed, not {len(unique)}")
+    return unique
 
 
 def _parse_env(value: object) -> object:
@@ -228,6 +238,9 @@ class JobOptions(TorchrunOptions):
         "Stop the job at this training finding, such as loss-not-finite. May be repeated.",
         "CODE",
         [],
+    )
+    metric: Annotated[Names, AfterValidator(_check_metrics)] = _option(
+        "Follow a number that the script prints, as in val_acc=0.93. May be repeated.", "NAME", []
     )
 
     @model_validator(mode="after")

@@ -17,6 +17,9 @@ class Identity(NamedTuple):
     name: str
     admin: bool = False
 
+    def may_read(self, owner: str) -> bool:
+        return self.admin or self.name == owner
+
 
 class Listed(NamedTuple):
     id: str

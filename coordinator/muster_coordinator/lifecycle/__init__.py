@@ -23,6 +23,7 @@ from muster_coordinator.lifecycle.records import (
     is_launching,
     may_restart,
     record,
+    record_metrics,
     refuse,
     set_activity,
 )
@@ -41,7 +42,7 @@ from muster_proto.state_pb2 import Job
 __all__ = [
     "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "discount", "end", "hear",
     "is_launching", "judge", "lose_node", "may_restart", "pass_signal", "pass_time", "record",
-    "refuse", "requeue", "set_activity",
+    "record_metrics", "refuse", "requeue", "set_activity",
 ]  # fmt: skip
 
 

@@ -7,6 +7,7 @@ from muster_analysis.findings import ERROR, cause_first, identity
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import ActivityKind, JobInfo, JobSpec, JobState
+from muster_proto.metric_pb2 import Metric
 from muster_proto.node_pb2 import LaunchOrder, ProbeOrder, ReachOrder, RehearseOrder, SurveyOrder
 from muster_proto.state_pb2 import Job, NodeRules, Part
 
@@ -92,6 +93,11 @@ def is_stopped_by_finding(job: Job) -> bool:
         found.code in job.spec.stop_on and found.severity == ERROR and found.attempt == number
         for found in job.findings
     )
+
+
+def record_metrics(job: Job, metrics: Iterable[Metric]) -> None:
+    job.attempts[-1].ClearField("metrics")
+    job.attempts[-1].metrics.extend(metrics)
 
 
 def enqueue(job: Job, now: float) -> None:

@@ -2,19 +2,22 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterator
 
 from muster_coordinator import lifecycle
 from muster_coordinator.lifecycle import lost_nodes
-from muster_coordinator.scheduling import admission, fair_share, scheduler
+from muster_coordinator.scheduling import admission, fair_share, forecast, scheduler
 from muster_coordinator.scheduling.queue import Queue
 from muster_coordinator.state.cluster import NODE_TIMEOUT_S, Cluster
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.store import Store
 from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import JobInfo, JobSpec
-from muster_proto.service_pb2 import SyncRequest
+from muster_proto.service_pb2 import SyncRequest, SyncResponse
 from muster_proto.state_pb2 import Job, NodeRules, Usage
+
+QUEUE_HEAD = 50
 
 
 class SharedQueue(Cluster):
@@ -27,6 +30,8 @@ class SharedQueue(Cluster):
         # Of the queued jobs, as the last pass left them.
         self._reasons: dict[str, str] = {}
         self._places: dict[str, int] = {}
+        # Those of them that wait for more than room.
+        self._held_back: set[str] = set()
         self.jobs.on_change = self._index
         self.jobs.load()
 
@@ -57,7 +62,7 @@ class SharedQueue(Cluster):
         )
         reasons |= sorting.reasons
         self.changes.jobs |= {key for key, why in reasons.items() if self._reasons.get(key) != why}
-        self._reasons, self._places = reasons, {}
+        self._reasons, self._places, self._held_back = reasons, {}, set(sorting.reasons)
         for start in starts:
             with self.jobs.changing(now, job := self.jobs[start.id]):
                 self._begin_on(job, start.nodes, start.granted, now)
@@ -76,6 +81,17 @@ class SharedQueue(Cluster):
                 if placed.job.attempts[-1].outcome
                 else f"the worker on {down[0]} is silent; the job is left running, unwatched"
             )
+
+    def queue_head(self, now: float) -> dict[str, float | None]:
+        head = list(itertools.islice(self._reasons, QUEUE_HEAD))
+        ready = [self._queue.entries[job_id] for job_id in head if job_id not in self._held_back]
+        starts = forecast.expected_starts(ready, list(self.nodes.rooms(now).values()), now)
+        return {job_id: starts.get(job_id) for job_id in head}
+
+    def orders(self, name: str) -> SyncResponse:
+        orders = super().orders(name)
+        orders.wants_readings = self.nodes.readings_wanted is not None
+        return orders
 
     def hear(self, name: str, request: SyncRequest, now: float, address: str = "") -> None:
         had_gpus = self.nodes.have_gpus

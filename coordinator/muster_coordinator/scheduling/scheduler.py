@@ -59,6 +59,7 @@ class Tenant(NamedTuple):
     gpus: int
     since: float
     ends_by: float
+    cpus: int = 0
 
 
 @dataclass

@@ -9,12 +9,15 @@ from muster_analysis.report.contents import report_of
 from muster_coordinator import lifecycle
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.scheduling.admission import Refused, TooMany
+from muster_coordinator.server.board import Board
 from muster_coordinator.server.coordinator import Context, Coordinator
+from muster_coordinator.server.job_index import JobIndex
 from muster_coordinator.state import worker_sync
 from muster_proto import event_pb2, job_pb2, report_changes, service_pb2_grpc, specs
 from muster_proto import service_pb2 as api
 from muster_proto.event_pb2 import Event
 from muster_proto.job_pb2 import Report
+from muster_proto.live_pb2 import LookRequest, LookResponse, SearchRequest, SearchResponse
 from muster_proto.rpc.channels import grpc
 from muster_proto.state_pb2 import Job
 from muster_proto.util import text
@@ -32,6 +35,7 @@ class JobsApi(service_pb2_grpc.JobsServicer):
             coordinator.now,
         )
         self._streams: collections.Counter[str] = collections.Counter()
+        self._board, self._index = Board(coordinator), JobIndex(self._cluster)
 
     async def Submit(self, request: api.SubmitRequest, context: Context) -> api.SubmitResponse:
         async with self._call(context) as user:
@@ -50,11 +54,19 @@ class JobsApi(service_pb2_grpc.JobsServicer):
                 before=int(request.before) if numbered else 2**62,
                 limit=min(request.limit, JOBS_PAGE) if request.limit > 0 else JOBS_PAGE,
             )
-        for info in jobs:
-            if not _may_read(user, info.owner):
-                info.name = info.command = info.cause = info.activity = ""
-            self._coordinator.explain(info)
-        return api.ListResponse(jobs=jobs)
+        return api.ListResponse(jobs=[self._board.info_for(user, info) for info in jobs])
+
+    async def Search(self, request: SearchRequest, context: Context) -> SearchResponse:
+        async with self._call(context) as user:
+            limit = min(request.limit, JOBS_PAGE) if request.limit > 0 else JOBS_PAGE
+            jobs = self._index.search(request, user, limit)
+        return SearchResponse(jobs=[self._board.info_for(user, info) for info in jobs])
+
+    async def Look(self, request: LookRequest, context: Context) -> LookResponse:
+        async with self._call(context) as user:
+            if not request.job_id:
+                return self._board.look(request, user)
+            return self._board.look_at(await self._job(request.job_id, user, context), user)
 
     async def Follow(
         self, request: api.FollowRequest, context: Context
@@ -192,20 +204,16 @@ class JobsApi(service_pb2_grpc.JobsServicer):
 
     async def _job(self, job_id: str, user: Identity, context: Context) -> Job:
         job = self._cluster.jobs.find(job_id)
-        if not _may_read(user, job.info.owner):
+        if not user.may_read(job.info.owner):
             await context.abort(
                 grpc.StatusCode.PERMISSION_DENIED, f"job {job_id} belongs to {job.info.owner}"
             )
         return job
 
 
-def _may_read(user: Identity, owner: str) -> bool:
-    return user.admin or user.name == owner
-
-
 def _visible(events: Iterable[Event], user: Identity) -> Iterator[Event]:
     for event in events:
-        if not event.job_id or _may_read(user, event.owner):
+        if not event.job_id or user.may_read(event.owner):
             yield event
         elif event.kind != event_pb2.EVENT_KIND_JOB_FINDING:
             event.ClearField("codes")  # of the page's own copy

@@ -101,6 +101,9 @@ class NodesApi(service_pb2_grpc.NodesServicer):
                 # The one status for which every release of the worker keeps the output.
                 self._coordinator.complain(error)
                 await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+            if position == request.end:
+                live = self._cluster.jobs.placed[request.job_id].live
+                live.hear_output(node.name, request, self._coordinator.now())
             self._cluster.changes.jobs.add(request.job_id)
         return api.PushLogsResponse(position=position)
 

@@ -44,6 +44,10 @@ class Cluster(abc.ABC):
     def explain(self, info: JobInfo, now: float) -> None:  # noqa: B027
         """Add why a job waits or goes unwatched, which changes too often to be stored."""
 
+    def queue_head(self, now: float) -> dict[str, float | None]:
+        """The ids of the next jobs to get their turn, each with its expected start."""
+        return {job_id: None for job_id in self.jobs if job_id not in self.jobs.placed}
+
     def submit(self, spec: JobSpec, owner: str, request_key: str, uid: str, now: float) -> str:
         if request_key and (known := self.store.submitted_as(owner, request_key)):
             return known

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from muster_analysis.live.tracker import Tracker
 from muster_analysis.watch.hangs import Watch
 from muster_coordinator.lifecycle.events import Mark, mark, note_events
 from muster_coordinator.scheduling.admission import NotFound
@@ -24,6 +25,7 @@ class Placed:
 
     job: Job
     watch: Watch
+    live: Tracker
     nodes: list[str] = field(default_factory=list)
 
 
@@ -106,7 +108,8 @@ class JobTable(dict[str, Job]):
             self._nodes.touch(name)
         if job.parts:
             names = [share.name for share in job.attempts[-1].nodes]
-            self.placed[job_id] = Placed(job, was.watch if was else Watch(job.spec), names)
+            watch, live = (was.watch, was.live) if was else (Watch(job.spec), Tracker(job))
+            self.placed[job_id] = Placed(job, watch, live, names)
             for name in names:
                 self._nodes[name].jobs[job_id] = job
                 self._nodes.touch(name)

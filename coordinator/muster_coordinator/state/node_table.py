@@ -10,6 +10,9 @@ from muster_proto.event_pb2 import Event, EventKind
 from muster_proto.service_pb2 import SyncRequest
 from muster_proto.state_pb2 import Node
 
+# After the last look, so that going from page to page does not stop and start NVML's reader.
+READINGS_LINGER_S = 60.0
+
 
 class NodeTable(dict[str, LiveNode]):
     """By name."""
@@ -19,6 +22,8 @@ class NodeTable(dict[str, LiveNode]):
         self._store, self._changes, self.timeout_s = store, changes, timeout_s
         # As last published.
         self._up: set[str] = set()
+        # Since when and until when workers read their GPUs.
+        self.readings_wanted: tuple[float, float] | None = None
         # Once true it stays so, since a driver may be away for a while.
         self.have_gpus = any(node.record.machine.gpus for node in self.values())
 
@@ -53,6 +58,8 @@ class NodeTable(dict[str, LiveNode]):
             if node is None:
                 self._publish(event_pb2.EVENT_KIND_NODE_JOINED, name, now)
         self._changes.needs_scheduling |= self[name].hear(request.attempts, now)
+        if request.readings:
+            self[name].readings, self[name].read_at = request.readings, now
         if name not in self._up:
             self._up.add(name)
             self._publish(event_pb2.EVENT_KIND_NODE_UP, name, now)
@@ -63,7 +70,15 @@ class NodeTable(dict[str, LiveNode]):
             self[name].connected = False
             self._changes.needs_scheduling = True
 
+    def want_readings(self, now: float) -> None:
+        if self.readings_wanted is None:
+            self._changes.nodes.update(self)
+        self.readings_wanted = (self.readings_wanted or (now,))[0], now + READINGS_LINGER_S
+
     def pass_time(self, now: float) -> None:
+        if self.readings_wanted and now > self.readings_wanted[1]:
+            self.readings_wanted = None
+            self._changes.nodes.update(self)
         for name in sorted(name for name in self._up if not self.is_up(name, now)):
             self._up.remove(name)
             self._publish(event_pb2.EVENT_KIND_NODE_DOWN, name, now)

@@ -1,7 +1,7 @@
 """What the coordinator knows of one node, and how that looks to the scheduler and to people."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from muster_analysis.planning import health
@@ -32,6 +32,9 @@ class LiveNode:
     jobs: dict[str, Job] = field(default_factory=dict)
     # The room as the record and the jobs leave it. Whoever changes either clears it.
     known_room: scheduler.Room | None = None
+    # The latest of every GPU, which the worker sends only while someone looks.
+    readings: Sequence[hw.Gpu] = ()
+    read_at: float = -math.inf
 
     @property
     def name(self) -> str:
@@ -94,12 +97,13 @@ class LiveNode:
         for job in self.jobs.values():
             share, attempt = self.share_of(job), job.attempts[-1]
             room.preparing |= bool(job.granted.max) and not share.gpus
-            room.cpus_taken += 0 if job.granted.max else job.spec.ranks_per_node or 1
+            cpus = 0 if job.granted.max else job.spec.ranks_per_node or 1
+            room.cpus_taken += cpus
             limit_s = (
                 job.spec.time_limit_s - job.ran_s if job.spec.HasField("time_limit_s") else math.inf
             )
             ends_by = (attempt.launched_at or attempt.began_at) + limit_s
-            room.tenants.append(scheduler.Tenant(len(share.gpus), attempt.began_at, ends_by))
+            room.tenants.append(scheduler.Tenant(len(share.gpus), attempt.began_at, ends_by, cpus))
         return room
 
     def offer(self, machine: hw.Machine, job: Job, need: scheduler.Need) -> None:
@@ -114,16 +118,19 @@ class LiveNode:
         machine.ClearField("links")
         machine.MergeFrom(kept)
 
+    def state(self, up: bool, now: float) -> tuple[str, str]:
+        """With the reason, if it takes no job."""
+        if not up:
+            return "down", f"silent for {text.duration(now - self.heard_at)}"
+        if self.record.HasField("drained"):
+            return "drained", self.record.drained
+        if self.record.machine.unfit:
+            return "unfit", self.record.machine.unfit
+        return "busy" if self.jobs else "idle", ""
+
     def info(self, up: bool, now: float) -> NodeInfo:
         machine, room = self.machine(), self.room(up)
-        if not up:
-            state, reason = "down", f"silent for {text.duration(now - self.heard_at)}"
-        elif self.record.HasField("drained"):
-            state, reason = "drained", self.record.drained
-        elif machine.unfit:
-            state, reason = "unfit", machine.unfit
-        else:
-            state, reason = "busy" if self.jobs else "idle", ""
+        state, reason = self.state(up, now)
         return NodeInfo(
             name=self.name,
             state=state,

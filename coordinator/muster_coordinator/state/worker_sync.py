@@ -34,11 +34,16 @@ def hear(placed: Placed, node: LiveNode, nodes: NodeTable, now: float) -> None:
     """Give a job its node's latest status, and judge its ranks if every node's is fresh."""
     job, watch = placed.job, placed.watch
     status = node.statuses[job.attempts[-1].id]
+    if placed.live.metrics and lifecycle.is_launching(job):
+        ended = status.done and lifecycle.answers(job, node.index_in(job), status)
+        if metrics := placed.live.metrics_to_save(now, ended=ended):
+            lifecycle.record_metrics(job, metrics)
     lifecycle.hear(job, node.index_in(job), status, watch, now)
     sampled = node.sampled_at[status.attempt_id] == now and status.sample
     if not (sampled and lifecycle.is_launching(job)):
         return
     watch.note_progress(status.ranks, now)
+    placed.live.hear(node.name, status, now)
     statuses = _statuses(job, nodes)
     stale = any(
         now - nodes[name].sampled_at.get(status.attempt_id, 0) > FRESH_SAMPLE_S

@@ -141,6 +141,15 @@ class Store(Database):
         )
         return [JobInfo.FromString(info) for (info,) in found]
 
+    def info(self, job_id: str) -> JobInfo | None:
+        found = self.rows("SELECT info FROM jobs WHERE id = ?", job_id)
+        return JobInfo.FromString(found[0][0]) if found else None
+
+    def infos(self) -> Iterator[JobInfo]:
+        """Oldest first."""
+        found = self.rows("SELECT info FROM jobs ORDER BY number")
+        return (JobInfo.FromString(info) for (info,) in found)
+
     def tidy(self) -> list[str]:
         """Drop the oldest history, and return its ids. Erased environments leave the WAL too."""
         old = "SELECT id FROM jobs WHERE ended = 1 ORDER BY number DESC LIMIT 1000 OFFSET ?"

@@ -23,6 +23,9 @@ class Hardware(Protocol):
     def health(self, indices: Sequence[int]) -> AsyncGenerator[list[Gpu], None]:
         """How these GPUs stand, from time to time while a job runs."""
 
+    def readings(self) -> AsyncGenerator[list[Gpu], None]:
+        """Every GPU's use, memory, temperature and processes, for as long as someone looks."""
+
 
 def program_order(hardware: Hardware, gpus: Sequence[Gpu]) -> DeviceOrder:
     """What a probe or a rehearsal must know of the GPUs that it can see, in CUDA's order."""

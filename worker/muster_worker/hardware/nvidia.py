@@ -6,7 +6,7 @@ import json
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,23 +46,38 @@ class Nvidia:
             fields["driver_error"] = "there is an NVIDIA GPU, but no libnvidia-ml.so.1"
         self._nvml_indices = fields.pop("nvml_indices", self._nvml_indices)
         machine = json_format.ParseDict(fields, Machine())
-        for gpu in machine.gpus:
-            for holder in gpu.holders:
-                holder.MergeFrom(describe_process(holder.pid))
+        _name_holders(machine.gpus)
         sysfs.describe_host(machine, self._root)
         return machine
 
-    async def health(self, indices: Sequence[int]) -> AsyncGenerator[list[Gpu], None]:
+    def health(self, indices: Sequence[int]) -> AsyncGenerator[list[Gpu], None]:
+        return self._follow(indices)
+
+    async def readings(self) -> AsyncGenerator[list[Gpu], None]:
+        if self._nvml_indices:
+            every = range(len(self._nvml_indices))
+            async with contextlib.aclosing(self._follow(every, "readings")) as updates:
+                async for gpus in updates:
+                    _name_holders(gpus)
+                    yield gpus
+
+    async def _follow(self, indices: Sequence[int], *mode: str) -> AsyncGenerator[list[Gpu], None]:
         if not self._nvml_indices:  # a restarted worker adopts its jobs first
             await self.inventory()
         known = dict(enumerate(self._nvml_indices))
         ours = {known.get(index, index): index for index in indices}
-        async with contextlib.aclosing(_read_nvml(*map(str, ours))) as lines:
+        async with contextlib.aclosing(_read_nvml(*mode, *map(str, ours))) as lines:
             async for fields in lines:
                 gpus = json_format.ParseDict(fields, Machine(), ignore_unknown_fields=True).gpus
                 for gpu in gpus:
                     gpu.index = ours[gpu.index]
                 yield list(gpus)
+
+
+def _name_holders(gpus: Iterable[Gpu]) -> None:
+    for gpu in gpus:
+        for holder in gpu.holders:
+            holder.MergeFrom(describe_process(holder.pid))
 
 
 async def _read_nvml(*arguments: str) -> AsyncGenerator[dict[str, Any], None]:

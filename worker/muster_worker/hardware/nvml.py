@@ -3,6 +3,7 @@
     python -m muster_worker.hardware.nvml              one line of JSON: a Machine
     python -m muster_worker.hardware.nvml 0 2          a line now and then: a Machine with only
                                                        the health of these GPUs, by NVML's indices
+    python -m muster_worker.hardware.nvml readings 0 2     the same, with only what nvidia-smi shows
 
 A field that cannot be read is left out, which means unknown. MUSTER_NVML_TIMEOUT is how many
 seconds of silence make a GPU lost.
@@ -281,6 +282,34 @@ def _public(gpu: Fields) -> Fields:
     return {key: value for key, value in dict(gpu).items() if key[0] != "_"}
 
 
+def _gauges(handle: Any) -> Fields:
+    use = _ask("nvmlDeviceGetUtilizationRates", handle)
+    # The newer call takes the place of one that is deprecated.
+    heat = _ask("nvmlDeviceGetTemperatureV", handle, pynvml.NVML_TEMPERATURE_GPU)
+    if heat is None:
+        heat = _ask("nvmlDeviceGetTemperature", handle, pynvml.NVML_TEMPERATURE_GPU)
+    return {
+        "utilisation_percent": use and use.gpu,
+        "used_bytes": _used_bytes(handle),
+        "temperature_c": heat,
+    }
+
+
+def follow_readings(indices: list[int]) -> None:
+    """A GPU that does not answer is left out from then on."""
+
+    def read(gpu: Fields) -> None:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(gpu["index"])
+        gpu.update(_gauges(handle), holders=_holders(handle))
+
+    gpus: list[Fields] = [{"index": index} for index in indices]
+    while True:
+        errors = _within_deadline(functools.partial(read, gpu) for gpu in gpus)
+        gpus = [gpu for gpu, error in zip(gpus, errors, strict=True) if not error]
+        print(json.dumps({"gpus": gpus}), flush=True)
+        time.sleep(HEALTH_PERIOD_S)
+
+
 def _read_in_use(gpu: Fields, events: Any) -> None:
     if "_handle" not in gpu:
         handle = gpu["_handle"] = pynvml.nvmlDeviceGetHandleByIndex(gpu["index"])
@@ -291,9 +320,9 @@ def _read_in_use(gpu: Fields, events: Any) -> None:
     health = _health(handle)
     gpu["_throttled"] = gpu.get("_throttled", 0) + 1 if health["throttling"] else 0
     gpu.update(health if gpu["_throttled"] >= THROTTLED_READINGS else dict(health, throttling=[]))
-    use = _ask("nvmlDeviceGetUtilizationRates", handle)
-    gpu.update(utilisation_percent=use and use.gpu, used_bytes=_used_bytes(handle))
-    if use and use.gpu > 50 and (width := _ask("nvmlDeviceGetCurrPcieLinkWidth", handle)):
+    gpu.update(_gauges(handle))
+    loaded = (gpu["utilisation_percent"] or 0) > 50
+    if loaded and (width := _ask("nvmlDeviceGetCurrPcieLinkWidth", handle)):
         gpu["pcie_loaded_width"] = max(width, gpu.get("pcie_loaded_width", 0))
 
 
@@ -342,7 +371,9 @@ def main() -> None:
     block_job_signals()
     try:
         pynvml.nvmlInit()
-        if sys.argv[1:]:
+        if sys.argv[1:2] == ["readings"]:
+            follow_readings([int(argument) for argument in sys.argv[2:]])
+        elif sys.argv[1:]:
             follow_health([int(argument) for argument in sys.argv[1:]])
         machine = inventory()
     except pynvml.NVMLError as error:

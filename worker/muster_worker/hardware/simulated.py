@@ -68,3 +68,8 @@ class Simulated:
         while True:
             yield [gpu for gpu in (await self.inventory()).gpus if gpu.index in indices]
             await asyncio.sleep(0.1 if watched else 2.0)
+
+    async def readings(self) -> AsyncGenerator[list[hw.Gpu], None]:
+        while True:
+            yield list((await self.inventory()).gpus)
+            await asyncio.sleep(2.0)

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import mmap
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -180,9 +181,9 @@ class RankObserver:
         if reporter and not speaks and launched and reporter.pid != launched.pid:
             # Its program has ended, and the wrapper goes on to something else.
             rank.heartbeat.CopyFrom(Heartbeat(torch=reporter.beat.torch))
-        rank.state = _STATES.get(
-            b"".join(stat_fields(rank.pid)[:1]), watch_pb2.PROCESS_STATE_RUNNING
-        )
+        stat = stat_fields(rank.pid)
+        rank.state = _STATES.get(b"".join(stat[:1]), watch_pb2.PROCESS_STATE_RUNNING)
+        rank.resident_bytes = int(b"".join(stat[21:22]) or 0) * mmap.PAGESIZE
 
         meter, progress = self._meters[number], (rank.pid, rank.heartbeat.progress)
         if self._progress.get(number) != progress:

@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from muster_proto.hardware_pb2 import Machine
+from muster_proto.hardware_pb2 import Gpu, Machine
 from muster_proto.job_pb2 import JobSpec
 from muster_proto.node_pb2 import Assignment
 from muster_proto.service_pb2 import SyncResponse
@@ -13,6 +13,7 @@ from muster_worker.attempt import launch_records, order_checks
 from muster_worker.attempt.workspaces import RunWorkspace, ServiceWorkspace, Workspace
 from muster_worker.observe import recording
 from muster_worker.service.idle_checks import IdleChecks
+from muster_worker.service.readings import Readings
 from muster_worker.service.worker import Worker
 from muster_worker.settings import Settings
 from muster_worker.shim import cgroup
@@ -56,6 +57,7 @@ class ServiceWorker(Worker):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.idle_checks = IdleChecks(settings, lambda: not self._runners, self._report_now)
+        self._readings = Readings(settings.hardware)
         try:
             cgroup.move_to_leaf()
         except OSError as error:
@@ -72,6 +74,7 @@ class ServiceWorker(Worker):
         return len(self._runners)
 
     async def close(self) -> None:
+        self._readings.want(False)
         for runner in self._runners.values():
             await (runner.let_go() if runner.has_launched else runner.close())
 
@@ -80,10 +83,14 @@ class ServiceWorker(Worker):
 
     def _accept(self, orders: SyncResponse) -> list[Assignment]:
         self.idle_checks.hear(orders)
+        self._readings.want(orders.wants_readings)
         return list(orders.assignments)
 
     def _machine(self) -> Machine:
         return self.idle_checks.machine
+
+    def _new_readings(self) -> list[Gpu]:
+        return self._readings.take()
 
     async def _after_attempts(self) -> None:
         await self.idle_checks.refresh()

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import cast
 
 from muster_proto import service_pb2_grpc
-from muster_proto.hardware_pb2 import Machine
+from muster_proto.hardware_pb2 import Gpu, Machine
 from muster_proto.node_pb2 import Assignment
 from muster_proto.rpc.channels import grpc
 from muster_proto.service_pb2 import (
@@ -51,6 +51,9 @@ class Worker(abc.ABC):
     def _machine(self) -> Machine:
         """What the coordinator knows of the node between surveys."""
         return Machine(simulated=self._settings.hardware.simulated)
+
+    def _new_readings(self) -> list[Gpu]:
+        return []
 
     async def _after_attempts(self) -> None:  # noqa: B027
         """Some attempts' processes have gone, and the coordinator is about to hear so."""
@@ -109,7 +112,11 @@ class Worker(abc.ABC):
             statuses = [runner.attempt.status for runner in self._runners.values()]
             news, sent = None if machine == sent else machine, machine
             yield SyncRequest(
-                node=self._settings.name, machine=news, attempts=statuses, signals=self._signals
+                node=self._settings.name,
+                machine=news,
+                attempts=statuses,
+                signals=self._signals,
+                readings=self._new_readings(),
             )
             with contextlib.suppress(asyncio.TimeoutError):
                 await within(changed.wait(), HEARTBEAT_S)

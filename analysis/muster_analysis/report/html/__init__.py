@@ -6,6 +6,7 @@ on the page, so that it survives mail filters and can forbid scripts outright.
 
 import functools
 import operator
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -22,25 +23,28 @@ from muster_proto.util import text
 
 
 def page(report: Report, view: View) -> str:
+    return environment().get_template("page.html").render(parts(report, view))
+
+
+def parts(report: Report, view: View) -> dict[str, Any]:
+    """What the templates draw. The dashboard's page of a job is made of the same."""
     # The page's head says that a run is simulated.
     cards = findings.cards(
         f for f in report.findings if not (f.code == "simulated" and report.job.simulated)
     )
-    return (
-        _environment()
-        .get_template("page.html")
-        .render(
-            view=view,
-            job=report.job,
-            verdict=verdict.verdict(report, view),
-            cards=cards,
-            several_attempts=len(report.attempts) > 1,
-            matrices=pairs.matrices(report),
-            timeline=timeline.timeline(report, view.now),
-            training=_training(report, view),
-            launched=any(attempt.HasField("launched_at") for attempt in report.attempts),
-        )
-    )
+    attempt = trained_attempt(report)
+    return {
+        "view": view,
+        "job": report.job,
+        "verdict": verdict.verdict(report, view),
+        "cards": cards,
+        "several_attempts": len(report.attempts) > 1,
+        "matrices": pairs.matrices(report),
+        "timeline": timeline.timeline(report, view.now),
+        "training": _training(report, view),
+        "charts": curves.charts(attempt.training, attempt.metrics),
+        "launched": any(attempt.HasField("launched_at") for attempt in report.attempts),
+    }
 
 
 def _training(report: Report, view: View) -> dict[str, object] | None:
@@ -52,7 +56,6 @@ def _training(report: Report, view: View) -> dict[str, object] | None:
     return {
         "which": f", in attempt {attempt.number}" if len(report.attempts) > 1 else "",
         "steps": steps.steps(training, {rank for found in slow for rank in found.ranks}),
-        "charts": curves.charts(training),
         "undrawn": curves.undrawn(training, any(node.gpus for node in attempt.nodes)),
         "settings": settings(training),
         "tables": tables(training, view),
@@ -60,9 +63,11 @@ def _training(report: Report, view: View) -> dict[str, object] | None:
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def environment(*more: jinja2.BaseLoader) -> jinja2.Environment:
+    """With `more` templates, which may use these."""
+    own = jinja2.PackageLoader("muster_analysis.report", "html")
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("muster_analysis.report", "html"),
+        loader=jinja2.ChoiceLoader([*more, own]),
         autoescape=True,
         finalize=_printable,
         undefined=jinja2.StrictUndefined,

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+from muster_analysis.live.words import metric_range
 from muster_analysis.report.contents import measured
 from muster_analysis.report.html.axes import count_ticks, time_ticks
 from muster_analysis.report.html.charts import Chart, Series, chart
 from muster_analysis.report.terminal.training_tables import gpu_name
 from muster_proto.audit_pb2 import CurvePoint, LossCurve, Training
+from muster_proto.metric_pb2 import Metric
 from muster_proto.util import text
 
 # The style sheet has a colour for each.
@@ -15,12 +17,13 @@ MOST_LINES = 8
 WIDE_RANGE = 200
 
 
-def charts(training: Training) -> list[Chart]:
+def charts(training: Training, metrics: Iterable[Metric] = ()) -> list[Chart]:
     """Those that have any points."""
     gpus = [(gpu_name(training, gpu), gpu) for gpu in training.gpus]
     capacity = max((gpu.total_bytes for gpu in training.gpus), default=0)
     drawn = [
         _loss(training.loss),
+        *(metric_chart([("", metric)]) for metric in metrics),
         _memory("GPU memory", [(name, gpu.memory) for name, gpu in gpus], capacity),
         _over_time("GPU utilisation", "%", [(n, gpu.utilisation) for n, gpu in gpus], 1, 100),
         _memory("Host memory", [(f"rank {r.rank}", r.host_memory) for r in training.ranks], 0),
@@ -32,6 +35,25 @@ def undrawn(training: Training, on_gpus: bool) -> list[str]:
     wanted = ["Loss", *(("GPU memory", "GPU utilisation") if on_gpus else ()), "Host memory"]
     drawn = {one.title for one in charts(training)}
     return [title for title in wanted if title not in drawn]
+
+
+def metric_chart(named: Sequence[tuple[str, Metric]]) -> Chart | None:
+    """One metric, of one job or of several."""
+    named = [(name, metric) for name, metric in named if metric.points]
+    if not named:
+        return None
+    # Values that come in a burst all get the same step.
+    by_steps = all(
+        metric.points[-1].step and 2 * len({p.step for p in metric.points}) > len(metric.points)
+        for _, metric in named
+    )
+    series = [
+        Series(name, [(p.step if by_steps else p.number, measured(p, "value")) for p in one.points])
+        for name, one in named
+    ]
+    first = named[0][1]
+    remark = metric_range(first) if len(named) == 1 else ""
+    return chart(first.name, remark, series, "steps" if by_steps else "values printed", count_ticks)
 
 
 def _loss(curve: LossCurve) -> Chart | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
+from muster_analysis.live.words import last_of
 from muster_analysis.report.contents import measured, trained_attempt
 from muster_analysis.report.times import times_of
 from muster_analysis.report.view import View
@@ -10,7 +11,7 @@ from muster_proto import finding_pb2, job_pb2, specs
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Report
 from muster_proto.util import text
-from muster_proto.util.quantities import number, seconds
+from muster_proto.util.quantities import UNKNOWN, number, seconds
 
 _VERBS = {
     job_pb2.JOB_STATE_UNSPECIFIED: "is in a state that this Muster does not know",
@@ -93,4 +94,4 @@ def _figures(report: Report, view: View) -> list[tuple[str, str]]:
             ("Samples/s", number(measured(attempt.training, "samples_per_s"))),
             ("Global batch", number(measured(attempt.training, "global_batch"))),
         ]
-    return figures
+    return figures + [(metric.name, last_of(metric) or UNKNOWN) for metric in attempt.metrics]

@@ -91,7 +91,7 @@ def report_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
         yield ""
         yield styled(attempt_heading(attempt, view), bold=True)
         yield from plan_lines(attempt, name_nodes=bool(report.job.owner))
-        yield from training_lines(attempt.training, view, full=full)
+        yield from training_lines(attempt.training, attempt.metrics, view, full=full)
     if has_next_plan(report):
         yield ""
         yield from next_plan_lines(report)

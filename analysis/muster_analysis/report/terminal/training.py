@@ -1,8 +1,9 @@
 """An attempt's training, for the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from muster_analysis.findings.training_codes import TRAINING_CODES
+from muster_analysis.live.words import metric_range
 from muster_analysis.report.contents import measured
 from muster_analysis.report.terminal.style import styled
 from muster_analysis.report.terminal.table import heading, table_lines
@@ -10,6 +11,7 @@ from muster_analysis.report.terminal.training_tables import settings, tables
 from muster_analysis.report.view import View
 from muster_proto.audit_pb2 import Training
 from muster_proto.job_pb2 import Report
+from muster_proto.metric_pb2 import Metric
 from muster_proto.util import text
 from muster_proto.util.quantities import PART_NAMES, number, percent, seconds
 
@@ -34,17 +36,24 @@ def closing_words(report: Report) -> Iterator[str]:
     """For the end of a run, by when the warnings may have scrolled far away."""
     if report.attempts and report.attempts[-1].training.steps:
         yield pace(report.attempts[-1].training)
+    for metric in report.attempts[-1].metrics if report.attempts else ():
+        yield f"{metric.name}: {metric_range(metric)}"
     if codes := dict.fromkeys(f.code for f in report.findings if f.code in TRAINING_CODES):
         yield f"warned of {', '.join(codes)}; `muster report {report.job.id}` has the details"
 
 
-def training_lines(training: Training, view: View, *, full: bool) -> Iterator[str]:
+def training_lines(
+    training: Training, metrics: Iterable[Metric], view: View, *, full: bool
+) -> Iterator[str]:
+    followed = [styled(f"  {metric.name}: {metric_range(metric)}") for metric in metrics]
     if not training.steps:
+        yield from followed
         return
     yield styled("training: ", bold=True) + styled(pace(training))
     batch = "Global batch", number(measured(training, "global_batch"))
     for name, value in (batch, *settings(training)[1:], ("Loss", _loss(training))):
         yield styled(f"  {name.lower()}: {value}")
+    yield from followed
     for table in reversed(tables(training, view)):
         hidden = 0 if full else max(len(table.rows) - BRIEF_ROWS, 0)
         rows = table.rows[: len(table.rows) - hidden]

@@ -210,6 +210,7 @@ class Sentinel:
 
     def _tick(self) -> None:
         self._lasting["steps"] = GRAPHS.replays + (self._measures.steps if self._measures else 0)
+        self._lasting["pace"] = self._measures and self._measures.pace()
         in_group, recorder = self._is_in_group(), self._recorder
         if not self._lasting.get("joining") and _is_initialized():
             raise LookupError("the rank has joined a process group by an unknown way")

@@ -19,8 +19,8 @@ _MEANS = ("Mean", "NllLoss", "MseLoss", "BinaryCrossEntropy", "SmoothL1", "Huber
 
 
 class _Step:
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, number: int, for_curve: bool = True) -> None:
+        self.number, self.for_curve = number, for_curve
         self.values: list[float] = []
         # Of each backward pass: what the loss was divided by, or None if that cannot be told.
         self.divisors: list[float | None] = []
@@ -31,6 +31,8 @@ class _Step:
 class Loss:
     def __init__(self, values: Values) -> None:
         self._values = values
+        # The step and the value, which is None if it was not finite.
+        self.latest: tuple[int, float | None] = 0, None
         # The curve keeps one point for so many steps.
         self._every = 1
         self._points: list[tuple[int, float | None]] = []
@@ -85,9 +87,12 @@ class Loss:
 
     def skip_step(self) -> None:
         """GradScaler has skipped it, so its losses are no part of the next."""
-        self._step = self._step and _Step(self._step.number)
+        self._step = self._step and _Step(self._step.number, self._step.for_curve)
 
-    def step_ended(self, number: int, several_optimizers: bool, sample_next: bool) -> None:
+    def step_ended(
+        self, number: int, several_optimizers: bool, sample_next: bool, read_next: bool
+    ) -> None:
+        """With only `read_next`, the next loss is read for `latest`, and stays off the curve."""
         if step := self._step:
             step.ended = True
             if several_optimizers and len(step.divisors) > 1:
@@ -95,7 +100,7 @@ class Loss:
             self._finish(step)
         last = self._points[-1][0] if self._points else -self._every
         wanted = sample_next and (number + 1) // self._every > last // self._every
-        self._step = _Step(number + 1) if wanted else None
+        self._step = _Step(number + 1, wanted) if wanted or read_next else None
 
     def _add(self, step: _Step, factor: float, value: Any) -> None:
         while isinstance(value, list):
@@ -128,7 +133,10 @@ class Loss:
             and self._world in (round(divisor, 6), round(1 / divisor, 6))
         ):
             self._unknown = "its weight may follow the number of ranks"
-        points = [*self._points, (step.number, value if math.isfinite(value) else None)]
+        self.latest = step.number, value if math.isfinite(value) else None
+        if not step.for_curve:
+            return
+        points = [*self._points, self.latest]
         while len(points) > MAX_POINTS:
             self._every *= 2
             points = sorted({point[0] // self._every: point for point in points[::-1]}.values())

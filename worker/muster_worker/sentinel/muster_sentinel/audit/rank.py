@@ -20,6 +20,7 @@ from .gradients import Discards
 from .loss import Loss
 from .optimizers import Optimizers, parameters_of
 from .overflow import BadLosses, Skips
+from .pace import Pace
 from .passes import ORDER_BATCHES
 from .saves import Saves
 from .usage import Growth, Usage
@@ -55,6 +56,7 @@ class Audit:
         self._earlier: list[dict[str, Any]] = []
         self._backward_running = self._collective_running = self._fetching = False
         self._computed: Any = None
+        self._pace, self._wants_loss = Pace(), False
         self._begin_training(None, None)
 
     def _begin_training(self, feeding: Feeding | None, since: float | None) -> None:
@@ -384,10 +386,13 @@ class Audit:
             self._try("gradients", self._discards.step_ended, backwards * whole, divided, fed)
             self._look_closely(optimizer)
         rivalled = optimizers.rival_steps > 0 and optimizers.rival_at == step - 1
-        wake_at = step + 1 if step < self._awake_until else sampling.next_sampled(step + 1)
+        wanted, self._wants_loss = self._wants_loss, False
+        wake_at = (
+            step + 1 if step < self._awake_until or wanted else sampling.next_sampled(step + 1)
+        )
         tally.resting, tally.last_restful = wake_at > step + 1, wake_at - 2
         sampled = sampling.is_sampled(step + 1)
-        self._try("loss", self._loss.step_ended, step, rivalled, sampled)
+        self._try("loss", self._loss.step_ended, step, rivalled, sampled, wanted)
         self._values.collect()
         if self._timing:
             timed = sampled and step >= timing.WARM_UP_STEPS
@@ -440,6 +445,19 @@ class Audit:
             self._facts["contexts"] = devices.contexts(self._torch)
 
     # For the sentinel.
+
+    def want_loss(self) -> None:
+        """Wake for one step, and read its loss."""
+        self._wants_loss, self._tally.last_restful = True, 0
+
+    def pace(self) -> dict[str, Any] | None:
+        tally = self._tally
+        if not (tally.steps and tally.stepped_at):
+            return None
+        now = time.perf_counter()
+        fields = self._pace.describe(tally.steps, tally.stepped_at, tally.earlier_data_s, now)
+        fields["loss_step"], fields["loss"] = self._loss.latest
+        return fields
 
     def look_at_pause(self) -> None:
         if self._clock.is_overdue():

@@ -12,6 +12,8 @@ from . import hooks
 
 # Often while a job is young and its user is looking, and then seldom.
 SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 1.0, 15.0
+# For the live views, between the steps that the audit samples.
+LOSS_PERIOD_S = 0.9
 
 
 class Writer:
@@ -22,11 +24,19 @@ class Writer:
         self._audit.on_training = None
         self._number = 0
         self._writing = threading.Lock()
-        self._born = self._due = time.monotonic()
+        self._born = self._due = self._loss_due = time.monotonic()
 
     @property
     def steps(self) -> int:
         return hooks.steps()
+
+    def pace(self) -> dict[str, Any] | None:
+        """One rank's loss will do, so the others are spared it. A pipeline's is on its last."""
+        rank, now = self._rank["rank"], time.monotonic()
+        if now >= self._loss_due and rank in (-1, 0, self._rank.get("world_size", 1) - 1):
+            self._loss_due = now + LOSS_PERIOD_S
+            self._audit.want_loss()
+        return self._audit.pace()
 
     def joining(self) -> None:
         """At once, since ranks with the wrong numbers may not live long."""

@@ -1,0 +1,1 @@
+"""How GPUs, jobs and ranks stand now, for `muster top` and the dashboard."""

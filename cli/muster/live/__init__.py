@@ -1,0 +1,1 @@
+"""Gathering what `muster top` and the dashboard show: own runs, this machine, and a cluster."""
