@@ -59,6 +59,7 @@ def measure() -> list[tuple[str, str, str]]:
     megabytes = usage.ru_maxrss * 1024 / 1e6
     return [
         ("diagnose, 1 GB log: time", "under 60 s", f"{seconds:.1f} s"),
+        ("diagnose, 1 GB log: CPU time", "under 60 s", f"{usage.ru_utime + usage.ru_stime:.1f} s"),
         ("diagnose, 1 GB log: peak memory", "under 150 MB", f"{megabytes:.0f} MB"),
     ]
 

@@ -65,6 +65,17 @@ def test_a_kernels_assertion_is_quoted_and_translated(assertion, words):
     assert words in found.summary and assertion in found.summary
 
 
+def test_an_assertion_that_cublas_notices_blames_that_rank():
+    line = "k: block: [0,0,0], thread: [5,0,0] Assertion `srcIndex < srcSelectDimSize` failed.\n"
+    noticed = traceback("RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED", "[rank2]: ")
+    assert blame(line + noticed) == [("device-assert", [2])]
+
+
+def test_rays_own_exception_is_no_second_cause():
+    killed = "2 Workers (tasks / actors) killed due to memory pressure (OOM)\n"
+    assert codes(killed + traceback("ray.train.TrainingFailedError: It failed.")) == ["host-oom"]
+
+
 def test_an_illegal_access_gives_way_to_the_hardware_that_caused_it():
     access = traceback("RuntimeError: CUDA error: an illegal memory access was encountered")
     assert codes(access, "NVRM: Xid (PCI:0000:3b:00): 95, Uncontained") == ["gpu-ecc"]
@@ -97,10 +108,15 @@ def test_ranks_that_an_excerpt_leaves_out_are_no_suspects():
         ("TCPStore(host)", "RuntimeError: Connection refused", "node-unreachable"),
         ("urlopen(url)", "OSError: Connection refused", "rank-crashed"),
         ("TCPStore(host)", "RuntimeError: Socket Timeout", "node-missing"),
+        ("new_group(ranks)", "RuntimeError: Socket Timeout", "rank-stuck"),
         ("torch.load(path)", "EOFError: Ran out of input", "checkpoint-corrupt"),
         ("_tensor_to_object(t)", "EOFError: Ran out of input", "collective-mismatch"),
         ("shutil.rmtree(d)", "OSError: [Errno 39] Not empty: 'checkpoint-9'", "checkpoint-race"),
         ("torch.load(path)", "FileNotFoundError: [Errno 2] No such: 'last.ckpt'", "rank-crashed"),
+        ("os.makedirs(ckpt_dir)", "FileExistsError: [Errno 17] File exists", "checkpoint-race"),
+        ("os.makedirs(plots)", "FileExistsError: [Errno 17] File exists", "rank-crashed"),
+        ("check(value)", "ValueError: Loss is NaN at step 9", "loss-not-finite"),
+        ("check(value)", "ValueError: no such loss: nanogpt", "rank-crashed"),
         ("SemLock(kind)", "OSError: [Errno 28] No space left on device", "shm-too-small"),
         ("write(data)", "OSError: [Errno 28] No space left on device", "disk-full"),
     ],
@@ -211,3 +227,11 @@ def test_nccl_tests_that_end_at_their_heading_hang():
     heading = "# nThread 1 nGpus 2 minBytes 8\n#  (B)  (elements)   (us)  (GB/s)\n"
     assert codes(heading) == ["collective-stalled"]
     assert findings(heading + "   8   2  float  sum  -1  9.1  0.00  0.00  0\n") == []
+
+
+def test_nccl_tests_that_count_wrong_values_are_corrupt_without_their_verdict():
+    table = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n"
+    table += "  4096  1024  float  sum  -1  9.1  0.45  0.45  0  9.0  0.46  0.46  {}\n"
+    assert codes(table.format(12)) == ["p2p-corrupt"]
+    assert codes(table.format(12) + "# Out of bounds values : 1 FAILED") == ["p2p-corrupt"]
+    assert codes(table.format(0)) == codes(table.format("N/A")) == []

@@ -57,6 +57,9 @@ def explain(logs: Sequence[Log]) -> list[Finding]:
         causes += _symptoms(logs, exits, own)
     if not known and (warnings := _unexplained_warnings(logs, fatal)):
         causes.append(unexplained.nccl_warning(warnings))
+        # NCCL's own words are better than a guess at what its error usually means.
+        if crashes and all(raised.trace is Trace.VAGUE_ERROR for raised in crashes):
+            crash.remedy = causes[-1].remedy
     if not any(cause.severity == ERROR for cause in causes):
         first = unexplained.first_error([log.unknown for log in logs])
         # A traceback that was cut short or survived has been reported as that.

@@ -13,6 +13,7 @@ from muster_analysis.findings.ranking import Trace
 from muster_proto.finding_pb2 import Finding, Site
 
 _OOM_VICTIM = re.compile(r"process (?P<pid>\d{1,9}) \((?P<name>[^)]*)\)|task=([^,]*),pid=(\d{1,9})")
+_GPU_LIBRARY = re.compile(r"CUBLAS_STATUS|CUDNN_STATUS")
 _RANK_PROCESS = re.compile(r"python|^pt_|torchrun|^ray::")
 
 
@@ -40,7 +41,9 @@ def known_failure(code: str, logs: Sequence[Log], exits: list[Exit]) -> Finding:
     ranks = {line.rank for line in seen}
     where = ""
     for traceback in (traceback for log in logs for traceback in log.tracebacks):
-        if code in codes_of(traceback):
+        # After a kernel's assertion, whichever library next uses the GPU raises in its own words.
+        noticed = code == "device-assert" and _GPU_LIBRARY.search(traceback.message)
+        if noticed or code in codes_of(traceback):
             rank = rank_of(traceback, exits)
             ranks.add(rank)
             where = frames.at(traceback.frames) or where

@@ -21,12 +21,12 @@ _FATAL = re.compile(
     r"|^Killed\s*$|line \d+: +\d+ Killed|finished with exit code 13[79]"
     r"|(?:srun|sbatch|salloc|\.py): error: |error: \*\*\* (?:JOB|STEP) "
     r"|symbol lookup error|error while loading shared libraries|: Assertion `.*' failed\."
-    r"|THCudaCheck FAIL|nccl\w+ failed: |A worker died or was killed"
+    r"|THCudaCheck FAIL|nccl\w+ failed: |A worker died or was killed|^\[?F\d{3,4} \d"
 )
 # These only introduce the error that follows them.
 _WRAPPER = re.compile(r"Caught \w+ in (?:replica|DataLoader worker|pin memory)")
 _WORRYING = re.compile(
-    rf"\b(?:ERROR|FATAL|CRITICAL)\b|\b(?:[Ee]rror|[Ff]atal): |^\[?[EF]\d{{3,4}} \d|Bus Error"
+    rf"\b(?:ERROR|FATAL|CRITICAL)\b|\b(?:[Ee]rror|[Ff]atal): |^\[?E\d{{3,4}} \d|Bus Error|AER: "
     rf"|^\W{{0,4}}undefined symbol|{re.escape(HEADING)}"
 )
 _NCCL_PROCESS = re.compile(r"([\w.-]{1,80}:\d{1,9}):\d{1,9} \[(\d{1,3})\]")

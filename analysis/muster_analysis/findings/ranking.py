@@ -10,6 +10,7 @@ from muster_analysis.findings.known_failures import KNOWN_FAILURES
 _VAGUE = re.compile(
     r"NCCL|nccl|CUDA|cuDNN|CUBLAS|[Gg]loo|Dist[A-Za-z]*Error|Rendezvous|DataLoader worker \(pid"
     r"|Socket Timeout|_queue\.Empty|BrokenPipeError|EOFError|Pin memory thread exited"
+    r"|TrainingFailedError|RayActorError|ActorDiedError|WorkerCrashedError"
 )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from muster_analysis.findings import ERROR, finding, frames, recognising
+from muster_analysis.findings.codes import CODES
 from muster_analysis.findings.known_failures import KNOWN_FAILURES
 from muster_analysis.findings.ranking import Trace, trace_of
 from muster_analysis.watch import verdicts
@@ -178,9 +179,12 @@ def _cause(first: _Death, deaths: list[_Death], end: Exit) -> Finding:
         meaning, remedy = recognising.words_for(known, lines)
         code, summary = known, f"{meaning}: {summary}"
     else:
-        remedy = remedy or ("" if number else recognising.advice(first.words))
         lines = [line for line in first.last_lines if "NCCL WARN" in line][:1]
         lines = [line for line in lines if not recognising.is_consequence(line)]
+        if lines and first.trace is Trace.VAGUE_ERROR:
+            remedy = CODES["nccl-warning"].remedy
+        elif not number:
+            remedy = remedy or recognising.advice(first.words)
     evidence += [new for new in dict.fromkeys(lines) if not any(new in old for old in evidence)]
 
     return finding(

@@ -67,6 +67,7 @@ CRASHES = {
          r"RayOutOfMemoryError", r"Exceeded (?:job|step) memory limit",
          r"TERM_MEMLIMIT: job killed", r"PBS: job killed: v?mem", r"Reason: OOMKilled",
          r"task \d+: Out Of Memory", r"exceeded memory limit \(\d",
+         r"posix_memalign\(.{0,40}\) == 0\. 12 vs 0",
          r"DefaultCPUAllocator: (?:can't allocate|not enough) memory"),
         raised=(Raised(r"^MemoryError|\[Errno 12\]|_ArrayMemoryError|std::bad_alloc", ""),),
         variants=(
@@ -122,10 +123,10 @@ CRASHES = {
         "Save, rename and delete on rank 0 only, with dist.barrier() before and after. On a shared "
         "file system, that means the global rank 0, not each node's.",
         raised=(
-            Raised(rf"\[Errno (?:2|17|39)\](?=.*' -> ').*{_CHECKPOINT}", ""),
+            Raised(r"\[Errno (?:2|17|39)\].*' -> '", rf"{_CHECKPOINT}|, in \w*save"),
             Raised(r"\[Errno (?:2|39|116)\]",
                    rf"(?s)^(?=.*(?:rmtree|os\.remove|\.unlink|os\.rmdir)).*{_CHECKPOINT}"),
-            Raised(rf"^FileExistsError.*{_CHECKPOINT}", r"mkdir|makedirs|symlink"),
+            Raised(r"^FileExistsError", rf"(?s)^(?=.*(?:mkdir|makedirs|symlink)).*{_CHECKPOINT}"),
         ),
         variants=(
             Variant(r"FileExistsError",
@@ -171,11 +172,15 @@ CRASHES = {
     "loss-not-finite": KnownFailure(
         Kind.CRASH,
         "the loss or a gradient turned NaN or infinite",
-        "Look for bad values in that batch, a division by zero or a log of zero, float16 "
-        "overflow, and a learning rate that is too high.",
+        "Lower the learning rate if the loss rose first. Otherwise look for bad values in that "
+        "batch, a division by zero or a log of zero, and float16 overflow.",
         (r"returned nan values in its \d", r"Loss is (?:nan|-?inf), stopping training",
          r"found (?:NaN|Inf) in local (?:grad norm|forward loss)",
-         r"FloatingPointError: (?:Loss became infinite|gradients are Nan)"),
+         r"FloatingPointError: (?:Loss became infinite|gradients are Nan)",
+         r"contain Inf/Na[Nn]\. Training has diverged", r"Model diverged with loss = NaN",
+         r"for gradients from `parameters` is non-finite"),
+        raised=(Raised(r"(?i)^\w*(?:Error|Exception): .{0,40}(?:loss\W{1,4}(?:is |became )?nan\b"
+                       r"|\bnan (?:in (?:the )?)?loss)", ""),),
     ),
     "unused-parameters": KnownFailure(
         Kind.CRASH,
@@ -196,10 +201,13 @@ CRASHES = {
          r"Input/output mismatch in the collective", r"DDP expects same model across all ranks",
          r"appears not to match (?:sizes|strides) of the same param"),
         raised=(Raised(r"UnpicklingError|^EOFError", r"_tensor_to_object"),),
-        fallbacks=(r"Tried to allocate more than 1EB",),
+        fallbacks=(r"Tried to allocate more than 1EB", r"Error type: COLLECTIVE_STATE_MISMATCH"),
         variants=(
             Variant(r"1EB", "a rank asked for more than an exabyte, which is no lack of memory "
                     "but a size read from a mismatched or aborted collective"),
+            Variant(r"STATE_MISMATCH", "ranks are at different stages of one collective",
+                    "Those that have not completed it are stuck in it or before it. Look at their "
+                    "stacks, and test the links with `muster doctor`."),
             Variant(r"same model across|same param", "the ranks built different models",
                     "Build the same parameters on every rank before wrapping in DDP. A count of 0 "
                     "can also mean that the exchange itself failed: run `muster doctor`."),

@@ -166,6 +166,9 @@ GPU_FAILURES = {
             Variant(r"RmInitAdapter|No devices were", "the driver cannot start the GPU",
                     "dmesg says why. Check the GPU's power, Above 4G Decoding in the firmware, "
                     "and whether this GPU needs the open kernel modules."),
+            Variant(r"Found no NVIDIA", "this machine or container has no NVIDIA GPU or driver",
+                    "Run it where nvidia-smi works, give the container GPUs (docker run --gpus "
+                    "all), or keep the script's tensors on the CPU."),
             Variant(r"CUDA unknown error", "CUDA cannot start",
                     "Reload nvidia_uvm or reboot, as is often needed after a suspend or an "
                     "update. Set CUDA_VISIBLE_DEVICES before the program starts."),

@@ -54,6 +54,7 @@ NETWORK_FAILURES = {
         "Make memlock unlimited inside the job, let the security group pass all traffic to and "
         "from itself, and update the EFA installer. Until then, NCCL_NET=Socket works, slowly.",
         (r"NET/OFI (?:CM: )?Unable to register memory",
+         r":efa:.{0,80}?Unable to register MR",
          r"indicates that the security group on either this instance",
          rf"NCCL WARN NET/OFI (?!{_NO_EFA}).{{0,80}}?(?:[Ff]ail|[Ee]rror|Could|Unable|Invalid)"),
         hints=(rf"NCCL WARN NET/OFI (?:{_NO_EFA})",),

@@ -75,6 +75,14 @@ _INSTALLATION = (
         "Building an extension needs a whole CUDA toolkit of torch's own version in CUDA_HOME, "
         "a compiler that it supports, and ninja. The compiler's first error says which is amiss."),
     UsualCause(
+        r"nvrtc: error|NVRTC_ERROR",
+        "CUDA's run-time compiler does not match torch, the driver or the GPU. Install a torch "
+        "built for the CUDA that nvidia-smi shows, and take other CUDAs out of LD_LIBRARY_PATH."),
+    UsualCause(
+        r"ModuleNotFoundError|ImportError: No module named",
+        "The job's interpreter lacks this package. Install it there, on every node, or start the "
+        "job from the environment that has it."),
+    UsualCause(
         r"not compiled with (?:CUDA|GPU)|torch\.cuda\.is_available\(\) is False",
         "torch or an extension is a build for CPUs, or sees no GPU. Install a CUDA build, or "
         'pass map_location="cpu" when loading.'),
@@ -117,6 +125,10 @@ _GPU = (
         "If it strikes at random, look for an Xid in dmesg, and at the GPU's power and heat. If "
         f"always at one step, it is a kernel's bug. {_TRUE_LINE}"),
     UsualCause(
+        r"watchdog got stuck|[Hh]eartbeat monitor timed out",
+        "A CUDA or NCCL call blocked torch's watchdog, usually behind a collective that hangs. "
+        "Under `muster run`, the report shows where each rank stands."),
+    UsualCause(
         r"ncclInvalidUsage|(?:NCCL|nccl).*invalid usage",
         "Usually two ranks are on one GPU: start no more ranks than GPUs, and call "
         f"torch.cuda.set_device with LOCAL_RANK. {_NCCL_LOG}"),
@@ -148,6 +160,14 @@ _SCRIPT = (
         "operation, an optimizer's step, or under DDP a second forward pass (pass "
         "broadcast_buffers=False). torch.autograd.set_detect_anomaly(True) shows the line."),
     UsualCause(
+        r"grad can be implicitly created only for scalar",
+        "The loss has several values, as it has under DataParallel: one for each GPU. Take its "
+        "mean."),
+    UsualCause(
+        r"tensor of 0 elements|more than 1 value per channel",
+        "A rank got an empty batch, or one of a single sample. Pass drop_last=True, and look for "
+        "samples that filtering leaves empty."),
+    UsualCause(
         r"Attempting to unscale FP16",
         "Trained parameters were cast to float16. Keep them in float32, and let autocast cast."),
     UsualCause(
@@ -173,6 +193,10 @@ _SCRIPT = (
     UsualCause(
         r"RuntimeError: File.*cannot be opened|basic_ios::clear: iostream error",
         "The disk is full, or the folder cannot be written. See df -h and its permissions."),
+    UsualCause(
+        r"FileExistsError",
+        "Usually another rank made it first. Make it on rank 0 and then call dist.barrier(), or "
+        "pass exist_ok=True."),
     UsualCause(
         r"\[Errno (?:5|116)\]",
         "The storage failed, most often a network file system, or the terminal that the job "

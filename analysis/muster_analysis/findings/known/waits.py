@@ -3,6 +3,7 @@
 from muster_analysis.findings.kinds import Kind, KnownFailure, Raised
 
 _JOINING = r"TCPStore|_create_c10d_store|_rendezvous_handler|next_rendezvous|_rendezvous\b"
+_STORE_TIMEOUT = r"Socket Timeout|wait timeout after"
 
 WAITS = {
     "rank-stuck": KnownFailure(
@@ -16,6 +17,8 @@ WAITS = {
          r".{0,80}?(?:[Tt]imeout|timed out)",
          r"Ranks? (?P<blamed>[\d,]{1,400}) failed to pass monitoredBarrier",
          r"missing ranks: [{\[](?P<blamed>[\d,]{1,4000})", r"Not all ranks joining collective"),
+        # Once all have joined, a key that the store never gets is a rank that never set it.
+        raised=(Raised(rf"^[\w.]+: (?:{_STORE_TIMEOUT})", rf"(?s)^(?!.*(?:{_JOINING}))"),),
         symptom=True,
         from_victims=True,
     ),
@@ -33,8 +36,9 @@ WAITS = {
                    r"|Name or service not known|failure in name resolution", _JOINING),
         ),
         fallbacks=(r"The connection to the C10d store has failed",),
-        hints=(r"network addresses of.{0,100}?cannot be retrieved \(gai error",),
-        warning="the name of the rendezvous's host does not resolve",
+        hints=(r"network addresses of.{0,100}?cannot be retrieved \(gai error",
+               r"client socket has failed to connect to.{0,100}?\(errno: 11[03]\b"),
+        warning="the rendezvous's host does not resolve, or there is no route to it",
         symptom=True,
         from_victims=True,
     ),
@@ -46,7 +50,7 @@ WAITS = {
         (r"seconds waiting for clients\. \d+/\d+ clients joined",
          r"Timed out initializing process group in store based barrier",
          r"timed out waiting for all \d+ members to join", r"api\.RendezvousTimeoutError"),
-        raised=(Raised(r"Socket Timeout|wait timeout after|^RendezvousTimeoutError", _JOINING),),
+        raised=(Raised(rf"{_STORE_TIMEOUT}|^RendezvousTimeoutError", _JOINING),),
         symptom=True,
         from_victims=True,
     ),
