@@ -51,6 +51,7 @@ def report(ranks=1, *, nodes=1, gpus=True, batch=32, steps=200, step=(0.01, 0.09
         "steps": steps,
         "global_batch": samples,
         "samples_per_s": samples and samples / sum(step),
+        "steady_samples_per_s": samples and samples / sum(step),
         "steps_per_epoch": samples and 65536 // samples,
         "accumulation": 1,
         "learning_rate": 0.1,
@@ -60,6 +61,8 @@ def report(ranks=1, *, nodes=1, gpus=True, batch=32, steps=200, step=(0.01, 0.09
     for name, value in (values | fields).items():
         if value is not None:
             setattr(training, name, value)
+    training.wall_clock.add(kind="start-up", seconds=8)
+    training.wall_clock.add(kind="steps", seconds=steps * sum(step), count=steps)
     # The same loss after the same number of steps, whatever the batch.
     training.loss.scaling_known = True
     for number in range(1, steps + 1):

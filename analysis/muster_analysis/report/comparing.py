@@ -89,7 +89,7 @@ class Stretch:
 class Comparison:
     a: Run
     b: Run
-    # B's samples each second over A's.
+    # B's samples each second over A's, with the pauses between steps.
     speed_up: float | None
     # The larger run's speed for each device over the smaller's; None at equal sizes.
     scaling_efficiency: float | None
@@ -103,7 +103,7 @@ class Comparison:
 
 def compare(first: Report, second: Report) -> Comparison:
     a, b = _run("A", first), _run("B", second)
-    speed_up = _ratio(b.training.samples_per_s, a.training.samples_per_s)
+    speed_up = _ratio(_rate(b, a), _rate(a, b))
     obstacles = [reason for run in (a, b) if (reason := _loss_obstacle(run))]
     loss = [] if obstacles else _stretches(a.training.loss, b.training.loss)
     caveats = list(_caveats(a, b))
@@ -122,6 +122,14 @@ def compare(first: Report, second: Report) -> Comparison:
 
 def _run(label: str, report: Report) -> Run:
     return Run(label, report, trained_attempt(report))
+
+
+def _rate(run: Run, other: Run) -> float:
+    """A report with no wall clock has a rate without pauses, which only its like can be set by."""
+    training = run.training
+    if other.training.wall_clock or not training.steady_samples_per_s:
+        return training.samples_per_s
+    return training.steady_samples_per_s
 
 
 def _ratio(over: float, under: float) -> float | None:
@@ -165,6 +173,10 @@ def _caveats(a: Run, b: Run) -> Iterator[str]:
             yield f"{run.label} took too few steps to be timed."
         elif not run.training.global_batch:
             yield f"{run.label}'s samples could not be counted, so its work in a step is unknown."
+        elif not run.training.wall_clock and (a.training.wall_clock or b.training.wall_clock):
+            yield f"{run.label}'s pauses were not measured, so the speed-up leaves out both runs'."
+        if earlier := len(run.training.earlier):
+            yield f"{run.label}'s figures are those of the last of its {earlier + 1} trainings."
         if len(run.report.attempts) > 1:
             yield f"{run.label}'s figures are those of attempt {run.attempt.number}."
 

@@ -14,6 +14,7 @@ from markupsafe import Markup
 from muster_analysis.report.contents import trained_attempt
 from muster_analysis.report.html import charts, curves, findings, pairs, steps, timeline, verdict
 from muster_analysis.report.terminal.findings import describe_frame
+from muster_analysis.report.terminal.training import NO_FIGURES
 from muster_analysis.report.terminal.training_tables import settings, tables
 from muster_analysis.report.view import View
 from muster_proto import finding_pb2
@@ -53,8 +54,12 @@ def _training(report: Report, view: View) -> dict[str, object] | None:
         return None
     training = attempt.training
     slow = [f for f in report.findings if f.code == "straggler" and f.attempt == attempt.number]
+    which = f", in attempt {attempt.number}" if len(report.attempts) > 1 else ""
+    if training.earlier:
+        which += f", in the last of {len(training.earlier) + 1} trainings"
     return {
-        "which": f", in attempt {attempt.number}" if len(report.attempts) > 1 else "",
+        "which": which,
+        "clock": steps.clock(training, view),
         "steps": steps.steps(training, {rank for found in slow for rank in found.ranks}),
         "undrawn": curves.undrawn(training, any(node.gpus for node in attempt.nodes)),
         "settings": settings(training),
@@ -76,6 +81,7 @@ def environment(*more: jinja2.BaseLoader) -> jinja2.Environment:
     )
     environment.globals.update(
         BOX=charts.BOX,
+        NO_FIGURES=NO_FIGURES,
         text=text,
         describe_frame=describe_frame,
         frame_runs=findings.frame_runs,

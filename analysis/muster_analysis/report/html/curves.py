@@ -64,6 +64,8 @@ def _loss(curve: LossCurve) -> Chart | None:
     values = [loss for _, loss in points if loss is not None]
     wide = bool(values) and 0 < min(values) * WIDE_RANGE < max(values)
     broken = [point.step for point in curve.points if not point.HasField("loss")]
+    # The curve holds only a sample of the steps.
+    broken = [curve.not_finite_from] if curve.HasField("not_finite_from") else broken
     remarks = [
         "" if curve.scaling_known else "its scale is unknown, so compare it with no other",
         curve.scaling,

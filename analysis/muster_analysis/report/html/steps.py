@@ -1,8 +1,10 @@
-"""Each rank's mean step as a bar, all on one scale."""
+"""Bars: each rank's mean step, all on one scale, and the parts of the wall clock."""
 
 from dataclasses import dataclass
 
+from muster_analysis.report import wall_clock
 from muster_analysis.report.contents import measured
+from muster_analysis.report.view import View
 from muster_proto.audit_pb2 import RankTraining, StepTime, Training
 from muster_proto.util.quantities import PART_NAMES, UNKNOWN, percent, seconds
 
@@ -15,7 +17,7 @@ _COLUMN = 16
 
 @dataclass(frozen=True)
 class Part:
-    # "data", "compute", "peers", or "rest" for time that could not be told apart.
+    # "data", "compute", "peers", "pause", or "rest" for time that could not be told apart.
     kind: str
     # Of the longest step.
     share: float
@@ -64,6 +66,18 @@ def steps(training: Training, blamed: set[int]) -> Steps:
     if any(part.kind == "rest" for one in every for part in one.parts):
         legend.append(("rest", "could not be split"))
     return Steps(bars, columns, len(ranks) > OPEN_RANKS, legend)
+
+
+def clock(training: Training, view: View) -> list[Bar]:
+    bars = []
+    for part, share in wall_clock.shares(training):
+        pause = part.kind in wall_clock.PAUSES
+        colour = "compute" if part.kind == "steps" else "pause" if pause else "rest"
+        name = wall_clock.name_of(part, view)
+        name += f" × {part.count:,}" if part.HasField("count") else ""  # noqa: RUF001
+        parts = [Part(colour, share, percent(share))]
+        bars.append(Bar(name, parts, seconds(part.seconds), percent(share), False))
+    return bars
 
 
 def _bar(name: str, step: StepTime, longest: float, blamed: bool) -> Bar:

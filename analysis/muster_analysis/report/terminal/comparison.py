@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from muster_analysis.report import wall_clock
 from muster_analysis.report.comparing import Comparison, Run, Value
 from muster_analysis.report.contents import measured
 from muster_analysis.report.terminal.findings import findings_lines
@@ -21,6 +22,7 @@ NOISE = 0.03
 # For each figure, its key in JSON, and its name and format in the table.
 _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "samples_per_s": ("samples each second", number),
+    "steady_samples_per_s": ("  without pauses", number),
     "step_s": ("step", seconds),
     **{part: (f"  {name}", seconds) for part, name in PART_NAMES.items()},
     "steps": ("steps", number),
@@ -54,6 +56,9 @@ def comparison_lines(comparison: Comparison, view: View) -> Iterator[str]:
     yield ""
     yield styled(_speed(comparison), bold=True)
     yield from map(styled, _where_time_went(comparison))
+    for run in (comparison.a, comparison.b):
+        if pauses := wall_clock.pauses_in_words(run.training):
+            yield styled(f"{run.label} spends {pauses}.")
     if comparison.findings:
         yield ""
         yield from findings_lines(comparison.findings, view)
@@ -61,6 +66,7 @@ def comparison_lines(comparison: Comparison, view: View) -> Iterator[str]:
     losses = [(f"{s.start:,} to {s.end:,}", _loss(s.a), _loss(s.b)) for s in comparison.loss]
     sections = {
         "Measured": list(_measurements(comparison.a, comparison.b)),
+        "Wall clock": _wall_clocks(comparison.a, comparison.b),
         "Collectives in a step": _collectives(comparison.a, comparison.b),
         "What differed": differences,
         "Mean loss by samples seen": losses,
@@ -81,6 +87,7 @@ def _run_json(run: Run) -> dict[str, Any]:
         "ranks": run.ranks,
         "gpus": run.gpus,
         **_figures(run),
+        "wall_clock": [to_json(part) for part in run.training.wall_clock],
         "collectives": [to_json(source) for source in run.training.collectives],
         "found": run.alarms,
     }
@@ -92,6 +99,7 @@ def _figures(run: Run) -> dict[str, float | None]:
     ran = attempt.launched_at and attempt.ended_at
     return {
         "samples_per_s": measured(training, "samples_per_s"),
+        "steady_samples_per_s": measured(training, "steady_samples_per_s"),
         "step_s": training.step.total_s or None,
         **{part: measured(training.step, part) for part in PART_NAMES},
         "steps": training.steps or None,
@@ -136,6 +144,16 @@ def _where_time_went(comparison: Comparison) -> Iterator[str]:
     ]
     if changes:
         yield f"Where the time went: {', '.join(changes)}."
+
+
+def _wall_clocks(a: Run, b: Run) -> list[tuple[str, str, str]]:
+    def spent(run: Run, kind: str) -> str:
+        time_s = wall_clock.seconds_in(run.training, kind)
+        return seconds(time_s) if time_s else "none seen" if run.training.wall_clock else UNKNOWN
+
+    seen = {part.kind for run in (a, b) for part in run.training.wall_clock}
+    kinds = {kind: name for kind, name in wall_clock.KINDS.items() if kind in seen}
+    return [(name, spent(a, kind), spent(b, kind)) for kind, name in kinds.items()]
 
 
 def _measurements(a: Run, b: Run) -> Iterator[tuple[str, str, str]]:

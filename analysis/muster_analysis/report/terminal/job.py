@@ -6,7 +6,7 @@ from muster_analysis.report.events import describe
 from muster_analysis.report.terminal.findings import findings_lines
 from muster_analysis.report.terminal.machine import matrix_lines, plan_lines
 from muster_analysis.report.terminal.style import styled
-from muster_analysis.report.terminal.training import training_lines
+from muster_analysis.report.terminal.training import NO_FIGURES, training_lines
 from muster_analysis.report.times import times_of
 from muster_analysis.report.view import View
 from muster_proto import job_pb2, specs
@@ -92,6 +92,8 @@ def report_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
         yield styled(attempt_heading(attempt, view), bold=True)
         yield from plan_lines(attempt, name_nodes=bool(report.job.owner))
         yield from training_lines(attempt.training, attempt.metrics, view, full=full)
+        if attempt.outcome == job_pb2.JOB_STATE_SUCCEEDED and _has_no_figures(attempt):
+            yield styled(f"training: no figures, since {NO_FIGURES}", dim=True)
     if has_next_plan(report):
         yield ""
         yield from next_plan_lines(report)
@@ -100,6 +102,10 @@ def report_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
         if node.machine.links:
             yield ""
             yield from matrix_lines(node.machine)
+
+
+def _has_no_figures(attempt: Attempt) -> bool:
+    return attempt.HasField("launched_at") and not attempt.training.steps
 
 
 def latest(report: Report) -> Attempt:

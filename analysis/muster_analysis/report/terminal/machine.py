@@ -52,7 +52,7 @@ def matrix_lines(machine: hw.Machine) -> Iterator[str]:
         return
     links = {pair: link for link in machine.links for pair in (ends(link), ends(link)[::-1])}
     indices = [gpu.index for gpu in machine.gpus]
-    width = max(len(link_cell(link)) for link in machine.links) + 2
+    width = max(map(len, (*map(link_cell, machine.links), *(f"GPU {i}" for i in indices)))) + 2
     yield " " * 8 + "".join(f"GPU {index}".ljust(width) for index in indices).rstrip()
     for row in indices:
         cells = []

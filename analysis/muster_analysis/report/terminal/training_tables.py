@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from muster_analysis.report import wall_clock
 from muster_analysis.report.contents import measured
 from muster_analysis.report.view import View
 from muster_proto.audit_pb2 import CollectiveSource, GpuUse, Training
@@ -34,7 +35,21 @@ def settings(training: Training) -> list[tuple[str, str]]:
 
 def tables(training: Training, view: View) -> list[Table]:
     """Those that have any rows."""
-    return [t for t in (_collectives(training, view), _gpus(training), _ranks(training)) if t.rows]
+    every = _earlier(training), _collectives(training, view), _gpus(training), _ranks(training)
+    return [table for table in every if table.rows]
+
+
+def wall_clock_table(training: Training, view: View) -> Table:
+    rows = [
+        [
+            wall_clock.name_of(part, view),
+            seconds(part.seconds),
+            percent(share),
+            number(part.count) if part.HasField("count") else "",
+        ]
+        for part, share in wall_clock.shares(training)
+    ]
+    return Table("Where the time went", ["Wall clock", "Time", "Share", "Count"], rows)
 
 
 def gpu_name(training: Training, gpu: GpuUse) -> str:
@@ -44,6 +59,19 @@ def gpu_name(training: Training, gpu: GpuUse) -> str:
 
 def _some(shapes: list[str]) -> str:
     return "; ".join(shapes[:2]) + ("; and others" if shapes[2:] else "")
+
+
+def _earlier(training: Training) -> Table:
+    rows = [
+        [
+            str(place),
+            number(one.steps),
+            seconds(measured(one, "step_s")),
+            f"{one.learning_rate:g}" if one.HasField("learning_rate") else UNKNOWN,
+        ]
+        for place, one in enumerate(training.earlier, 1)
+    ]
+    return Table("Earlier trainings", ["Earlier training", "Steps", "Step", "Learning rate"], rows)
 
 
 def _collectives(training: Training, view: View) -> Table:
