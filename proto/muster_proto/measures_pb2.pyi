@@ -131,6 +131,7 @@ class LoaderPass(google.protobuf.message.Message):
     DISTINCT_FIELD_NUMBER: builtins.int
     LABELLED_FIELD_NUMBER: builtins.int
     REPLAYED_FIELD_NUMBER: builtins.int
+    IN_MEMORY_FIELD_NUMBER: builtins.int
     workers: builtins.int
     persistent: builtins.bool
     iterable: builtins.bool
@@ -148,6 +149,8 @@ class LoaderPass(google.protobuf.message.Message):
     distinct: builtins.int
     replayed: builtins.bool
     """Whether training went on with the batches that itertools.cycle kept of it."""
+    in_memory: builtins.bool
+    """The dataset only picks rows of what is in memory already, and so can cache nothing."""
     @property
     def made_at(self) -> muster_proto.finding_pb2.Frame: ...
     @property
@@ -191,9 +194,10 @@ class LoaderPass(google.protobuf.message.Message):
         distinct: builtins.int = ...,
         labelled: collections.abc.Iterable[global___Labelled] | None = ...,
         replayed: builtins.bool = ...,
+        in_memory: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["made_at", b"made_at", "read_at", b"read_at", "shard", b"shard"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "contents", b"contents", "dataset", b"dataset", "distinct", b"distinct", "exhausted", b"exhausted", "first_step", b"first_step", "iterable", b"iterable", "labelled", b"labelled", "made_at", b"made_at", "order", b"order", "persistent", b"persistent", "read_at", b"read_at", "replayed", b"replayed", "sampler", b"sampler", "samples", b"samples", "shard", b"shard", "shuffles", b"shuffles", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "contents", b"contents", "dataset", b"dataset", "distinct", b"distinct", "exhausted", b"exhausted", "first_step", b"first_step", "in_memory", b"in_memory", "iterable", b"iterable", "labelled", b"labelled", "made_at", b"made_at", "order", b"order", "persistent", b"persistent", "read_at", b"read_at", "replayed", b"replayed", "sampler", b"sampler", "samples", b"samples", "shard", b"shard", "shuffles", b"shuffles", "workers", b"workers"]) -> None: ...
 
 global___LoaderPass = LoaderPass
 
@@ -484,6 +488,7 @@ class BadLosses(google.protobuf.message.Message):
     LAST_STEP_FIELD_NUMBER: builtins.int
     AGE_S_FIELD_NUMBER: builtins.int
     GOES_ON_FIELD_NUMBER: builtins.int
+    IN_A_ROW_FIELD_NUMBER: builtins.int
     step: builtins.int
     """Of the first: its step, which backward pass of that step it was, and "nan", "inf" or "-inf"."""
     backward: builtins.int
@@ -497,6 +502,8 @@ class BadLosses(google.protobuf.message.Message):
     """Since the first."""
     goes_on: builtins.bool
     """The latest loss was one of them."""
+    in_a_row: builtins.int
+    """The longest run of them."""
     @property
     def at(self) -> muster_proto.finding_pb2.Frame: ...
     def __init__(
@@ -512,9 +519,10 @@ class BadLosses(google.protobuf.message.Message):
         last_step: builtins.int = ...,
         age_s: builtins.float = ...,
         goes_on: builtins.bool = ...,
+        in_a_row: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_batch_finite", b"_batch_finite", "_inputs_finite", b"_inputs_finite", "at", b"at", "batch_finite", b"batch_finite", "inputs_finite", b"inputs_finite"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_batch_finite", b"_batch_finite", "_inputs_finite", b"_inputs_finite", "age_s", b"age_s", "at", b"at", "backward", b"backward", "batch_finite", b"batch_finite", "count", b"count", "goes_on", b"goes_on", "inputs_finite", b"inputs_finite", "last_step", b"last_step", "step", b"step", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_batch_finite", b"_batch_finite", "_inputs_finite", b"_inputs_finite", "age_s", b"age_s", "at", b"at", "backward", b"backward", "batch_finite", b"batch_finite", "count", b"count", "goes_on", b"goes_on", "in_a_row", b"in_a_row", "inputs_finite", b"inputs_finite", "last_step", b"last_step", "step", b"step", "value", b"value"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_batch_finite", b"_batch_finite"]) -> typing.Literal["batch_finite"] | None: ...
     @typing.overload
@@ -648,7 +656,7 @@ class MemoryPoint(google.protobuf.message.Message):
     step: builtins.int
     at_s: builtins.float
     host_bytes: builtins.int
-    """Resident, without mapped files."""
+    """Resident, without mapped files and what malloc holds free."""
     gpu_bytes: builtins.int
     """In tensors."""
     def __init__(

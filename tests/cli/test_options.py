@@ -74,3 +74,16 @@ def test_a_bad_value_is_named_with_its_fix(arguments, words):
     with pytest.raises(BadInput) as error:
         parse(*arguments, "train.py")
     assert words in error.value.message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--stop-on", "nan"], "'nan' is none of the audit's findings: .*loss-not-finite"),
+        (["--stop-on", "batch-scaled"], "is none of the audit's findings"),
+        (["--stop-on", "memory-grows", "--no-audit"], "cannot be used together"),
+    ],
+)
+def test_stop_on_refuses_what_could_never_stop_a_job(arguments, words):
+    with pytest.raises(BadInput, match=words):
+        parse(*arguments, "train.py")

@@ -524,12 +524,17 @@ def time_first():
     fit(loader, epochs=1, take=lambda batch: batch[0].transpose(0, 1))
 
 
-hooks = sys.modules["muster_sentinel.audit.hooks"]
-for function in TRAININGS:
-    torch.manual_seed(1000 + RANK)
-    audit = hooks.begin()
-    function()
-    measures = dict(audit.describe(), rank=RANK)
-    Path(f"{function.__name__}.{RANK}.json").write_text(json.dumps(measures))
-dist.barrier()
-dist.destroy_process_group()
+def run(trainings):
+    hooks = sys.modules["muster_sentinel.audit.hooks"]
+    for name, function in trainings.items():
+        torch.manual_seed(1000 + RANK)
+        audit = hooks.begin()
+        function()
+        measures = dict(audit.describe(), rank=RANK)
+        Path(f"{name}.{RANK}.json").write_text(json.dumps(measures))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run({function.__name__: function for function in TRAININGS})

@@ -7,6 +7,7 @@ import pytest
 
 from muster_worker.sentinel.muster_sentinel.audit import devices, sampling
 from muster_worker.sentinel.muster_sentinel.audit.collectives import Sources
+from muster_worker.sentinel.muster_sentinel.audit.overflow import BadLosses
 from muster_worker.sentinel.muster_sentinel.audit.timing import Timing
 from muster_worker.sentinel.muster_sentinel.audit.usage import MAX_POINTS, Curve, highest
 
@@ -125,3 +126,34 @@ def test_a_curve_stays_small_and_keeps_its_peak():
     assert MAX_POINTS // 2 <= len(points) <= MAX_POINTS and points[-1]["at_s"] == 99_999
     assert [point["value"] for point in points].count(9) == 1
     assert all(a["at_s"] < b["at_s"] for a, b in itertools.pairwise(points))
+
+
+def test_the_first_bad_loss_on_a_gpu_is_found_with_its_step_once_the_gpu_gets_there():
+    cuda, tally, alarms = Cuda(), sampling.Tally(), []
+
+    class Tensor:
+        """It has no `item`, which would wait for the GPU."""
+
+        is_cuda, device, layout, is_quantized = True, 0, "strided", False
+
+        def __init__(self, value):
+            self.is_complex, self.numel, self.detach = lambda: False, lambda: 1, lambda: self
+            self.to = lambda device, non_blocking: SimpleNamespace(tolist=lambda: value)
+
+    nn = SimpleNamespace(Parameter=Tensor)
+    torch = SimpleNamespace(cuda=cuda, Tensor=Tensor, nn=nn, strided="strided")
+    values = devices.Values(torch)
+    losses = BadLosses(torch, values, tally, lambda: alarms.append(cuda.host_s))
+    for tally.steps in range(30):
+        cuda.launch(1.0)
+        losses.backward_begins(Tensor(float("nan") if tally.steps >= 16 else 1.0))
+    assert losses.describe() is None
+    cuda.host_s = 30
+    values.collect()
+    spell = losses.describe()
+    assert (spell["step"], spell["in_a_row"], spell["inputs_finite"], alarms) == (
+        17,
+        14,
+        None,
+        [30],
+    )

@@ -1,14 +1,9 @@
 """Real trainings, measured by the real hooks and judged by the coordinator's decisions."""
 
 import pytest
-from google.protobuf import json_format
 
-from harness import JOBS, Muster
-from muster_analysis.audit import findings_of
-from muster_analysis.audit.measured import join
-from muster_analysis.audit.summary import training_of
-from muster_proto.job_pb2 import Attempt
-from muster_proto.measures_pb2 import NodeMeasures
+from harness import JOBS
+from small_trainings import judged, measured_in
 
 CORRECT = (
     "distributed_sampler",
@@ -67,22 +62,9 @@ FAULTY = {
 }
 
 
-def judged(folder, name):
-    node = NodeMeasures()
-    for rank in (0, 1):
-        json_format.Parse((folder / f"{name}.{rank}.json").read_text(), node.ranks.add())
-    job = join(Attempt(nodes=[{"name": "a", "ranks": 2}], ended_at=1), {0: node})
-    training = training_of(job)
-    return training, findings_of(job, training)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    muster = Muster(tmp_path_factory.mktemp("trainings"))
-    result = muster.run("--gpus", 0, "--nproc-per-node", 2, JOBS / "trainings.py")
-    muster.finish()
-    assert result.code == 0, result.err
-    return muster.folder
+    return measured_in(tmp_path_factory.mktemp("trainings"), "trainings.py")
 
 
 @pytest.mark.parametrize("name", CORRECT)

@@ -37,8 +37,9 @@ def races(job: Measured) -> Iterator[Finding]:
     yield finding(
         "checkpoint-race",
         WARNING,
-        f"{text.numbered('rank', ranks)} each write {first.path[-400:]} with torch.save"
-        f"{at_frame(first.at)}, so the file can end up cut short or mixed",
+        f"{text.numbered('rank', ranks)} each write {first.path[-400:]} with "
+        f"{first.function[:60] or 'torch.save'}{at_frame(first.at)}, so it holds whichever "
+        "came last, or ends up cut short or mixed",
         ranks=ranks,
         sites=[
             Site(rank=n, file=at.file, line=at.line) for n in ranks if (at := racing[n].at).file

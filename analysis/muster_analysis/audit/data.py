@@ -22,8 +22,13 @@ MIN_SHARED = 12
 BEYOND_CHANCE = 3
 MIN_LABELLED = 24
 MIN_ORDER = 8
+COMPARED_LOSSES = 16
 # Each of the first ranks is compared with so many that follow it, which covers a node.
 COMPARED_RANKS, NEIGHBOURS = 32, 8
+_OWN_PART = (
+    "Give each rank its own part of the data. If the data is drawn at random, add the rank to the "
+    "seed."
+)
 
 
 @dataclass(frozen=True)
@@ -75,16 +80,30 @@ def _overlap(a: RankMeasures, b: RankMeasures) -> _Overlap | None:
         comparable = ours.number == theirs.number and (ours.inputs_whole or not apart)
         if comparable and (count := _same_batches(ours.inputs, theirs.inputs)):
             what = "give their models the same inputs, so the extra ranks add nothing"
-            remedy = (
-                "Give each rank its own part of the data. If the data is drawn at random, add the "
-                "rank to the seed."
-            )
+            remedy = _OWN_PART
             if apart:
                 what = "give a model the same inputs, although their loaders' batches differ"
                 remedy = "Add the rank to the seed that draws them, once the model has been made."
             places = ours.input_at, theirs.input_at
             return _Overlap(what, f"the first {count} inputs were equal", places, remedy)
-    return None
+    return None if a.replicas or a.feed.passes else _same_losses(a, b)
+
+
+def _same_losses(a: RankMeasures, b: RankMeasures) -> _Overlap | None:
+    """With neither DDP nor a loader, no hook sees the inputs. Only equal ones give equal losses,
+    unless a collective besides the gradients' can have shared the loss."""
+    if len(a.sources) != 1 or len(b.sources) != 1:
+        return None
+    ours, theirs = ([(p.step, p.loss) for p in one.loss.points[:COMPARED_LOSSES]] for one in (a, b))
+    if ours != theirs or len({loss for _, loss in ours}) < COMPARED_LOSSES:
+        return None
+    places = tuple(Frame(file=one.sources[0].file, line=one.sources[0].line) for one in (a, b))
+    return _Overlap(
+        "work out the same losses, so they train on the same inputs",
+        f"the first {COMPARED_LOSSES} losses were equal in every bit",
+        (places[0], places[1]),
+        _OWN_PART,
+    )
 
 
 def _load_apart(a: RankMeasures, b: RankMeasures) -> bool:

@@ -9,8 +9,10 @@ from muster_proto.finding_pb2 import Finding
 from muster_proto.measures_pb2 import BadLosses, RankMeasures, Skips
 from muster_proto.util import text
 
-# A script may drop a bad batch and go on.
-LASTING_LOSSES = 10
+# A script may drop a bad batch and go on, and a batch with no label has a NaN loss but no gradient.
+LASTING_LOSSES, LASTING_WITH_GAPS = 10, 100
+# At the end of a job, so many are enough.
+LAST_LOSSES = 3
 # A GPU's losses reach the host a little after their steps.
 LAG_STEPS = 2
 # For a rank that has not reported since the first bad loss, and may have had an earlier one.
@@ -33,6 +35,8 @@ def first_bad_losses(job: Measured) -> dict[int, BadLosses]:
     lasting = [spell for spell in spells.values() if _lasts(spell, job.ended)]
     if not lasting:
         return {}
+    # A rank that has since had a finite loss was not poisoned by its bad one.
+    spells = {n: spell for n, spell in spells.items() if spell.goes_on or spell in lasting}
     first = min((spell.step, spell.backward) for spell in spells.values())
     peers = {peer for number in spells for peer in replicas_of(job.ranks[number])}
     heard = all(
@@ -45,8 +49,10 @@ def first_bad_losses(job: Measured) -> dict[int, BadLosses]:
 
 
 def _lasts(spell: BadLosses, ended: bool) -> bool:
-    to_the_end = ended and spell.goes_on and spell.last_step > spell.step
-    return spell.count >= LASTING_LOSSES or to_the_end
+    if spell.in_a_row >= LASTING_LOSSES or spell.count >= LASTING_WITH_GAPS:
+        return True
+    unbroken = spell.goes_on and spell.in_a_row == spell.count
+    return ended and unbroken and spell.count >= LAST_LOSSES and spell.last_step > spell.step
 
 
 def _tried(rank: RankMeasures) -> int:
@@ -80,6 +86,10 @@ def _not_finite(job: Measured) -> Iterator[Finding]:
     if before:
         evidence.append(
             f"rank {number}'s loss was {before[-1].loss:.4g} at step {before[-1].step:,}"
+        )
+    if not bad and spell.step > 1 and len(first) == len(replicas_of(job.ranks[number])) > 1:
+        evidence.append(
+            f"every rank's turned at once, which points to the gradients of step {spell.step - 1:,}"
         )
     if later := [n for n, rank in job.ranks.items() if rank.bad_losses.count and n not in first]:
         step = min(job.ranks[n].bad_losses.step for n in later)

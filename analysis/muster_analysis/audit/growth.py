@@ -19,6 +19,10 @@ from muster_proto.util.quantities import size
 LEAST_STEPS, LEAST_BYTES = 48, 32 << 20
 # Each of so many parts of the latest steps must grow at this share of their mean rate.
 PARTS, STEADY = 3, 0.6
+# A rate that falls from part to part, down to this share of the first, is levelling off.
+SLOWING = 0.7
+# Until so few of an epoch's samples are new to a rank, a cache of them looks like a leak.
+FRESH = 0.3
 # A running job is given this long to level off, unless it would not last as long again.
 PATIENCE_S = 60.0
 HORIZON_S = 48 * 3600.0
@@ -67,7 +71,8 @@ def _steady(points: Sequence[MemoryPoint], field: str) -> _Growth | None:
     whole = _Growth(window[0], window[-1], field)
     marks = [window[(len(window) - 1) * part // PARTS] for part in range(PARTS + 1)]
     rates = [_Growth(a, b, field).each_step for a, b in itertools.pairwise(marks)]
-    steady = min(rates) >= STEADY * whole.each_step
+    slowing = rates == sorted(rates, reverse=True) and rates[-1] < SLOWING * rates[0]
+    steady = min(rates) >= STEADY * whole.each_step and not slowing
     return whole if steady and whole.bytes >= LEAST_BYTES and whole.seconds > 0 else None
 
 
@@ -92,7 +97,7 @@ def _is_leak(job: Measured, rank: RankMeasures, growth: _Growth, left: float | N
     if not epoch or growth.last.step + left <= epoch:
         return True
     # A dataset caches in the process that reads it.
-    in_dataset = growth.field == "host_bytes" and not loader.workers
+    in_dataset = growth.field == "host_bytes" and not (loader.workers or loader.in_memory)
     if growth.last.step <= epoch * (1 + 1 / PARTS):
         return job.ended and not in_dataset
     # Shuffled shards bring a rank new samples in each epoch, but ever fewer.
@@ -101,7 +106,7 @@ def _is_leak(job: Measured, rank: RankMeasures, growth: _Growth, left: float | N
     first_epoch = [point for point in rank.growth if point.step <= epoch] or rank.growth
     at_first = _Growth(first_epoch[0], first_epoch[-1], growth.field).each_step
     latest = _Growth(rank.growth[len(rank.growth) * 3 // 4], growth.last, growth.field).each_step
-    return fresh <= STEADY and latest >= (1 + fresh) / 2 * at_first
+    return fresh <= FRESH and latest >= (1 + fresh) / 2 * at_first
 
 
 def _finding(job: Measured, leaking: dict[int, _Growth], left: dict[int, float | None]) -> Finding:

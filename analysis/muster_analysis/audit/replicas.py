@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from muster_analysis.audit.measured import Measured
@@ -18,6 +19,8 @@ PATIENCE_STEPS = 32
 LASTING_CHECKS = 2
 # Buffers are checked in each of the first steps, and a running job has them all to share its own.
 BUFFER_STEPS = 127
+# The usual names of a quantiser's table, which is often drawn at random.
+_CODEBOOK = re.compile(r"code(book)?s?($|_)|^_?embed(ding)?s?($|_)")
 
 
 def diverged(job: Measured) -> Iterator[Finding]:
@@ -53,18 +56,22 @@ def _buffers(job: Measured, copies: dict[int, Replica]) -> Iterator[Finding]:
     for name, series in named.items():
         shared = _side_by_side(series)
         apart = [bool(_odd_ones(checks)) for _, checks in shared]
-        # One that the ranks never had in common is each rank's own, and one reunion is by design.
-        if not any(apart) or apart[0] or apart != sorted(apart):
+        # One reunion shows a design. One that the ranks never had in common may be each rank's own.
+        own = any(apart[:1]) and not _CODEBOOK.search(name.rpartition(".")[2])
+        if not any(apart) or own or apart != sorted(apart):
             continue
         first, (last, latest) = shared[apart.index(True)][0], shared[-1]
         if last - first < PATIENCE_STEPS or not (job.ended or last >= BUFFER_STEPS):
             continue
         ranks = _odd_ones(latest)
+        what = f"began the same on every rank and has drifted apart, first seen after step {first}"
+        if apart[0]:
+            what = "changes in training, and has differed between the ranks from the start"
         yield finding(
             "buffers-diverged",
             WARNING,
-            f"the buffer {name[-200:]} began the same on every rank and has drifted apart, first "
-            f"seen after step {first}: DDP is told not to broadcast it, and nothing else shares it",
+            f"the buffer {name[-200:]} {what}: DDP is told not to broadcast it, and nothing else "
+            "shares it",
             ranks=ranks,
             sites=_made_at(copies, ranks),
             evidence=[f"it differed in all {sum(apart)} checks up to step {last}"],

@@ -61,8 +61,8 @@ def training_of(job: Measured) -> Training:
                 setattr(training.step, part, mean(getattr(step, part) for step in timed))
         if batch:
             training.steady_samples_per_s = batch / training.step.total_s
-            rates = [rate for rank in ranks if (rate := wall_clock.steps_per_s(rank))]
-            training.samples_per_s = batch * (mean(rates) or 1 / training.step.total_s)
+            rate = wall_clock.steps_per_s(wall_clock.timekeeper(job) or first)
+            training.samples_per_s = batch * (rate or 1 / training.step.total_s)
     training.collectives.extend(_collectives(ranks))
     if loss := _loss(ranks, batch):
         training.loss.CopyFrom(loss)

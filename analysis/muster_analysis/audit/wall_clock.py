@@ -1,7 +1,6 @@
 """Where all of a training's time went."""
 
 import math
-from collections.abc import Sequence
 
 from muster_analysis.audit.measured import Measured
 from muster_proto.audit_pb2 import Spent
@@ -16,12 +15,15 @@ def steps_per_s(rank: RankMeasures) -> float | None:
     return times.steps / times.training_s if times.steps > 0 and times.training_s > 1e-9 else None
 
 
-def account(job: Measured) -> list[Spent]:
+def timekeeper(job: Measured) -> RankMeasures | None:
+    """While one rank saves or evaluates, the others know only that they wait."""
     timed = [rank for rank in job.training.values() if steps_per_s(rank)]
-    if not timed:
+    return min(timed, key=_unexplained, default=None)
+
+
+def account(job: Measured) -> list[Spent]:
+    if (rank := timekeeper(job)) is None:
         return []
-    # While one rank saves or evaluates, the others know only that they wait.
-    rank = min(timed, key=_unexplained)
     times, pauses = rank.times, _pauses(rank)
     steps_s = max(times.training_s - sum(pause.seconds for pause in pauses), 0)
     parts = [
@@ -44,7 +46,7 @@ def _unexplained(rank: RankMeasures) -> tuple[int, int]:
     return round(10 * sum(waits) / rank.times.training_s), not own
 
 
-def _pauses(rank: RankMeasures) -> Sequence[Spent]:
+def _pauses(rank: RankMeasures) -> list[Spent]:
     known = [pause for pause in rank.times.pauses[:MAX_PAUSES] if pause.kind in PAUSES]
     pauses = sorted((_spent(p.kind, p) for p in known), key=lambda pause: -pause.seconds)
     # A host that runs ahead of its GPU seems to pause wherever it waits for the queued steps.

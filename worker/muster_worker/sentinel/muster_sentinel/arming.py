@@ -42,6 +42,7 @@ def arm() -> None:
         0,
         _AfterImport(
             {
+                "safetensors.torch": _hook_safetensors,
                 "torch": _hook_training,
                 "torch.accelerator.graphs": lambda module: _hook_graphs(module.Graph),
                 "torch.cuda.graphs": lambda module: _hook_graphs(module.CUDAGraph),
@@ -89,6 +90,11 @@ def _hook_training(torch: ModuleType) -> None:
         elif OWNER not in os.environ:
             node = os.environ.get("NODE_RANK", "")
             hooks.begin().on_training = lambda: _wake(int(node) if node.isdigit() else 0)
+
+
+def _hook_safetensors(module: ModuleType) -> None:
+    if hooks := sys.modules.get(f"{__package__}.audit.hooks"):
+        hooks.hook_safetensors(module)
 
 
 def _wake(rank: int) -> Sentinel:

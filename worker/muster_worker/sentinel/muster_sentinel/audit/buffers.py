@@ -18,6 +18,7 @@ IDLE_GAP = 16
 _OWN = re.compile(
     r"running_(mean|var|std)|(^|_)(queue|bank|memory|mem|cache|cached|state|hidden|history|local"
     r"|rank|seen|steps?|count|counter|total|loss|metric|stats|last|prev)(_|\d|$)"
+    r"|^(w_avg|magnitude_ema)$"  # StyleGAN's
 )
 _OWN_MODULES = ("torch.ao.", "torch.quantization.", "torchmetrics.")
 

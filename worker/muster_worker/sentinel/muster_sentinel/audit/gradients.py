@@ -65,7 +65,8 @@ class Discards:
             untouched = all(_is_same(*pair) for pair in pairs)
             # Clipping changes them in place. Gradients that the script worked out are new tensors.
             kept = all(old[0] and new[0] and old[0]() is new[0]() for old, new in pairs)
-            alike = len(self._callers) == 1 and (untouched or batches == backwards)
+            # Several passes over one batch are a method's own, and not accumulation.
+            alike = len(self._callers) == 1 and (batches == backwards if batches else untouched)
             plain = untouched if lost == backwards else kept and (divided or alike)
             lost *= plain
         self._recent.append((backwards, lost))

@@ -17,6 +17,7 @@ from .. import hide_from_warnings
 from .collectives import OPERATIONS
 from .rank import RAISED, Audit
 from .sampling import Tally
+from .saves import Saver
 
 # None in a process that is no rank.
 audit: Audit | None = None
@@ -217,9 +218,24 @@ def _hook_zero_grad(torch: Any) -> None:
     wrap(torch.nn.Module)
 
 
+def _around_saver(owner: Any, name: str, saver: Saver) -> None:
+    begins = functools.partial(Audit.save_begins, saver=saver)
+    if hasattr(owner, name):
+        _around(owner, name, "saving", begins, Audit.save_ended, rests=False)
+
+
 def _hook_save(torch: Any) -> None:
-    _around(torch.serialization, "save", "saving", Audit.save_begins, Audit.save_ended, False)
+    _around_saver(torch.serialization, "save", Saver("torch.save", 1, "f"))
     torch.save = torch.serialization.save
+    # Below numpy's public functions, which other array libraries know by their identity.
+    _around_saver(sys.modules.get("numpy.lib.format"), "write_array", Saver("numpy.save", 0, "fp"))
+    npyio = sys.modules.get("numpy.lib._npyio_impl") or sys.modules.get("numpy.lib.npyio")
+    _around_saver(npyio, "_savez", Saver("numpy.savez", 0, "file", ".npz"))
+
+
+def hook_safetensors(module: Any) -> None:
+    if "torch.compile" not in _missing:
+        _around_saver(module, "save_file", Saver("safetensors", 1, "filename"))
 
 
 def _hook_backward(torch: Any) -> None:

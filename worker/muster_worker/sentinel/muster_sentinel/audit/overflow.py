@@ -12,8 +12,10 @@ from . import batches, places
 from .devices import Values
 from .sampling import Tally
 
-# So many finite losses in a row end a spell of bad ones, unless it has had LASTING of those.
-RECOVERED, LASTING = 4, 10
+# So many finite losses in a row end a spell of bad ones, unless it has lasted.
+RECOVERED = 4
+# Bad losses in a row, or in one spell, from which on it has lasted.
+LASTING, LASTING_WITH_GAPS = 10, 100
 # Batches on the host that are kept while their losses are on the way from a GPU.
 KEPT_BATCHES = 2
 
@@ -24,7 +26,7 @@ class BadLosses:
     def __init__(self, torch: Any, values: Values, tally: Tally, alarm: Callable[[], None]) -> None:
         self._torch, self._values, self._tally, self._alarm = torch, values, tally, alarm
         self._spell: dict[str, Any] | None = None
-        self._began_at, self._good = 0.0, 0
+        self._began_at, self._good, self._bad = 0.0, 0, 0
         self._held: collections.deque[list[Any]] = collections.deque()
 
     def backward_begins(self, loss: Any) -> None:
@@ -49,9 +51,10 @@ class BadLosses:
         while isinstance(value, list):
             value = value[0]
         if math.isfinite(value):
-            self._good += 1
-            if spell and self._good >= RECOVERED and spell["count"] < LASTING:
-                self._spell, self._tally.wary = None, False
+            # Under accumulation, the weights take no harm until the step.
+            self._good, self._bad = self._good + bool(spell and moment[0] > spell["last_step"]), 0
+            if spell and self._good >= RECOVERED:
+                self._spell, self._tally.wary = spell if _has_lasted(spell) else None, False
             return
         if spell is None:
             spell = {
@@ -62,10 +65,13 @@ class BadLosses:
                 "batch_finite": self._are_finite(loaded),
                 "inputs_finite": self._are_finite(inputs),
                 "count": 0,
+                "in_a_row": 0,
             }
-            self._began_at, self._tally.wary = time.monotonic(), True
-        self._spell, self._good = dict(spell, count=spell["count"] + 1, last_step=moment[0]), 0
-        if spell["count"] + 1 == LASTING:
+            self._began_at = time.monotonic()
+        self._good, self._bad, self._tally.wary = 0, self._bad + 1, True
+        counts = {"count": spell["count"] + 1, "in_a_row": max(spell["in_a_row"], self._bad)}
+        self._spell = {**spell, **counts, "last_step": moment[0]}
+        if _has_lasted(self._spell) and not _has_lasted(spell):
             self._alarm()
 
     def _tensors(self, batch: Any) -> list[Any]:
@@ -85,6 +91,10 @@ class BadLosses:
         return spell and dict(
             spell, age_s=time.monotonic() - self._began_at, goes_on=not self._good
         )
+
+
+def _has_lasted(spell: dict[str, Any]) -> bool:
+    return bool(spell["in_a_row"] >= LASTING or spell["count"] >= LASTING_WITH_GAPS)
 
 
 class Skips:

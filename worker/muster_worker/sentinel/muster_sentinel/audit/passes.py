@@ -48,6 +48,7 @@ class Pass:
             "workers": self.workers,
             "persistent": bool(getattr(loader, "persistent_workers", False)),
             "iterable": self._iterable,
+            "in_memory": _is_in_memory(loader.dataset, torch),
         }
         if self.to_print:
             self.facts.update(
@@ -139,6 +140,12 @@ class Pass:
 def _is_text(tensor: Any) -> bool:
     wide = tensor.dim() == 2 and tensor.shape[1] > batches.MAX_VALUES
     return bool(wide) and str(tensor.dtype) in ("torch.int64", "torch.int32")
+
+
+def _is_in_memory(dataset: Any, torch: Any) -> bool:
+    if type(dataset) is torch.utils.data.Subset:
+        return _is_in_memory(dataset.dataset, torch)
+    return type(dataset) in (torch.utils.data.TensorDataset, torch.Tensor, list, range)
 
 
 def _samplers(loader: Any) -> list[Any]:

@@ -22,7 +22,7 @@ from .optimizers import Optimizers, parameters_of
 from .overflow import BadLosses, Skips
 from .pace import Pace
 from .passes import ORDER_BATCHES
-from .saves import Saves
+from .saves import Saver, Saves
 from .usage import Growth, Usage
 from .wall_clock import WallClock
 
@@ -333,9 +333,8 @@ class Audit:
 
     # Saving.
 
-    def save_begins(self, args: Any, kwargs: Any) -> Any:
-        target = args[1] if args[1:] else kwargs.get("f")
-        return self._saves.begins(self._torch, target, self._tally.steps)
+    def save_begins(self, args: Any, kwargs: Any, saver: Saver) -> Any:
+        return self._saves.begins(self._torch, saver, saver.path(args, kwargs), self._tally.steps)
 
     def save_ended(self, token: Any, result: Any) -> None:
         seconds = self._saves.ended(token[1])

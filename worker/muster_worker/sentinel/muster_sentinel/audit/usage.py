@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import math
 import os
 import time
@@ -45,6 +45,27 @@ def mean(old: float, new: float, weight: int) -> float:
     return (old * weight + new) / (weight + 1)
 
 
+class _Heap(ctypes.Structure):
+    """glibc's struct mallinfo2."""
+
+    _fields_ = (
+        ("others", ctypes.c_size_t * 8),
+        ("free", ctypes.c_size_t),
+        ("top", ctypes.c_size_t),
+    )
+
+
+# From glibc 2.33 on.
+_mallinfo: Any = getattr(ctypes.PyDLL(None), "mallinfo2", None)
+if _mallinfo:
+    _mallinfo.restype = _Heap
+
+
+def _free_in_heap() -> int:
+    """Freed tensors leave holes, so that a full queue of them seems to grow on for a while."""
+    return int(_mallinfo().free) if _mallinfo else 0
+
+
 class Growth:
     """Memory at the ends of steps, which is the same from step to step unless something is kept."""
 
@@ -57,6 +78,7 @@ class Growth:
         # Without mapped files, which the kernel takes back when it needs to.
         pages = read("/proc/self/statm").split()
         host = (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") if pages else 0
+        host = max(host - _free_in_heap(), 0)
         at_s = round(time.monotonic() - self._born, 3)
         point = {"step": step, "at_s": at_s, "host_bytes": host, "gpu_bytes": gpu_bytes}
         points = [*self._points, point]
@@ -106,9 +128,15 @@ class Usage:
 
 
 def read(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, errors="replace") as file:
-        return file.read()
-    return ""
+    """A small file of the kernel's. `open` would cost the training thread several times as much."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 1 << 14).decode(errors="replace")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""
 
 
 def _cpu_s(workers: list[int]) -> float:
