@@ -41,6 +41,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks as step_hooks
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 turns, steps, products = map(int, sys.argv[1:])
 owners = (torch.autograd, dist, dist.Work, DataLoader, _BaseDataLoaderIter, type(model))
+owners += (torch.optim.Optimizer, nn.Module)
+tally = sys.modules["muster_sentinel.audit.hooks"]._tally
 wrappers = [
     (owner, name, value) for owner in owners for name, value in vars(owner).items()
     if type(value) is type(step) and value.__code__.co_name == "audited"
@@ -54,7 +56,7 @@ def turn(audited):
         setattr(owner, name, wrapper if audited else wrapper.__wrapped__)
     step_hooks.clear()
     step_hooks.update(registered if audited else {})
-    own = padding = 0
+    own, padding, turn_began = 0, 0, time.perf_counter()
     for _ in range(steps):
         began = time.thread_time()
         for _ in range(products):
@@ -62,6 +64,9 @@ def turn(audited):
         padded = time.thread_time()
         step(sources[audited])
         own, padding = own + time.thread_time() - padded, padding + padded - began
+    if not audited:  # or the audit would take this turn for a pause, and look into it
+        away = time.perf_counter() - turn_began
+        tally.stepped_at, tally.due = tally.stepped_at + away, tally.due + away
     return own / steps, padding / steps
 
 turn(False)
