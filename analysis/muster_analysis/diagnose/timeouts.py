@@ -31,6 +31,7 @@ def timeout_finding(logs: Sequence[Log]) -> Finding:
     if suspects:
         summary += f", and {text.numbered('rank', suspects)} logged no timeout"
         remedy = f"The timeout is a symptom: find what {text.numbered('rank', suspects)} did."
+        remedy += " If it was still at work, give init_process_group a longer timeout."
     elif elsewhere or len(waiting) < 2:
         remedy = "The timeout is a symptom: add the other ranks' logs, and see which logs none."
     elif len(places) > 1:

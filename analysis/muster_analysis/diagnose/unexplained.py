@@ -16,7 +16,7 @@ LANDMARKS = {"NCCL WARN": 2}
 # What a process says as it ends.
 _FATAL = re.compile(
     r"^\W{0,4}(?:E\s+)?[\w.]*(?:Error|Exception) ?:(?!:)|^\s*what\(\):|Fatal Python error"
-    r"|Segmentation fault|\(core dumped\)|^Bus error|Caught signal \d"
+    r"|[Ss]egmentation fault|\(core dumped\)|^Bus error|Caught signal \d"
     r"|(?:NCCL|Test CUDA) failure|NCCL error in|Test timeout \(\d"
     r"|^Killed\s*$|line \d+: +\d+ Killed|finished with exit code 13[79]"
     r"|(?:srun|sbatch|salloc|\.py): error: |error: \*\*\* (?:JOB|STEP) "

@@ -21,8 +21,8 @@ _LAUNCHING = (
         "both spellings, or use torchrun and read LOCAL_RANK from the environment."),
     UsualCause(
         r"Default process group (?:has not been|is not) initialized",
-        "Distributed code, often SyncBatchNorm or a DistributedSampler, ran in a plain process. "
-        "Use a launcher and call init_process_group first, or use BatchNorm on one GPU."),
+        "Distributed code, such as a barrier or SyncBatchNorm, ran in a plain process. Use a "
+        "launcher and call init_process_group first, or skip it unless dist.is_initialized()."),
     UsualCause(
         r"initialize the default process group twice",
         "The script and its framework both call init_process_group. Ask dist.is_initialized()."),
@@ -117,7 +117,7 @@ _GPU = (
         "Usually torch's CUDA and cuDNN are too old for this GPU, or do not match. Otherwise the "
         f"GPU is nearly full, or an earlier kernel failed. {_TRUE_LINE}"),
     UsualCause(
-        r"CUDNN_STATUS_|valid cuDNN algorithm|unable to find an engine",
+        r"CUDNN_STATUS_|valid (?:cuDNN|convolution) algorithm|unable to find an engine",
         "Usually the GPU is nearly full: use a smaller batch. Otherwise cuDNN does not match "
         "torch: take the system's out of LD_LIBRARY_PATH."),
     UsualCause(
@@ -234,7 +234,7 @@ _HOST = (
         "A bus error nearly always means that /dev/shm is too small (docker run --shm-size).",
         code="shm-too-small"),
     UsualCause(
-        r"Segmentation fault|Illegal instruction|exit code:? 139\b",
+        r"[Ss]egmentation fault|Illegal instruction|exit code:? 139\b",
         "Native code crashed, usually a library built for another torch, compiler or CPU. "
         "PYTHONFAULTHANDLER=1 prints the Python stack next time.", code="rank-killed"),
     UsualCause(
