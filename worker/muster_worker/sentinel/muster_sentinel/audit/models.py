@@ -87,3 +87,22 @@ class Replica:
             "buffers": self.buffers.describe(),
             **self.inputs.describe(),
         }
+
+
+class Replicas:
+    def __init__(self) -> None:
+        self.live: list[Replica] = []
+        self._made = 0
+
+    def add(self, ddp: Any, step: int) -> None:
+        live = [replica for replica in self.live if replica.model() is not None]
+        self.live = [*live[: MAX_MODELS - 1], Replica(ddp, self._made, step)]
+        self._made += 1
+
+    def keep_new(self, step: int) -> None:
+        """Those that were made for a training that begins after this step."""
+        self.live = [r for r in self.live if r.made_at_step == step and not r.trained_through]
+
+    def groups(self) -> set[Any]:
+        ddps = [replica.model() for replica in self.live]
+        return {ddp.process_group for ddp in ddps if ddp is not None}

@@ -11,24 +11,23 @@ import sys
 import time
 from typing import Any, Callable
 
-from ..groups import c10d, members
 from ..main_thread import clean
 from . import batches, devices, models, places, sampling, timing
-from .collectives import Source, Sources
 from .feeding import Feeding
+from .gpu_memory import GpuMemory
 from .gradients import Discards
 from .loss import Loss
 from .optimizers import Optimizers, parameters_of
 from .overflow import BadLosses, Skips
 from .pace import Pace
 from .passes import ORDER_BATCHES
+from .peers import Peers
 from .saves import Saver, Saves
 from .usage import Growth, Usage
 from .wall_clock import WallClock
 
 # In place of the result of a call that raised.
 RAISED: Any = object()
-GPU_MEMORY_EVERY_S = 2.0
 # Any more count as part of the last.
 MAX_TRAININGS = 32
 # What is kept of a training once two more have begun, so that the description stays small.
@@ -49,20 +48,18 @@ class Audit:
         self._facts: dict[str, Any] = {}
         self._torch: Any = sys.modules["torch"]
         self._values = devices.Values(self._torch)
-        self._usage, self._optimizers = Usage(), Optimizers()
+        self._usage, self._optimizers, self._gpus = Usage(), Optimizers(), GpuMemory(self._torch)
         self._thread = _thread.get_ident()
-        self._replicas: list[models.Replica] = []
-        self._ddps_made = 0
+        self._replicas = models.Replicas()
         self._earlier: list[dict[str, Any]] = []
-        self._backward_running = self._collective_running = self._fetching = False
-        self._computed: Any = None
+        self._backward_running = self._fetching = False
         self._pace, self._wants_loss = Pace(), False
         self._begin_training(None, None)
 
     def _begin_training(self, feeding: Feeding | None, since: float | None) -> None:
         torch, values, tally = self._torch, self._values, self._tally
         self._feeding, self._loss = Feeding(torch, values, feeding), Loss(values)
-        self._sources, self._clock, self._growth = Sources(), WallClock(tally, since), Growth()
+        self._peers, self._clock, self._growth = Peers(), WallClock(tally, since), Growth()
         self._bad_losses = BadLosses(torch, values, tally, self._hurry)
         self._skips, self._discards, self._saves = Skips(torch, values, tally), Discards(), Saves()
         # The last step for which a new pass keeps the audit awake, and one that it woke within.
@@ -71,10 +68,8 @@ class Audit:
         self._timed: timing.TimedStep | None = None
         self._recent_backwards: collections.deque[int] = collections.deque(maxlen=64)
         self._has_backward = self._has_called_model = False
-        self._unawaited: dict[int, Source] = {}
         self._learning_rate: float | None = None
-        self._gpu: int | None = None
-        self._gpu_memory_at = self._sampled_steps = 0.0
+        self._sampled_steps = 0
 
     def _hurry(self) -> None:
         self.is_urgent = True
@@ -170,20 +165,12 @@ class Audit:
 
     def ddp_made(self, args: Any, result: Any) -> None:
         if result is not RAISED:
-            live = [replica for replica in self._replicas if replica.model() is not None]
-            made = models.Replica(args[0], self._ddps_made, self._tally.steps)
-            self._replicas = [*live[: models.MAX_MODELS - 1], made]
-            self._ddps_made += 1
+            self._replicas.add(args[0], self._tally.steps)
             self._try("GPU memory", self._look_before_training, args[0])
 
     def _look_before_training(self, ddp: Any) -> None:
-        """A stray context may be why the first step never ends, and its rank is then killed."""
-        cuda = self._torch.cuda
-        gpus = [] if self._tally.steps else devices.holding(ddp.parameters(), cuda)
-        if gpus and not cuda.is_current_stream_capturing():
-            own = sorted({*self._facts.get("gpus", ()), *devices.gpu_numbers(gpus)})
-            self._facts.update(gpus=own, contexts=devices.contexts(self._torch))
-            self.is_urgent = True
+        if not self._tally.steps and self._gpus.look_before_training(ddp):
+            self._hurry()
 
     def forward_begins(self, args: Any, kwargs: Any) -> None:
         inputs = (*args[1:], kwargs) if kwargs else args[1:]
@@ -197,7 +184,7 @@ class Audit:
             self._has_called_model = True
             self._try("GPU memory", self._look_before_training, args[0])
         first, steps = True, self._tally.steps
-        for replica in self._replicas if training else ():
+        for replica in self._replicas.live if training else ():
             if replica.model() is args[0]:
                 replica.trained_through = True
                 if shape:
@@ -247,39 +234,27 @@ class Audit:
         weights = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
         # Here and not at the step's end, where a sharded optimizer has yet to share its updates.
         if not self._tally.backwards and models.is_checked(self._tally.steps):
-            for replica in self._replicas:
+            for replica in self._replicas.live:
                 self._try("checksums", replica.check, self._tally.steps, self._torch, self._values)
         self._tally.backwards += 1
         self._feeding.backward_began()
         self._try("bad losses", self._bad_losses.backward_begins, loss)
         self._try("loss", self._loss.backward_begins, loss, weights is not None)
-        watching = self._timed and self._replicas and self._watch_reducer(loss)
+        watching = None
+        if self._timed and self._replicas.live:
+            groups = self._replicas.groups()
+            watching = self._peers.backward_begins(self._timed, loss, groups, self._in_backward)
         self._has_backward = self._backward_running = True
         return watching or ()
 
-    def _watch_reducer(self, loss: Any) -> Any:
-        compiler = sys.modules.get("torch._dynamo.compiled_autograd")
-        node = getattr(loss[0] if isinstance(loss, (list, tuple)) else loss, "grad_fn", None)
-        timed, ddps = self._timed, [replica.model() for replica in self._replicas]
-        groups = {ddp.process_group for ddp in ddps if ddp is not None}
-        if not timed or not node or getattr(compiler, "compiled_autograd_enabled", False):
-            return None
-        self._computed = None
-        before = sum(map(models.sequence, groups)) - len(timed.collectives)
-        return timed, node.register_hook(self._in_backward), groups, before
-
     def gradients_computed(self) -> None:
-        self._computed = self._timed and self._timed.mark()
+        self._peers.gradients_computed(self._timed)
 
     def backward_ended(self, token: Any, result: Any) -> None:
         self._backward_running = False
         self._try("gradients", self._discards.backward_ended)
         if token:
-            timed, hook, groups, before = token
-            hook.remove()
-            if self._computed is not None and result is not RAISED:
-                calls = max(sum(map(models.sequence, groups)) - len(timed.collectives) - before, 0)
-                timed.collectives.append((self._sources.ddp, calls, self._computed, timed.mark()))
+            self._peers.backward_ended(token, result is not RAISED)
 
     # Collectives.
 
@@ -292,44 +267,23 @@ class Audit:
         return timed if helping and self._torch._C._current_graph_task_id() >= 0 else None
 
     def collective_begins(self, args: Any, kwargs: Any, operation: str) -> Any:
-        if self._timed is None or self._collective_running or self._fetching:
-            return None
-        timed = self._timed_here()
+        peers, in_backward = self._peers, self._backward_running
+        timed = None if peers.in_collective or self._fetching else self._timed_here()
         if timed is None:
             return None
         # DDP's hooks for gradients may be the user's own.
-        for_ddp = self._backward_running and bool(kwargs.get("async_op"))
-        source = self._sources.of_caller(operation, for_ddp)
-        if not self._replicas and "reducers" not in self._facts:
-            self._note_reducers(source, operation, args, kwargs)
-        self._collective_running = True
-        return timed, source, 1, timed.mark()
-
-    def _note_reducers(self, source: Source, operation: str, args: Any, kwargs: Any) -> None:
-        """Without DDP, the ranks that sum their gradients are those whose data should differ."""
-        tensor = args[0] if args else kwargs.get("tensor")
-        by_hand = operation == "all_reduce" and self._tally.backwards and not self._backward_running
-        if by_hand and (optimizer := self._optimizers.counted()) is not None:
-            gradients = [parameter.grad for parameter in parameters_of(optimizer)]
-            sizes = [gradient.numel() for gradient in gradients if gradient is not None]
-            by_hand = tensor.numel() == sum(sizes) or any(
-                type(g) is type(tensor) and g.data_ptr() == tensor.data_ptr() for g in gradients
-            )
-        if by_hand or (source.name == "FSDP" and operation.startswith("reduce_scatter")):
-            groups = [a for a in (*args, *kwargs.values()) if isinstance(a, c10d().ProcessGroup)]
-            self._facts["reducers"] = members(groups[0] if groups else c10d().GroupMember.WORLD)
+        source = peers.sources.of_caller(operation, in_backward and bool(kwargs.get("async_op")))
+        if not self._replicas.live and peers.reducers is None:
+            has_gradients = self._tally.backwards and not in_backward
+            optimizer = self._optimizers.counted() if has_gradients else None
+            peers.note_reducers(source, operation, args, kwargs, optimizer)
+        return peers.collective_begins(timed, source)
 
     def wait_begins(self, args: Any, kwargs: Any) -> Any:
-        source = self._unawaited.pop(id(args[0]), None) if self._unawaited else None
-        timed = source and not self._collective_running and self._timed_here()
-        return (timed, source, 0, timed.mark()) if timed else None
+        return self._peers.wait_begins(self._timed_here(), args[0])
 
     def collective_ended(self, token: Any, result: Any) -> None:
-        timed, source, calls, began = token
-        self._collective_running = False
-        timed.collectives.append((source, calls, began, timed.mark()))
-        if calls and hasattr(result, "wait") and not timed.spoiled:
-            self._unawaited[id(result)] = source
+        self._peers.collective_ended(token, result)
 
     # Saving.
 
@@ -349,14 +303,13 @@ class Audit:
             return
         if len(self._earlier) + 1 >= MAX_TRAININGS:
             return
-        made = [replica for replica in self._replicas if not replica.trained_through]
         ended = self.describe()
         older = [{key: one.get(key) for key in _BRIEF} for one in ended.pop("earlier")]
         self._earlier = [*older, ended]
         if self._timing:
             self._timing.close()
         self._optimizers.retire()
-        self._replicas = [replica for replica in made if replica.made_at_step == tally.steps]
+        self._replicas.keep_new(tally.steps)
         self.earlier_steps += tally.steps
         tally.reset()
         self._begin_training(self._feeding, time.perf_counter())
@@ -399,25 +352,22 @@ class Audit:
         self._try("wall clock", self._clock.step_ended)
 
     def _count_steps_of(self, optimizer: Any) -> None:
-        cuda = self._torch.cuda
-        gpus = devices.holding(parameters_of(optimizer), cuda)
+        self._gpus.trains(parameters_of(optimizer))
         if self._timing:
             self._timing.close()
             self._feeding.optimizer_changed()
-        clock = devices.GpuClock(cuda, gpus[0]) if gpus else devices.HostClock()
-        self._timing = timing.Timing(clock, self._sources, self._clock.stretches.timed)
-        self._timed, self._gpu = None, gpus[0] if gpus else None
+        gpu = self._gpus.first
+        clock = devices.HostClock() if gpu is None else devices.GpuClock(self._torch.cuda, gpu)
+        self._timing = timing.Timing(clock, self._peers.sources, self._clock.stretches.timed)
+        self._timed = None
         self._optimizers.count(optimizer)
         self._tally.optimizer, self._thread = id(optimizer), _thread.get_ident()
         self._facts.update(
-            optimizer=type(optimizer).__name__,
-            on_gpu=bool(gpus),
-            gpus=devices.gpu_numbers(gpus),
-            threads=self._torch.get_num_threads(),
+            optimizer=type(optimizer).__name__, threads=self._torch.get_num_threads()
         )
 
     def _look_closely(self, optimizer: Any) -> None:
-        self._unawaited.clear()
+        self._peers.step_ended()
         rate: Any = optimizer.param_groups[0].get("lr")
         if isinstance(rate, (int, float)):
             self._note_rate(rate)
@@ -427,21 +377,15 @@ class Audit:
             self._usage.training_began(self._feeding.worker_pids)
         if self._tally.steps >= self._growth.next_step:
             self._try("memory", self._note_memory)
-        if self._facts["on_gpu"] and time.monotonic() >= self._gpu_memory_at:
-            self._try("GPU memory", self._read_gpu_memory)
+        if self._gpus.is_due():
+            self._try("GPU memory", self._gpus.read)
 
     def _note_memory(self) -> None:
-        held = 0 if self._gpu is None else self._torch.cuda.memory_allocated(self._gpu)
-        self._growth.add(self._tally.steps, held)
+        self._growth.add(self._tally.steps, self._gpus.allocated_bytes())
 
     def _note_rate(self, rate: float) -> None:
         if math.isfinite(rate):
             self._learning_rate = max(float(rate), self._learning_rate or 0.0)
-
-    def _read_gpu_memory(self) -> None:
-        if not self._torch.cuda.is_current_stream_capturing():
-            self._gpu_memory_at = time.monotonic() + GPU_MEMORY_EVERY_S
-            self._facts["contexts"] = devices.contexts(self._torch)
 
     # For the sentinel.
 
@@ -470,8 +414,7 @@ class Audit:
             with contextlib.suppress(Exception):
                 self._values.collect()
                 self._timing.collect()
-                if self._facts["on_gpu"]:
-                    self._read_gpu_memory()
+                self._gpus.read()
 
     def describe(self) -> dict[str, Any]:
         """From any thread. It touches neither torch nor CUDA."""
@@ -479,6 +422,7 @@ class Audit:
             if part not in self.failed:
                 self.fail(part, error)
         fields = dict(self._facts.copy(), steps=self._tally.steps, earlier=self._earlier)
+        fields.update(self._gpus.facts.copy())
         self._try("description", self._describe_training, fields)
         fields["failures"] = [{"part": p, "error": e} for p, e in self.failed.copy().items()]
         return fields
@@ -493,14 +437,14 @@ class Audit:
             learning_rate=self._learning_rate,
             backwards_per_step=backwards[len(backwards) // 2] if backwards else 0,
             loss=self._loss.describe(),
-            replicas=[replica.describe() for replica in self._replicas],
-            sources=self._sources.describe(),
+            replicas=[replica.describe() for replica in self._replicas.live],
             bad_losses=self._bad_losses.describe(),
             skips=self._skips.describe(),
             discards=self._discards.describe(),
             saves=self._saves.describe(),
             times=self._clock.describe(),
             stretches=self._clock.stretches.describe(),
+            **self._peers.describe(),
             **self._growth.describe(),
             **(self._timing.describe() if self._timing else {}),
         )
