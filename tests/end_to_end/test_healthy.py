@@ -183,3 +183,22 @@ def test_watching_keeps_nothing_of_the_scripts_alive(muster):
         tell(rows(), group())
         """
     assert muster.job(source).out == "None None\n" * 2
+
+
+def test_two_programs_side_by_side_are_not_judged_as_one_and_the_user_is_told(muster):
+    result = muster.job(
+        """
+        for world in "ab":
+            if not os.fork():
+                store = f"file://{os.getcwd()}/{world}"
+                dist.init_process_group("gloo", store, rank=RANK, world_size=2)
+                # Rank 0 of one and rank 1 of the other wait in different collectives.
+                time.sleep(9 * (RANK == (world == "a")))
+                dist.barrier() if world == "a" else dist.all_reduce(torch.ones(1))
+                os._exit(0)
+        os.wait(), os.wait()
+        """,
+        *SOON,
+    )
+    assert (result.code, result.alarms) == (0, ["rank-unwatched"]), result.err
+    assert "claim the same rank" in result.err

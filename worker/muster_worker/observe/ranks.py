@@ -32,6 +32,8 @@ TREE_AGE_S = 1.0
 SILENT_S = 1.5
 # A rank that has loaded torch and still has no heartbeat after this long never will.
 CHECK_IN_S = 1.0
+# A helper's world may be complete a moment before the job's own, which is not worth a warning.
+RIVAL_WORLDS_S = 5.0
 MAX_CHILD_DUMPS = 4
 
 _STATES = {b"T": watch_pb2.PROCESS_STATE_STOPPED, b"t": watch_pb2.PROCESS_STATE_TRACED}
@@ -65,6 +67,7 @@ class RankObserver:
         self._oom_kills = 0
         # Which launched rank turned out to start the real ones, as a script with mp.spawn does.
         self._spawner: int | None = None
+        self._last_unrivalled = 0.0
 
     @property
     def is_stopping(self) -> bool:
@@ -107,9 +110,12 @@ class RankObserver:
         )
         numbers = sorted({*self._launched, *speaking, *expected})
         ranks = [self._observe(number, speaking, now) for number in numbers]
-        if has_rival_worlds(reporters):
-            for rank in ranks:
-                rank.heartbeat.still = False
+        if not has_rival_worlds(reporters):
+            self._last_unrivalled = now
+            return ranks
+        for rank in ranks:
+            rank.heartbeat.still = False
+            if now - self._last_unrivalled >= RIVAL_WORLDS_S:
                 rank.heartbeat.blind_spots.add(kind=BlindSpot.KIND_RIVAL_WORLDS)
         return ranks
 
