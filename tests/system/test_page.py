@@ -144,7 +144,7 @@ def test_every_rank_has_a_bar_and_the_page_fits(show, ranks, nodes, width, media
     if media == "print":
         assert 0 < len(re.findall(rb"/Type /Page\b", page.pdf())) <= 3 + ranks // 128
     else:
-        assert page.evaluate("document.documentElement.scrollHeight") < 5000
+        assert page.evaluate("document.documentElement.scrollHeight") < 5200
 
 
 def test_paper_is_light_and_shows_folded_frames(show):

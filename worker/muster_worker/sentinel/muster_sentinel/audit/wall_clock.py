@@ -106,6 +106,8 @@ class WallClock:
             for cause, count in self._samples.copy().items()
             if cause not in self._saves and not (self._saves and cause[0] == "saving")
         }
+        # A lone sample beside a longer stay may be of the step itself, once the pause was over.
+        samples = {cause: count for cause, count in samples.items() if count > 1} or samples
         kinds: dict[str, Cause] = {}
         shares: dict[Cause, float] = {}
         for cause in sorted(samples, key=lambda cause: -samples[cause]):
