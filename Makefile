@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The protobuf compiler pins an old protobuf, so it has an environment of its own.
 PROTOC := .venv/protoc
 
-.PHONY: demo test test-fast lint test-gpu test-generated test-system recordings bench proto docs
+.PHONY: demo demo-lab test test-fast lint test-gpu test-generated test-system recordings bench proto docs
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -17,6 +17,9 @@ $(PROTOC)/.installed: proto/requirements.txt
 
 demo: $(BIN)/.installed
 	@PATH="$(abspath $(BIN)):$$PATH" sh examples/demo.sh
+
+demo-lab: $(BIN)/.installed
+	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python examples/demo_lab.py
 
 lint: $(BIN)/.installed $(PROTOC)/.installed
 	$(BIN)/ruff check .

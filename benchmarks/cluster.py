@@ -97,7 +97,7 @@ def _under_load(
     workers: int, queued: int, seconds: int, ended: int = 0, every_s: float = SUBMIT_EVERY_S
 ) -> list[Phase]:
     """With ranks making progress, and then with ranks waiting on every worker."""
-    with workplace() as folder, _coordinator(folder) as (process, database):
+    with workplace() as folder, coordinator(folder) as (process, database):
 
         def route(kind: str, name: str) -> tokens.Route:
             return tokens.find_route(issuing.token_for(database, Identity(kind, name)))
@@ -109,12 +109,10 @@ def _under_load(
 
 def idle(seconds: int = 60) -> list[Row]:
     """On this machine's own hardware, since a simulated one is read far more often."""
-    with workplace() as folder, _coordinator(folder) as (_, database):
+    with workplace() as folder, coordinator(folder) as (_, database):
         token = issuing.token_for(database, Identity("join", "benchmark"), 600).encode()
-        with _daemon(
-            folder, "worker", "--state-dir", "w", "--name", "w", "--join", token
-        ) as worker:
-            _until(database.nodes)
+        with daemon(folder, "worker", "--state-dir", "w", "--name", "w", "--join", token) as worker:
+            until(database.nodes)
             time.sleep(5)
             before, memory = cpu_s(worker), []
             for _ in range(seconds * 10):
@@ -136,12 +134,14 @@ class SyntheticWorker:
         self._route, self._machine = route, machine(RANKS, lambda a, b: "NV12")
         self._statuses: dict[str, AttemptStatus] = {}
         self._changed = asyncio.Event()
+        self._reads = False
         self._ranks = [_rank(number) for number in range(RANKS)]
 
     async def serve(self) -> None:
-        async with _channel(self._route) as channel:
+        async with channel_of(self._route) as channel:
             async for response in NodesStub(channel).Sync(self._reports()):
                 self._statuses = {a.attempt_id: self._answer(a) for a in response.assignments}
+                self._reads = response.wants_readings
                 self._changed.set()
 
     def _answer(self, assignment) -> AttemptStatus:
@@ -178,13 +178,17 @@ class SyntheticWorker:
                 for rank in status.ranks:
                     self._advance(rank, status.sample)
             self.reports += 1
-            yield api.SyncRequest(attempts=self._statuses.values())
+            due = self._reads and self.reports % 2
+            readings = [_reading(index, self.reports) for index in range(RANKS) if due]
+            yield api.SyncRequest(attempts=self._statuses.values(), readings=readings)
 
     def _advance(self, rank: RankObservation, sample: int) -> None:
         beat = rank.heartbeat
         beat.beat = sample
         if not self.hung:
             beat.progress = beat.groups[0].entered = sample
+            beat.pace.step = beat.pace.loss_step = 3 * sample
+            beat.pace.steps_per_s, beat.pace.loss = 3, 1 / sample
         beat.ClearField("collectives")
         beat.ClearField("call")
         beat.still = self.hung
@@ -193,6 +197,13 @@ class SyntheticWorker:
             op = "broadcast" if self.hung and rank.rank == 3 else "all_reduce"
             beat.call.name, beat.call.communicates = op, True
             beat.collectives.add(group="0", sequence=beat.progress, op=op, pending=True, nccl=True)
+
+
+def _reading(index: int, count: int) -> hw.Gpu:
+    use, holder = 90 + (index + count) % 10, hw.Holder(pid=1000 + index)
+    return hw.Gpu(
+        index=index, utilisation_percent=use, used_bytes=6 << 30, temperature_c=70, holders=[holder]
+    )
 
 
 def _rank(number: int) -> RankObservation:
@@ -206,6 +217,18 @@ def _rank(number: int) -> RankObservation:
     return rank
 
 
+def spec_of(number: int, gpus: int) -> job_pb2.JobSpec:
+    return job_pb2.JobSpec(
+        name=f"sweep-{number}",
+        command=[b"train.py", f"--seed={number}".encode()],
+        python="/opt/conda/bin/python",
+        workdir=b"/project",
+        environment=ENVIRONMENT,
+        gpus=job_pb2.GpuRequest(min=gpus, max=gpus),
+        time_limit_s=(None, 3600 * (1 + number % 24))[number % 2],
+    )
+
+
 async def _load(
     process: psutil.Process,
     nodes: list[tokens.Route],
@@ -217,21 +240,12 @@ async def _load(
 ) -> list[Phase]:
     workers = [SyntheticWorker(route) for route in nodes]
     tasks = [asyncio.create_task(worker.serve()) for worker in workers]
-    users = [JobsStub(_channel(route)) for route in routes]
+    users = [JobsStub(channel_of(route)) for route in routes]
     owners = {}
 
     async def submit(number: int, gpus: int) -> float:
-        spec = job_pb2.JobSpec(
-            name=f"sweep-{number}",
-            command=[b"train.py", f"--seed={number}".encode()],
-            python="/opt/conda/bin/python",
-            workdir=b"/project",
-            environment=ENVIRONMENT,
-            gpus=job_pb2.GpuRequest(min=gpus, max=gpus),
-            time_limit_s=(None, 3600 * (1 + number % 24))[number % 2],
-        )
         user, began = users[number % USERS], time.perf_counter()
-        request = api.SubmitRequest(spec=spec, request_key=uuid.uuid4().hex)
+        request = api.SubmitRequest(spec=spec_of(number, gpus), request_key=uuid.uuid4().hex)
         owners[(await user.Submit(request, timeout=PATIENCE_S)).job_id] = user
         return time.perf_counter() - began
 
@@ -280,14 +294,14 @@ async def _load(
         await asyncio.wait(tasks)
 
 
-def _channel(route: tokens.Route) -> grpc.aio.Channel:
+def channel_of(route: tokens.Route) -> grpc.aio.Channel:
     # Each has a connection of its own, as it would from its own machine.
     options = (*route.options, ("grpc.use_local_subchannel_pool", 1))
     return grpc.aio.secure_channel(route.target, route.credentials, options)
 
 
 @contextlib.contextmanager
-def _daemon(folder: Path, *arguments: object) -> Iterator[psutil.Process]:
+def daemon(folder: Path, *arguments: object) -> Iterator[psutil.Process]:
     process = start(folder, *arguments)
     try:
         yield psutil.Process(process.pid)
@@ -297,15 +311,15 @@ def _daemon(folder: Path, *arguments: object) -> Iterator[psutil.Process]:
 
 
 @contextlib.contextmanager
-def _coordinator(folder: Path) -> Iterator[tuple[psutil.Process, store.Store]]:
-    with _daemon(folder, "coordinator", "--state-dir", "c", "--listen", "127.0.0.1:0") as process:
+def coordinator(folder: Path) -> Iterator[tuple[psutil.Process, store.Store]]:
+    with daemon(folder, "coordinator", "--state-dir", "c", "--listen", "127.0.0.1:0") as process:
         token = [MUSTER, "token", "join", "--state-dir", folder / "c"]
-        _until(lambda: subprocess.run(token, capture_output=True).returncode == 0)
+        until(lambda: subprocess.run(token, capture_output=True).returncode == 0)
         with contextlib.closing(store.Store(folder / "c" / store.FILE)) as database:
             yield process, database
 
 
-def _until(condition) -> None:
+def until(condition) -> None:
     deadline = time.monotonic() + 60
     while not condition():
         if time.monotonic() > deadline:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 
-from cluster import _coordinator, _daemon, _until
+from cluster import coordinator, daemon, until
 from common import MUSTER, Row, workplace, write
 from muster_coordinator.auth import issuing
 from muster_coordinator.auth.credentials import Identity
@@ -26,13 +26,13 @@ for number in range(lines_per_s * seconds):
 
 def measure(megabytes_per_s: int = 10, seconds: int = 20) -> list[Row]:
     lines_per_s = megabytes_per_s * 1_000_000 // LINE_BYTES
-    with workplace() as folder, _coordinator(folder) as (_, database):
+    with workplace() as folder, coordinator(folder) as (_, database):
         join = issuing.token_for(database, Identity("join", "benchmark"), 600).encode()
         user = issuing.token_for(database, Identity("user", getpass.getuser())).encode()
         worker = "worker", "--state-dir", "w", "--name", "w", "--allow-root", "--join", join
         job = sys.executable, "-u", write(folder / "job.py", JOB), str(lines_per_s), str(seconds)
-        with _daemon(folder, *worker):
-            _until(database.nodes)
+        with daemon(folder, *worker):
+            until(database.nodes)
             with subprocess.Popen(
                 [MUSTER, "submit", "--follow", "--gpus", "0", "--no-preflight", "--exec", *job],
                 cwd=folder,

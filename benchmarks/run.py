@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("versus", "slurm", "preflight", "watch", "audit", "diagnose", "cluster", "follow")
+NAMES = ("versus", "slurm", "preflight", "watch", "audit", "diagnose", "cluster", "follow", "live")
 
 print("| Measure | Target | Measured: median (range) |\n|---|---|---|")
 for name in sys.argv[1:] or NAMES:

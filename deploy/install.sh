@@ -5,7 +5,7 @@ umask 022
 
 usage() {
     cat <<'END'
-Usage: install.sh coordinator|worker [--join] [--python PATH] [--completion] [-- OPTIONS...]
+Usage: install.sh coordinator|worker|dashboard [--join] [--python PATH] [--completion] [-- OPTIONS...]
 
   --join         Read a token of `muster token join` from standard input. A worker needs it once.
   --python PATH  Python 3.10 or newer, for the first installation. Default: /usr/bin/python3.
@@ -26,7 +26,7 @@ role= join= completion= has_options= python=/usr/bin/python3
 
 while [ $# -gt 0 ]; do
     case $1 in
-    coordinator | worker) [ -z "$role" ] || fail "install one role at a time"; role=$1 ;;
+    coordinator | worker | dashboard) [ -z "$role" ] || fail "install one role at a time"; role=$1 ;;
     --join) join=yes ;;
     --python) [ $# -gt 1 ] || fail "--python needs a path"; python=$2; shift ;;
     --completion) completion=yes ;;
@@ -93,8 +93,8 @@ packages_of() {
 
 # A release is never changed, since running jobs go on loading files from theirs. It is named
 # after its source, so that it has the same path on every node.
-digest=$(cd "$source" && find pyproject.toml cli coordinator proto worker -type f ! -name '*.pyc' \
-    -exec sha256sum {} + | LC_ALL=C sort | sha256sum | cut -c 1-12)
+digest=$(cd "$source" && find pyproject.toml analysis cli coordinator proto worker -type f \
+    ! -name '*.pyc' -exec sha256sum {} + | LC_ALL=C sort | sha256sum | cut -c 1-12)
 release=$prefix/releases/$digest
 if [ ! -e "$release/complete" ]; then
     echo "Installing into $release"
@@ -123,6 +123,11 @@ if [ "$role" = coordinator ]; then
         useradd --system --user-group --no-create-home --home-dir /var/lib/muster-coordinator \
             --shell /usr/sbin/nologin muster
     [ "$(id -u muster)" -lt 1000 ] || fail "the account muster must have a uid below 1000"
+elif [ "$role" = dashboard ]; then
+    # Not the coordinator's account, which may log in as an administrator.
+    getent passwd muster-dashboard >/dev/null ||
+        useradd --system --user-group --no-create-home --home-dir /nonexistent \
+            --shell /usr/sbin/nologin muster-dashboard
 fi
 if [ -n "$has_options" ]; then
     printf 'OPTIONS="%s"\n' "$*" >"/etc/default/muster-$role"

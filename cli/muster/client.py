@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from muster import places
-from muster.errors import BadInput, Denied, MusterError, Rejected, Unreachable
+from muster.errors import BadInput, Denied, MusterError, Rejected, Unauthenticated, Unreachable
 from muster_proto import report_changes, service_pb2_grpc, specs
 from muster_proto import service_pb2 as api
 from muster_proto.event_pb2 import Event
@@ -35,7 +35,7 @@ _ERRORS: dict[grpc.StatusCode, type[MusterError]] = {
     grpc.StatusCode.NOT_FOUND: BadInput,
     grpc.StatusCode.FAILED_PRECONDITION: Rejected,
     grpc.StatusCode.RESOURCE_EXHAUSTED: Rejected,
-    grpc.StatusCode.UNAUTHENTICATED: Denied,
+    grpc.StatusCode.UNAUTHENTICATED: Unauthenticated,
     grpc.StatusCode.PERMISSION_DENIED: Denied,
     grpc.StatusCode.INTERNAL: Unreachable,
 }
@@ -203,6 +203,11 @@ class Client:
             request.cursor = response.cursor
             yield response
 
+    def log_tail(self, job_id: str | int, size: int) -> int:
+        """A cursor for `log_pages` from which about the last `size` bytes follow."""
+        request = api.LogTailRequest(job_id=str(job_id), bytes=size)
+        return self._call(lambda jobs: jobs.LogTail(request, timeout=CALL_S)).cursor
+
     def cancel(self, job_id: str | int) -> None:
         """Asking a second time ends the grace period."""
         self._call(lambda jobs: jobs.Cancel(api.CancelRequest(job_id=str(job_id)), timeout=CALL_S))
@@ -222,6 +227,11 @@ class Client:
             found += page
             request.after = page[-1].name
         return found
+
+    def node(self, name: str) -> NodeInfo | None:
+        request = api.ListNodesRequest(name=name)
+        found = self._call(lambda jobs: jobs.ListNodes(request, timeout=CALL_S)).nodes
+        return next((node for node in found if node.name == name), None)
 
     def drain(self, node: str, gpu: int | None = None, reason: str = "") -> None:
         request = api.DrainRequest(node=node, gpu=gpu, reason=reason)

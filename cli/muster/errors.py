@@ -31,6 +31,10 @@ class Denied(MusterError):
     exit_code = 6
 
 
+class Unauthenticated(Denied):
+    """The token is wrong, expired or revoked."""
+
+
 class Unreachable(MusterError):
     exit_code = 6
 

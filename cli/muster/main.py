@@ -16,6 +16,7 @@ COMMANDS = {
     "submit": "Queue a job on a cluster.",
     "ps": "List jobs.",
     "top": "Watch GPUs, jobs and ranks live.",
+    "dashboard": "The same, with curves and logs, in a browser.",
     "status": "Show how a job stands.",
     "logs": "Print a job's output.",
     "stacks": "Show where a running job's ranks stand.",

@@ -362,6 +362,7 @@ class JobInfo(google.protobuf.message.Message):
     STARTED_AT_FIELD_NUMBER: builtins.int
     RUNNING_SINCE_FIELD_NUMBER: builtins.int
     RAN_S_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     state: global___JobState.ValueType
@@ -390,6 +391,10 @@ class JobInfo(google.protobuf.message.Message):
     running_since: builtins.float
     ran_s: builtins.float
     """With ranks launched, in the attempts that have ended."""
+    @property
+    def last(self) -> global___LastFigures:
+        """Once it has ended, if it took a step or followed a metric."""
+
     def __init__(
         self,
         *,
@@ -411,9 +416,10 @@ class JobInfo(google.protobuf.message.Message):
         started_at: builtins.float | None = ...,
         running_since: builtins.float | None = ...,
         ran_s: builtins.float | None = ...,
+        last: global___LastFigures | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "activity_kind", b"activity_kind", "ended_at", b"ended_at", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "started_at", b"started_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "activity", b"activity", "activity_kind", b"activity_kind", "cause", b"cause", "command", b"command", "ended_at", b"ended_at", "id", b"id", "name", b"name", "owner", b"owner", "place", b"place", "priority", b"priority", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "activity_kind", b"activity_kind", "ended_at", b"ended_at", "last", b"last", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "started_at", b"started_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "activity", b"activity", "activity_kind", b"activity_kind", "cause", b"cause", "command", b"command", "ended_at", b"ended_at", "id", b"id", "last", b"last", "name", b"name", "owner", b"owner", "place", b"place", "priority", b"priority", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activity_kind", b"_activity_kind"]) -> typing.Literal["activity_kind"] | None: ...
     @typing.overload
@@ -430,6 +436,35 @@ class JobInfo(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_started_at", b"_started_at"]) -> typing.Literal["started_at"] | None: ...
 
 global___JobInfo = JobInfo
+
+@typing.final
+class LastFigures(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    LOSS_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    loss: builtins.float
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.metric_pb2.Metric]:
+        """Without their points."""
+
+    def __init__(
+        self,
+        *,
+        step: builtins.int | None = ...,
+        loss: builtins.float | None = ...,
+        metrics: collections.abc.Iterable[muster_proto.metric_pb2.Metric] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_loss", b"_loss", "_step", b"_step", "loss", b"loss", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_loss", b"_loss", "_step", b"_step", "loss", b"loss", "metrics", b"metrics", "step", b"step"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+
+global___LastFigures = LastFigures
 
 @typing.final
 class AttemptNode(google.protobuf.message.Message):

@@ -172,18 +172,56 @@ class LogsResponse(google.protobuf.message.Message):
 global___LogsResponse = LogsResponse
 
 @typing.final
+class LogTailRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "job_id", b"job_id"]) -> None: ...
+
+global___LogTailRequest = LogTailRequest
+
+@typing.final
+class LogTailResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: builtins.int
+    cursor: builtins.int
+    """At least that much follows it, or all there is."""
+    def __init__(
+        self,
+        *,
+        cursor: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor"]) -> None: ...
+
+global___LogTailResponse = LogTailResponse
+
+@typing.final
 class ListNodesRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     AFTER_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     after: builtins.str
     """The last name of the page before."""
+    name: builtins.str
+    """Only this node."""
     def __init__(
         self,
         *,
         after: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "name", b"name"]) -> None: ...
 
 global___ListNodesRequest = ListNodesRequest
 

@@ -72,6 +72,11 @@ class JobsStub(object):
                 request_serializer=muster__proto_dot_service__pb2.LogsRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.LogsResponse.FromString,
                 _registered_method=True)
+        self.LogTail = channel.unary_unary(
+                '/muster.v1.Jobs/LogTail',
+                request_serializer=muster__proto_dot_service__pb2.LogTailRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.LogTailResponse.FromString,
+                _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/muster.v1.Jobs/Cancel',
                 request_serializer=muster__proto_dot_service__pb2.CancelRequest.SerializeToString,
@@ -157,6 +162,13 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LogTail(self, request, context):
+        """Where the end of the output begins, so that Logs can skip the rest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Cancel(self, request, context):
         """Asking a second time ends the grace period.
         """
@@ -234,6 +246,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Logs,
                     request_deserializer=muster__proto_dot_service__pb2.LogsRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.LogsResponse.SerializeToString,
+            ),
+            'LogTail': grpc.unary_unary_rpc_method_handler(
+                    servicer.LogTail,
+                    request_deserializer=muster__proto_dot_service__pb2.LogTailRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.LogTailResponse.SerializeToString,
             ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
@@ -457,6 +474,33 @@ class Jobs(object):
             '/muster.v1.Jobs/Logs',
             muster__proto_dot_service__pb2.LogsRequest.SerializeToString,
             muster__proto_dot_service__pb2.LogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LogTail(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Jobs/LogTail',
+            muster__proto_dot_service__pb2.LogTailRequest.SerializeToString,
+            muster__proto_dot_service__pb2.LogTailResponse.FromString,
             options,
             channel_credentials,
             insecure,

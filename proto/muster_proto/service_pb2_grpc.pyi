@@ -65,6 +65,12 @@ class JobsStub:
         muster_proto.service_pb2.LogsResponse,
     ]
 
+    LogTail: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.LogTailRequest,
+        muster_proto.service_pb2.LogTailResponse,
+    ]
+    """Where the end of the output begins, so that Logs can skip the rest."""
+
     Cancel: grpc.UnaryUnaryMultiCallable[
         muster_proto.service_pb2.CancelRequest,
         muster_proto.service_pb2.CancelResponse,
@@ -144,6 +150,12 @@ class JobsAsyncStub:
         muster_proto.service_pb2.LogsRequest,
         muster_proto.service_pb2.LogsResponse,
     ]
+
+    LogTail: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.LogTailRequest,
+        muster_proto.service_pb2.LogTailResponse,
+    ]
+    """Where the end of the output begins, so that Logs can skip the rest."""
 
     Cancel: grpc.aio.UnaryUnaryMultiCallable[
         muster_proto.service_pb2.CancelRequest,
@@ -238,6 +250,14 @@ class JobsServicer(metaclass=abc.ABCMeta):
         request: muster_proto.service_pb2.LogsRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[muster_proto.service_pb2.LogsResponse], collections.abc.AsyncIterator[muster_proto.service_pb2.LogsResponse]]: ...
+
+    @abc.abstractmethod
+    def LogTail(
+        self,
+        request: muster_proto.service_pb2.LogTailRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.LogTailResponse, collections.abc.Awaitable[muster_proto.service_pb2.LogTailResponse]]:
+        """Where the end of the output begins, so that Logs can skip the rest."""
 
     @abc.abstractmethod
     def Cancel(

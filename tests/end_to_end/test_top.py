@@ -80,7 +80,8 @@ def test_a_run_shows_its_steps_loss_metric_and_who_waits_for_whom(muster):
     assert len(before) == 24 and max(map(len, before)) <= 80
     muster.write("stall", "")
     terminal.press("\r")
-    terminal.shows(f"waiting for rank 1 in all_reduce at watched.py:{line_of('# waits')}")
+    frame = "\n".join(terminal.shows(f"s at watched.py:{line_of('# waits')}"))
+    assert "waiting for rank 1 in all_reduce" in frame
     terminal.shows("no step for")
     terminal.press("q")
     assert terminal.command.process.wait() == 0 and terminal.read().endswith("\x1b[?1049l")

@@ -18,7 +18,7 @@ while going.item():
         tell(f"step {step}: val_acc={step / (step + 100):.4f} <b>&</b>")
     time.sleep(0.02)
     while RANK == 1 and Path("stall").exists():
-        time.sleep(0.5)  # stands still
+        time.sleep(2)  # stands still, and wakes too seldom to count as active
     going[0] = not Path("go").exists()
     dist.all_reduce(going, dist.ReduceOp.MIN)  # waits
 leave()

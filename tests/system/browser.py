@@ -17,7 +17,7 @@ FLAGS = (
     "--no-first-run",
     "--disable-background-networking",
     "--disable-component-update",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--remote-debugging-pipe",
 )
 
@@ -37,17 +37,41 @@ class Browser:
         self._received, self._calls, self._tab, self._events = b"", 0, {}, []
         target = self._call("Target.createTarget", url="about:blank")
         self._tab = self._call("Target.attachToTarget", flatten=True, **target)
-        for domain in ("Page", "Network", "Log"):
+        for domain in ("Page", "Network", "Log", "Runtime"):
             self._call(f"{domain}.enable")
 
     def open(self, path, width=1100, media="screen", scheme="light"):
+        """`path` is a file, or a URL."""
+        url = path if isinstance(path, str) else path.as_uri()
         self._events.clear()
         size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
         self._call("Emulation.setDeviceMetricsOverride", **size)
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         self._call("Emulation.setEmulatedMedia", media=media, features=features)
-        self._call("Page.navigate", url=path.as_uri())
-        loaded = f"location.href == {json.dumps(path.as_uri())} && document.readyState"
+        self._leave(lambda: self._call("Page.navigate", url=url))
+
+    def follow(self, selector):
+        """Press Enter on a link or a button, and wait for the page that it leads to."""
+        self.focus(selector)
+        self._leave(lambda: self.press("Enter", "\r"))
+
+    def focus(self, selector):
+        self.evaluate(f"document.querySelector({json.dumps(selector)}).focus()")
+
+    def press(self, key, text=None):
+        code = {"Enter": 13, "Tab": 9, " ": 32}.get(key, 0)
+        event = {"key": key, "windowsVirtualKeyCode": code}
+        typed = {} if key == "Tab" else {"text": text or key}
+        self._call("Input.dispatchKeyEvent", type="keyDown", **event, **typed)
+        self._call("Input.dispatchKeyEvent", type="keyUp", **event)
+
+    def type(self, words):
+        self._call("Input.insertText", text=words)
+
+    def _leave(self, go):
+        self.evaluate("window.left = true")
+        go()
+        loaded = "!window.left && document.readyState"
         wait_for(lambda: self.evaluate(loaded) == "complete", "the page to load")
 
     def evaluate(self, expression):
@@ -70,7 +94,10 @@ class Browser:
     @property
     def complaints(self):
         """Such as a blocked script, or a path that cannot be drawn."""
-        return [event["entry"]["text"] for event in self._heard("Log.entryAdded")]
+        thrown = [
+            str(event["exceptionDetails"]) for event in self._heard("Runtime.exceptionThrown")
+        ]
+        return [event["entry"]["text"] for event in self._heard("Log.entryAdded")] + thrown
 
     def screenshot(self, path, top=0, height=None):
         size = self._call("Page.getLayoutMetrics")["cssContentSize"]

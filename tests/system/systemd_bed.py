@@ -120,7 +120,7 @@ def _write_files(folder):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content)
     source = folder / SOURCE.lstrip("/")
-    for name in ("cli", "coordinator", "proto", "worker", "deploy"):
+    for name in ("analysis", "cli", "coordinator", "proto", "worker", "deploy"):
         shutil.copytree(REPOSITORY / name, source / name, ignore=lambda *_: ["__pycache__"])
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(REPOSITORY / name, source)

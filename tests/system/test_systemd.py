@@ -7,6 +7,7 @@ cannot raise limits, so LimitMEMLOCK is not seen to work.
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 
@@ -24,6 +25,12 @@ python3 -m venv --without-pip /opt/muster/torch
 cd /opt/muster/torch/lib/python3*/site-packages
 ln -s /usr/lib/python3/dist-packages/hatchling .
 printf '/borrowed\\n/usr/lib/python3/dist-packages\\n' > borrowed.pth
+"""
+
+SIGN_IN = """
+import urllib.request as web
+browser = web.build_opener(web.HTTPCookieProcessor(), web.ProxyHandler({}))
+print(browser.open("http://127.0.0.1:7471/sign-in", f"token={input()}".encode()).read().decode())
 """
 
 JOB = """
@@ -82,6 +89,7 @@ def test_a_cluster_is_run_as_the_guide_says(bed):
     check_the_installation(bed)
     check_that_bad_arguments_change_nothing(bed)
     job = start_a_job(bed)
+    check_the_dashboard(bed)
     check_the_watchdog(bed)
     check_root_makes_tokens_while_the_daemons_are_stopped(bed)
     check_the_upgrade(bed)
@@ -89,6 +97,20 @@ def test_a_cluster_is_run_as_the_guide_says(bed):
     check_backup_and_restore(bed, job)
     check_the_other_commands(bed)
     check_that_a_refused_worker_stays_down_until_it_joins_again(bed)
+
+
+def check_the_dashboard(bed):
+    bed("sh deploy/install.sh dashboard")
+    unit = "/etc/systemd/system/muster-dashboard.service"
+    bed(f"systemd-analyze security --offline=true --threshold=20 {unit}")
+    assert bed(f"stat -c %u /proc/{bed.show('dashboard', 'MainPID')}") == bed(
+        "id -u muster-dashboard"
+    )
+    token = "muster token user alice --state-dir /var/lib/muster-coordinator"
+    page = bed(f"{token} | python3 -c {shlex.quote(SIGN_IN)}")
+    assert "alice" in page and "Free GPUs" in page
+    bed("systemctl stop muster-dashboard")
+    assert bed.show("dashboard", "Result") == "success"
 
 
 def check_the_installation(bed):

@@ -6,9 +6,11 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from dashboard import Visitor, serving
 from harness import Started
 
 pytestmark = pytest.mark.system
@@ -34,9 +36,12 @@ def test_the_wheel_runs_the_main_job_with_the_lowest_grpcio_and_protobuf(muster)
     run(*pip, *lowest)
     run(*pip, "--no-deps", wheel)
 
-    def installed(*arguments, report=None):
+    def started(*arguments, report=None):
         command = [muster.folder / "own/bin/muster", *arguments]
-        return Started(muster, command, {"PYTHONPATH": ""}, report).result()
+        return Started(muster, command, {"PYTHONPATH": ""}, report)
+
+    def installed(*arguments, report=None):
+        return started(*arguments, report=report).result()
 
     machine = muster.machine(3, [{"kind": "p2p-corrupt", "pairs": [[0, 1], [0, 2]]}])
     script = muster.write("hang.py", (ROOT / "examples/hang.py").read_text())
@@ -53,5 +58,9 @@ def test_the_wheel_runs_the_main_job_with_the_lowest_grpcio_and_protobuf(muster)
     result = installed("run", *options, script, report=muster.folder / "r.json")
     assert (result.code, result.node["gpus"]) == (4, [1, 2]), result.err
     assert result.alarms == ["collective-mismatch", "p2p-corrupt"]
+    with serving(SimpleNamespace(start=lambda *words, env: started(*words))) as url:
+        visitor = Visitor(url)
+        assert visitor.enter().status == visitor.ask("/static/live.js").status == 200
+        assert "collective-mismatch" in visitor.ask("/jobs/r1").text
     assert installed("report", "last", "-o", "r.html").code == 0
     assert "collective-mismatch" in (muster.folder / "r.html").read_text()

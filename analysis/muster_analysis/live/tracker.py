@@ -8,7 +8,7 @@ from muster_analysis.live import activity
 from muster_analysis.live.metrics import Metrics, latest
 from muster_proto import watch_pb2
 from muster_proto.audit_pb2 import LossPoint
-from muster_proto.job_pb2 import Attempt
+from muster_proto.job_pb2 import Attempt, LastFigures
 from muster_proto.live_pb2 import LiveRank, Progress
 from muster_proto.metric_pb2 import Metric
 from muster_proto.node_pb2 import AttemptStatus
@@ -142,16 +142,28 @@ class Tracker:
         self._losses.append((step, loss if math.isfinite(loss) else None))
 
 
-def stored_progress(attempt: Attempt) -> Progress:
-    """As of the audit's last summary, as after a restart of the coordinator."""
+def last_figures(attempt: Attempt) -> LastFigures:
+    """As of the audit's last summary."""
     training = attempt.training
     losses = [point.loss for point in training.loss.points[-1:] if point.HasField("loss")]
-    return Progress(
+    return LastFigures(
         step=training.steps or None,
         loss=losses[0] if losses else None,
-        stale=bool(training.steps or attempt.metrics),
         metrics=latest(attempt.metrics),
     )
+
+
+def progress_of(last: LastFigures) -> Progress:
+    return Progress(**{field.name: value for field, value in last.ListFields()})
+
+
+def stored_progress(attempt: Attempt) -> Progress:
+    """For ranks that cannot be asked, as after a restart of the coordinator."""
+    progress = progress_of(last_figures(attempt))
+    progress.stale = progress != Progress()
+    points = attempt.training.loss.points
+    progress.loss_not_finite = bool(points) and not points[-1].HasField("loss")
+    return progress
 
 
 def _age_s(rank: RankObservation, heard: _Heard, now: float) -> float:

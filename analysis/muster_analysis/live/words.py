@@ -55,6 +55,10 @@ def caveat(progress: Progress) -> str:
     return f"no step for {text.duration(progress.paused_s)}" if progress.paused_s else ""
 
 
+def title_of(info: job_pb2.JobInfo) -> str:
+    return f"{info.name} ({info.id})" if info.name else f"job {info.id}"
+
+
 def time_left(job: LiveJob) -> str:
     return text.duration(job.time_left_s) if job.HasField("time_left_s") else ""
 

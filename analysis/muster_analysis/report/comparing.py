@@ -120,6 +120,10 @@ def compare(first: Report, second: Report) -> Comparison:
     return Comparison(a, b, speed_up, efficiency, _gap(a, b), differences, loss, caveats, findings)
 
 
+def facts_of(report: Report) -> dict[str, Value]:
+    return _facts(_run("", report))
+
+
 def _run(label: str, report: Report) -> Run:
     return Run(label, report, trained_attempt(report))
 

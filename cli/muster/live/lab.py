@@ -55,7 +55,7 @@ class Lab:
             return lookup.ClusterJob(self.cluster, job_id)
         if not self.own:
             raise BadInput(f"there is no job {job_id[:40]}")
-        return lookup.LocalJob(history.find(job_id))
+        return lookup.LocalJob(history.find(job_id[:40]))
 
     def report(self, job_id: str) -> Report:
         job = self.job(job_id)

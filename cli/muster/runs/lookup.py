@@ -34,6 +34,9 @@ class Job(Protocol):
     def logs(self, follow: bool, rank: int | None) -> Iterator[Chunk]:
         """A second call goes on from where the first ended."""
 
+    def skip_to_tail(self, size: int) -> bool:
+        """Have `logs` leave out all but about the last `size` bytes. Returns whether any are."""
+
     def client(self) -> "Client":
         """Of the coordinator that runs it."""
 
@@ -63,6 +66,11 @@ class LocalJob:
             if last:
                 return
             time.sleep(POLL_S)
+
+    def skip_to_tail(self, size: int) -> bool:
+        before = self._position
+        self._position = logfile.tail(str(self._run.folder), before, size)
+        return self._position != before
 
     def client(self) -> "Client":
         from muster.client import Client
@@ -102,6 +110,11 @@ class ClusterJob:
                 else:
                     self._unfinished.add(writer)
                 yield Chunk(*writer, data)
+
+    def skip_to_tail(self, size: int) -> bool:
+        before = self._cursor
+        self._cursor = max(self._client.log_tail(self.id, size), before)
+        return self._cursor != before
 
     def client(self) -> "Client":
         return self._client

@@ -16,9 +16,9 @@ def last_lines(chunks: Iterable[Chunk], count: int) -> list[Chunk]:
         _, line = unfinished.pop(writer, (0, bytearray()))
         *whole, rest = chunk.data.rsplit(b"\n", count + 1)
         for data in whole:
-            ended.append((order, Chunk(*writer, bytes(_drawn_over(line, data)) + b"\n")))
+            ended.append((order, Chunk(*writer, bytes(drawn_over(line, data)) + b"\n")))
             line.clear()
-        if _drawn_over(line, rest):
+        if drawn_over(line, rest):
             unfinished[writer] = order, line
     halves = [(order, Chunk(*writer, bytes(line))) for writer, (order, line) in unfinished.items()]
     ordered = sorted([*ended, *halves], key=lambda entry: entry[0])
@@ -28,7 +28,7 @@ def last_lines(chunks: Iterable[Chunk], count: int) -> list[Chunk]:
     return closed + lines[-1:]
 
 
-def _drawn_over(line: bytearray, data: bytes) -> bytearray:
+def drawn_over(line: bytearray, data: bytes) -> bytearray:
     """Add to the line. Text after a carriage return replaces it."""
     drawn = data.rstrip(b"\r")
     if drawn and (b"\r" in drawn or line.endswith(b"\r")):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from muster_analysis.audit import Audit
 from muster_analysis.findings import ERROR, cause_first, identity
+from muster_analysis.live.tracker import last_figures
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import ActivityKind, JobInfo, JobSpec, JobState
@@ -122,6 +123,8 @@ def end(job: Job, state: JobState.ValueType, now: float) -> None:
     errors = [found.code for found in cause_first(job.findings) if found.severity == ERROR]
     job.info.cause = errors[0] if errors and state != job_pb2.JOB_STATE_SUCCEEDED else ""
     job.spec.ClearField("environment")
+    if trained := [one for one in job.attempts if one.training.steps or one.metrics]:
+        job.info.last.CopyFrom(last_figures(trained[-1]))
 
 
 def _leave_nodes(job: Job) -> None:

@@ -93,6 +93,7 @@ class Board:
         """It changes `info`. With no user, to what anyone may know."""
         if not (user and user.may_read(info.owner)):
             info.name = info.command = info.cause = info.activity = ""
+            info.ClearField("last")
         self._coordinator.explain(info)
         return info
 

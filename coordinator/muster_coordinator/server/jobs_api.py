@@ -122,6 +122,12 @@ class JobsApi(service_pb2_grpc.JobsServicer):
                 if last:
                     return
 
+    async def LogTail(self, request: api.LogTailRequest, context: Context) -> api.LogTailResponse:
+        async with self._call(context) as user:
+            job = await self._job(request.job_id, user, context)
+            cursor = self._coordinator.logs.tail(job.info.id, max(request.bytes, 0))
+        return api.LogTailResponse(cursor=cursor)
+
     async def Cancel(self, request: api.CancelRequest, context: Context) -> api.CancelResponse:
         async with self._call(context) as user:
             if request.signal not in (0, *specs.ENDING_SIGNALS):
@@ -158,6 +164,7 @@ class JobsApi(service_pb2_grpc.JobsServicer):
     ) -> api.ListNodesResponse:
         async with self._call(context):
             names = [name for name in sorted(self._cluster.nodes) if name > request.after]
+            names = [name for name in names if request.name in ("", name)]
             nodes, now = [self._cluster.nodes[name] for name in names[:NODES_PAGE]], self._now()
         return api.ListNodesResponse(
             nodes=[n.info(self._cluster.nodes.is_up(n.name, now), now) for n in nodes]

@@ -92,6 +92,12 @@ class Logs(Database):
                 self._offsets.popitem(last=False)
         return chunks, cursor
 
+    def tail(self, job: str, size: int) -> int:
+        """A cursor from which at least this much follows, or all there is."""
+        query = "SELECT max(start) FROM chunks WHERE job = ? AND start <= ?"
+        ((cursor,),) = self.rows(query, job, self._sizes(job)[0] - size)
+        return int(cursor or 0)
+
     def mark_lost(self, jobs: Iterable[str]) -> None:
         """Whatever these jobs printed, nobody knows how much it was."""
         with self.transaction():

@@ -21,6 +21,10 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("\ufffd", _ESCAPES.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
 
 
+def uncoloured(text: str) -> str:
+    return _ESCAPES.sub("", text)
+
+
 def visible(text: str, also: str = "") -> str:
     r"""For showing: with characters that would rearrange the text spelt out, as in \u202e."""
     return printable(re.sub(f"[{_HIDDEN}{also}]", lambda hidden: ascii(hidden[0])[1:-1], text))

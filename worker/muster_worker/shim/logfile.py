@@ -126,13 +126,8 @@ def copy_attempt(source: str, target: str, attempt: int) -> None:
 
 def read(folder: str, start: Position = Position()) -> Iterator[tuple[Chunk, Position]]:  # noqa: B008
     """Each whole chunk from `start` on, with the position after it."""
-    try:
-        names = [name.split(".") for name in os.listdir(folder) if name.startswith("output.")]
-    except FileNotFoundError:
-        return
-    segments = [(int(n[1]), int(n[2])) for n in names if len(n) == 3 and (n[1] + n[2]).isdecimal()]
     at, exhausted = start, False
-    for attempt, segment in sorted(s for s in segments if s >= start[:2]):
+    for attempt, segment in _segments(folder, start):
         with (
             contextlib.suppress(FileNotFoundError),  # the next segment tells of the gap
             open(_segment_path(folder, attempt, segment), "rb") as file,
@@ -162,6 +157,41 @@ def read(folder: str, start: Position = Position()) -> Iterator[tuple[Chunk, Pos
                 at = Position(attempt, segment, offset, passed, unfinished)
                 yield chunk, at
             exhausted = True
+
+
+def tail(folder: str, start: Position, size: int) -> Position:
+    """From `start` on, the last place that at least `size` bytes of the files follow."""
+    segments = _segments(folder, start)
+    for attempt, segment in reversed(segments):
+        at = start if (attempt, segment) == start[:2] else Position(attempt, segment)
+        with (
+            contextlib.suppress(FileNotFoundError),
+            open(_segment_path(folder, attempt, segment), "rb") as file,
+        ):
+            latest = os.fstat(file.fileno()).st_size - size
+            if latest <= at.offset:
+                size = at.offset - latest
+                continue
+            # Only a header says where the next one is.
+            offset, passed = at.offset, at.passed
+            file.seek(offset)
+            while len(header := file.read(_HEADER.size)) == _HEADER.size:
+                length = _HEADER.unpack(header)[2]
+                if offset + _HEADER.size + length > latest:
+                    break
+                offset, passed = file.seek(length, os.SEEK_CUR), passed + length
+            moved = offset != at.offset or (attempt, segment) != segments[0]
+            return Position(attempt, segment, offset, passed) if moved else start
+    return start
+
+
+def _segments(folder: str, start: Position) -> list[tuple[int, int]]:
+    try:
+        names = [name.split(".") for name in os.listdir(folder) if name.startswith("output.")]
+    except FileNotFoundError:
+        return []
+    segments = [(int(n[1]), int(n[2])) for n in names if len(n) == 3 and (n[1] + n[2]).isdecimal()]
+    return sorted(s for s in segments if s >= start[:2])
 
 
 def _bytes_in(folder: str, attempt: int, segments: range) -> int:

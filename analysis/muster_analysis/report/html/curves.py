@@ -39,13 +39,13 @@ def undrawn(training: Training, on_gpus: bool) -> list[str]:
 
 def metric_chart(named: Sequence[tuple[str, Metric]]) -> Chart | None:
     """One metric, of one job or of several."""
-    named = [(name, metric) for name, metric in named if metric.points]
-    if not named:
+    if not any(metric.points for _, metric in named):
         return None
     # Values that come in a burst all get the same step.
     by_steps = all(
         metric.points[-1].step and 2 * len({p.step for p in metric.points}) > len(metric.points)
         for _, metric in named
+        if metric.points
     )
     series = [
         Series(name, [(p.step if by_steps else p.number, measured(p, "value")) for p in one.points])
@@ -56,13 +56,17 @@ def metric_chart(named: Sequence[tuple[str, Metric]]) -> Chart | None:
     return chart(first.name, remark, series, "steps" if by_steps else "values printed", count_ticks)
 
 
+def is_wide(values: Sequence[float]) -> bool:
+    return bool(values) and 0 < min(values) * WIDE_RANGE < max(values)
+
+
 def _loss(curve: LossCurve) -> Chart | None:
     if not curve.points:
         return None
     by_samples = all(point.HasField("samples") for point in curve.points)
     points = [(p.samples if by_samples else p.step, measured(p, "loss")) for p in curve.points]
     values = [loss for _, loss in points if loss is not None]
-    wide = bool(values) and 0 < min(values) * WIDE_RANGE < max(values)
+    wide = is_wide(values)
     broken = [point.step for point in curve.points if not point.HasField("loss")]
     # The curve holds only a sample of the steps.
     broken = [curve.not_finite_from] if curve.HasField("not_finite_from") else broken

@@ -62,7 +62,7 @@ def comparison_lines(comparison: Comparison, view: View) -> Iterator[str]:
     if comparison.findings:
         yield ""
         yield from findings_lines(comparison.findings, view)
-    differences = [(d.name, _shown(d.a), _shown(d.b)) for d in comparison.differences]
+    differences = [(d.name, shown(d.a), shown(d.b)) for d in comparison.differences]
     losses = [(f"{s.start:,} to {s.end:,}", _loss(s.a), _loss(s.b)) for s in comparison.loss]
     sections = {
         "Measured": list(_measurements(comparison.a, comparison.b)),
@@ -158,10 +158,10 @@ def _wall_clocks(a: Run, b: Run) -> list[tuple[str, str, str]]:
 
 def _measurements(a: Run, b: Run) -> Iterator[tuple[str, str, str]]:
     old, new = _figures(a), _figures(b)
-    for key, (name, shown) in _FIGURES.items():
+    for key, (name, written) in _FIGURES.items():
         applies = bool(a.gpus or b.gpus) or not key.startswith("gpu_")
         if applies and (a.training.steps or b.training.steps or key == "run_s"):
-            yield name, shown(old[key]), shown(new[key])
+            yield name, written(old[key]), written(new[key])
 
 
 def _collectives(a: Run, b: Run) -> list[tuple[str, str, str]]:
@@ -181,7 +181,7 @@ def _cost(run: Run, name: str) -> str:
     return f"{calls} in {seconds(sum(source.time_s for source in sources))}"
 
 
-def _shown(value: Value) -> str:
+def shown(value: Value) -> str:
     if isinstance(value, float):
         return f"{value:g}"
     return UNKNOWN if value is None else str(value)

@@ -1,6 +1,7 @@
 """The frames of `muster top`. A line that does not fit is cut, so that nothing jumps."""
 
 import collections
+import textwrap
 from collections.abc import Sequence
 
 from muster_analysis.live import activity, nodes, words
@@ -16,6 +17,8 @@ from muster_proto.util.quantities import size
 # As many as it takes.
 UNLIMITED = 1 << 30
 NEXT_IN_QUEUE = 20
+# What the queue's table needs beside a reason. A reason that would be cut gets its own line.
+QUEUE_COLUMNS = 40
 
 _SEVERITIES = {finding_pb2.SEVERITY_ERROR: "red", finding_pb2.SEVERITY_WARNING: "yellow"}
 _ACTIVITIES = {
@@ -35,10 +38,15 @@ def overview(
     queue = queue if selected else queue[:NEXT_IN_QUEUE]
     jobs = _jobs(running, view, selected, _share(rows, 2 if look.nodes or queue else 1))
     waiting = _queue(queue, look.queued, view, selected, _share(rows, 4))
-    room = rows - 2 - len(jobs) - len(waiting)
+    # Less the summary, and the blank lines between the sections.
+    room = rows - 4 - len(jobs) - len(waiting)
     gpus = gpu_lines(look, view) if sum(len(n.gpus) for n in look.nodes) < room else []
     if not gpus or len(gpus) > room:
         gpus = _nodes(look.nodes, view, room)
+    if (spare := room - len(gpus)) > 0:
+        longer = _jobs(running, view, selected, len(jobs) + spare)
+        spare, jobs = spare - (len(longer) - len(jobs)), longer
+        waiting = _queue(queue, look.queued, view, selected, len(waiting) + spare)
     sections = [[_summary(look, len(running), view)], gpus, jobs, waiting]
     if not look.jobs:
         hint = "No job is running. Try `muster run train.py`, or `muster submit train.py`."
@@ -71,10 +79,14 @@ def job_lines(job: LiveJob, view: View) -> list[str]:
         figures.loss and f"loss {figures.loss}",
         (left := words.time_left(job)) and f"{left} left",
     ]
-    head: list[Cell] = [(title.removesuffix(" · "), "bold"), " · ".join(filter(None, facts))]
-    lines = [cut_line(cell, view) for cell in (*head, *_job_remarks(job)) if cell]
-    names = ("RANK", "ON", ">STEP", ">RAM", ">GPU MEMORY", ">FOR", "DOING")
-    ranks = cut_table(names, [Row(_rank_cells(rank)) for rank in job.ranks], view)
+    head = [(title.removesuffix(" · "), "bold"), (" · ".join(filter(None, facts)), "")]
+    lines = [
+        cut_line((line, look), view)
+        for said, look in (*head, *_job_remarks(job))
+        for line in textwrap.wrap(said, max(view.columns, 10), subsequent_indent="  ")
+    ]
+    names = ("RANK", "ON", ">STEP", ">RAM", ">GPU MEM", "DOING")
+    ranks = cut_table(names, [_rank_row(rank) for rank in job.ranks], view)
     return [*lines, "", *ranks] if ranks else lines
 
 
@@ -169,7 +181,7 @@ def _jobs(jobs: list[LiveJob], view: View, selected: str, room: int) -> list[str
     return cut_table(names, shown, view) + _more(len(jobs) - len(shown), view)
 
 
-def _job_remarks(job: LiveJob) -> list[Cell]:
+def _job_remarks(job: LiveJob) -> list[tuple[str, str]]:
     info, found = job.info, job.finding
     doing = "preflight" * (info.state == job_pb2.JOB_STATE_PREFLIGHT)
     remarks = [
@@ -181,9 +193,12 @@ def _job_remarks(job: LiveJob) -> list[Cell]:
 
 
 def _queue(jobs: list[LiveJob], length: int, view: View, selected: str, room: int) -> list[str]:
+    narrow = any(len(job.info.activity) > view.columns - QUEUE_COLUMNS for job in jobs)
+
     def row(job: LiveJob) -> Row:
         info, start = job.info, words.expected_start(job, view.now)
-        return Row([info.id, info.owner, info.name, start, info.activity], (), info.id == selected)
+        why = ("", [(info.activity, "dim")]) if narrow else (info.activity, [])
+        return Row([info.id, info.owner, info.name, start, why[0]], why[1], info.id == selected)
 
     shown = _window([row(job) for job in jobs], room)
     lines = cut_table(("QUEUED", "USER", "NAME", "STARTS", "WHY"), shown, view)
@@ -207,15 +222,18 @@ def _more(count: int, view: View) -> list[str]:
     return [cut_line((f"and {count:,} more", "dim"), view)] if count > 0 else []
 
 
-def _rank_cells(rank: LiveRank) -> list[Cell]:
-    place = words.place_of(rank)
-    doing = "stale: " * rank.stale + activity.describe(rank) + (place and f" at {place}")
-    return [
+def _rank_row(rank: LiveRank) -> Row:
+    cells: list[Cell] = [
         str(rank.rank),
         rank.node + (f":{rank.gpu}" if rank.HasField("gpu") else ""),
         f"{rank.step:,}" if rank.step else "",
         size(rank.host_memory_bytes) if rank.host_memory_bytes else "",
         size(rank.gpu_memory_bytes) if rank.gpu_memory_bytes else "",
-        text.duration(rank.still_s) if rank.still_s >= activity.STALL_S else "",
-        (doing, "dim" if rank.stale else _ACTIVITIES.get(rank.activity, "")),
+        (
+            "stale: " * rank.stale + activity.describe(rank),
+            "dim" if rank.stale else _ACTIVITIES.get(rank.activity, ""),
+        ),
     ]
+    place = words.place_of(rank)
+    stands = f"for {text.duration(rank.still_s)}" + (place and f" at {place}")
+    return Row(cells, [(stands, "dim")] * (rank.still_s >= activity.STALL_S))

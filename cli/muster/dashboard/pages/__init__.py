@@ -1,0 +1,17 @@
+"""Every page, with those in the bar at the top in their order there."""
+
+from muster.dashboard.page import Download, Page
+from muster.dashboard.pages import compare, job, jobs, lab, logs, waits
+
+PAGES: list[type[Page]] = [
+    lab.LabPage,
+    lab.NodePage,
+    jobs.JobsPage,
+    compare.ComparePage,
+    job.OverviewPage,
+    job.CancelPage,
+    job.StacksPage,
+    waits.WaitsPage,
+    logs.LogsPage,
+]
+DOWNLOADS: list[Download] = [job.HtmlReport(), job.JsonReport(), logs.WholeLog()]
