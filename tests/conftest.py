@@ -5,6 +5,7 @@ import pytest
 pytest.register_assert_rewrite("harness", "lab", "watch_cases")
 
 from harness import Muster  # noqa: E402
+from inbox import Inbox  # noqa: E402
 from lab import Lab  # noqa: E402
 
 
@@ -21,6 +22,13 @@ def muster(tmp_path):
     command = Muster(tmp_path)
     yield command
     command.finish()
+
+
+@pytest.fixture
+def inbox():
+    """A notification service of the test's own."""
+    with Inbox() as service:
+        yield service
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ class Lab:
         self.muster, self.prefix = muster, prefix
         self.state = muster.folder / "coordinator"
         self.workers = {}
-        self._options = "--listen", listen, "--node-timeout", node_timeout_s
+        self.options = "--listen", listen, "--node-timeout", node_timeout_s
         self._started = []
         self.token = None
 
@@ -38,7 +38,7 @@ class Lab:
 
     def start_coordinator(self):
         self.coordinator = self.start_daemon(
-            "coordinator", "--state-dir", self.state, *self._options, prefix=self.prefix
+            "coordinator", "--state-dir", self.state, *self.options, prefix=self.prefix
         )
         wait_for(lambda: "listening" in self.coordinator.err or self.coordinator.process.poll())
         assert self.coordinator.process.poll() is None, self.coordinator.err

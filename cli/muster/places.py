@@ -20,8 +20,16 @@ def cache_folder() -> Path:
 
 
 def token_file() -> Path:
+    return _configuration_folder() / "token"
+
+
+def configuration_file() -> Path:
+    return _configuration_folder() / "config.yaml"
+
+
+def _configuration_folder() -> Path:
     own_home = os.environ.get("MUSTER_HOME")
-    return (state_folder() if own_home else platformdirs.user_config_path("muster")) / "token"
+    return state_folder() if own_home else platformdirs.user_config_path("muster")
 
 
 def host_name() -> str:

@@ -45,6 +45,8 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_KIND_NODE_RESUMED: _EventKind.ValueType  # 24
     EVENT_KIND_NODE_REMOVED: _EventKind.ValueType  # 25
     """Its token was revoked."""
+    EVENT_KIND_NODE_QUARANTINED: _EventKind.ValueType  # 26
+    """Its worker has taken a GPU out of use."""
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper): ...
 
@@ -68,6 +70,8 @@ EVENT_KIND_NODE_DRAINED: EventKind.ValueType  # 23
 EVENT_KIND_NODE_RESUMED: EventKind.ValueType  # 24
 EVENT_KIND_NODE_REMOVED: EventKind.ValueType  # 25
 """Its token was revoked."""
+EVENT_KIND_NODE_QUARANTINED: EventKind.ValueType  # 26
+"""Its worker has taken a GPU out of use."""
 global___EventKind = EventKind
 
 @typing.final
@@ -94,7 +98,7 @@ class Event(google.protobuf.message.Message):
     outcome: builtins.str
     """How the job has ended or is ending, as the report's word for it: "hung"."""
     gpu: builtins.int
-    """The GPU that was drained or resumed, if not the whole node."""
+    """The GPU that was drained, resumed or quarantined, if not the whole node."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The node itself, or the job's nodes."""

@@ -204,6 +204,8 @@ class JobSpec(google.protobuf.message.Message):
     SKIP_AUDIT_FIELD_NUMBER: builtins.int
     STOP_ON_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
+    NOTIFY_FIELD_NUMBER: builtins.int
+    NOTIFY_IS_DEFAULT_FIELD_NUMBER: builtins.int
     MIN_NODES_FIELD_NUMBER: builtins.int
     MAX_NODES_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
@@ -242,6 +244,8 @@ class JobSpec(google.protobuf.message.Message):
     """Name hangs, and kill none."""
     skip_audit: builtins.bool
     """Put no hook into the training loop."""
+    notify_is_default: builtins.bool
+    """They are the user's default, so one that is not allowed is noted, and the job is not refused."""
     min_nodes: builtins.int
     """The job starts on as many nodes in this range as it can get. Zero means one."""
     max_nodes: builtins.int
@@ -272,6 +276,10 @@ class JobSpec(google.protobuf.message.Message):
     @property
     def metrics(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names of numbers that the script prints."""
+
+    @property
+    def notify(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Apprise URLs. They hold secrets, so the coordinator takes them out before it stores the spec."""
 
     @property
     def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -314,6 +322,8 @@ class JobSpec(google.protobuf.message.Message):
         skip_audit: builtins.bool = ...,
         stop_on: collections.abc.Iterable[builtins.str] | None = ...,
         metrics: collections.abc.Iterable[builtins.str] | None = ...,
+        notify: collections.abc.Iterable[builtins.str] | None = ...,
+        notify_is_default: builtins.bool = ...,
         min_nodes: builtins.int = ...,
         max_nodes: builtins.int = ...,
         after: collections.abc.Iterable[builtins.str] | None = ...,
@@ -324,7 +334,7 @@ class JobSpec(google.protobuf.message.Message):
         umask: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "busy_timeout_s", b"busy_timeout_s", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload

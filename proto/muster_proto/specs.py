@@ -1,7 +1,9 @@
 """The meaning of a job's fields."""
 
 import math
+import re
 import signal
+from collections.abc import Iterable
 
 from muster_proto import job_pb2
 from muster_proto.hardware_pb2 import Machine
@@ -9,6 +11,7 @@ from muster_proto.node_pb2 import Placement
 
 MAX_SPEC_BYTES = 1 << 20
 MAX_METRICS, MAX_METRIC_NAME = 16, 60
+MAX_NOTICE_URLS, MAX_NOTICE_URL = 8, 2000
 
 HANG_TIMEOUT_S = 120.0
 BUSY_TIMEOUT_S = 1800.0
@@ -46,6 +49,23 @@ def wedged_timeout_s(spec: job_pb2.JobSpec) -> float:
     if spec.only_warn:
         return math.inf
     return spec.busy_timeout_s if spec.HasField("busy_timeout_s") else BUSY_TIMEOUT_S
+
+
+def checked_notice_urls(urls: Iterable[str]) -> list[str]:
+    """Each once. Raises ValueError, which quotes none."""
+    if len(unique := list(dict.fromkeys(urls))) > MAX_NOTICE_URLS:
+        raise ValueError(f"at most {MAX_NOTICE_URLS} URLs can be told, not {len(unique)}")
+    for url in unique:
+        if len(url) > MAX_NOTICE_URL:
+            raise ValueError(f"a URL is longer than {MAX_NOTICE_URL} characters")
+        if not (url.isprintable() and re.fullmatch(r"[A-Za-z0-9]{1,32}://\S*", url)):
+            raise ValueError("give one Apprise URL, with no spaces, such as ntfys://HOST/TOPIC")
+    return unique
+
+
+def notice_service(url: str) -> str:
+    """The only part of a checked URL that may be shown."""
+    return url.partition("://")[0].lower()
 
 
 def placement_env(placement: Placement) -> dict[str, str]:

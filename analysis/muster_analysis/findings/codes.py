@@ -240,6 +240,11 @@ CODES: dict[str, Code] = {
         "a job's log, or a saved file, lacks part of the output",
         "Save the whole output, or run `muster doctor` on the machine.",
     ),
+    "notice-failed": Code(
+        Kind.NOTICE,
+        "a notice to a --notify URL could not be sent",
+        "The job is not affected. Try the URL with `apprise -vv -b test URL`.",
+    ),
     "unrecognised": Code(
         Kind.NOTICE,
         "a file holds nothing that Muster recognises",

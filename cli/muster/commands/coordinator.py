@@ -6,7 +6,9 @@ import click
 
 from muster.errors import BadInput
 from muster.runtime import daemons
+from muster.spec import notify as notify_option
 from muster.spec.options import parse_duration
+from muster_coordinator.notices.allow_list import AllowList
 from muster_coordinator.server import daemon
 from muster_coordinator.state.cluster import NODE_TIMEOUT_S
 from muster_coordinator.storage.store import StoreError
@@ -33,10 +35,40 @@ SHORTEST_NODE_TIMEOUT_S = 3
     metavar="TIME",
     help="The silence after which a node is down.",
 )
+@click.option(
+    "--notify-allow",
+    multiple=True,
+    metavar="SERVICE",
+    help="Let users' notices go here, as in slack or ntfys://HOST[:PORT]. May be repeated. "
+    "Default: nowhere.",
+)
+@click.option(
+    "--notify",
+    multiple=True,
+    envvar="MUSTER_ADMIN_NOTIFY",
+    show_envvar=True,
+    metavar="URL",
+    help="Tell this Apprise URL of lost nodes and quarantined GPUs. May be repeated.",
+)
 def coordinator(
-    state_dir: Path, listen: str, advertise: tuple[str, ...], metrics: str | None, node_timeout: str
+    state_dir: Path,
+    listen: str,
+    advertise: tuple[str, ...],
+    metrics: str | None,
+    node_timeout: str,
+    notify_allow: tuple[str, ...],
+    notify: tuple[str, ...],
 ) -> None:
     """Run a cluster's coordinator. Its first start sets itself up."""
+    notify_option.hide_from_process_list(notify)
+    try:
+        urls = [url for url in notify_option.parse_urls(notify) if url != notify_option.OFF]
+    except ValueError as error:
+        raise BadInput(f"--notify: {error}") from error
+    try:
+        allowed = AllowList(notify_allow)
+    except ValueError as error:
+        raise BadInput(f"--notify-allow: {error}") from error
     try:
         host, port = split_address(f"0.0.0.0{listen}" if listen.startswith(":") else listen)
         for address in advertise:
@@ -55,7 +87,7 @@ def coordinator(
 
     async def serve() -> None:
         async with daemon.serving(
-            daemon.Options(state, host, port, advertise, metrics_at, timeout_s)
+            daemon.Options(state, host, port, advertise, metrics_at, timeout_s, allowed, urls)
         ) as clock:
             await daemons.serve_until_stopped(clock)
 

@@ -18,6 +18,7 @@ from muster.runtime.single_node import run_alone
 from muster.runtime.this_node import Ticket, role_of, this_node, with_granted_gpus
 from muster.spec.flags import ARGUMENTS, JobCommand, job_flags, options_from
 from muster.spec.job_spec import build_spec
+from muster.spec.notify import add_recipients, hide_from_process_list
 from muster.spec.options import RunOptions
 from muster_proto import job_pb2, specs
 from muster_proto.rpc import meeting
@@ -52,6 +53,7 @@ def run(
     **flags: Any,
 ) -> None:
     """Check the GPUs, launch SCRIPT on them with torchrun, and watch it."""
+    hide_from_process_list(flags["notify"])
     options = options_from(RunOptions, flags)
     if not command:
         raise BadInput("name a script to run, as in `muster run --gpus 2 train.py`")
@@ -74,6 +76,8 @@ def run(
             check_destination(report_path)
         hardware = hardware_for(simulate, node.twin)
         spec = build_spec(options, command, note=say)
+        if options.notify or not ticket:
+            add_recipients(spec, options.notify)
         if not isinstance(role, Start):
             node = with_granted_gpus(node, hardware, spec)
     except BadInput as error:
@@ -86,6 +90,8 @@ def run(
     if isinstance(role, Start):
         from muster.runtime.multinode.starting import start_nodes
 
+        if spec.notify_is_default:  # node 0 may have another home
+            arguments = [*(f"--notify={url}" for url in spec.notify), *arguments]
         sys.exit(start_nodes(role, options, arguments, node.allocation, secret))
     if node_run:
         node_run = dataclasses.replace(node_run, node=node)

@@ -15,6 +15,7 @@ from muster.errors import BadInput, CannotWrite, MusterError
 from muster.runs.lookup import ClusterJob
 from muster.runs.report_file import check_destination, save_report
 from muster.spec.flags import JobCommand, job_flags
+from muster.spec.notify import hide_from_process_list
 from muster.spec.options import QueueOptions
 from muster.spec.submission import spec_for_queue
 from muster_analysis.report.terminal.job import headline
@@ -51,6 +52,7 @@ def submit(
     **flags: Any,
 ) -> None:
     """Queue a job on the cluster, and print its id."""
+    hide_from_process_list(flags["notify"])
     if as_json and (follow or dry_run):
         raise BadInput("--json prints only the id, so it cannot be used with --follow or --dry-run")
     if report_path:

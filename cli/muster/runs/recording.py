@@ -41,7 +41,8 @@ class Recording:
             if log.lost_bytes:
                 path = printable(f"its log in {self.folder}")
                 lost = LostOutput(path=path, bytes=log.lost_bytes, reason=log.why)
-                report.findings.append(output_incomplete(lost, attempt))
+                if (found := output_incomplete(lost, attempt)) not in report.findings:
+                    report.findings.append(found)
         try:
             if self._kept:
                 self._kept.save(report, socket_path)

@@ -13,6 +13,7 @@ from muster import places
 from muster.console.output import say
 from muster.errors import BadInput
 from muster.runtime.this_node import Node
+from muster_coordinator.notices.job_notices import JobNotices
 from muster_coordinator.server.coordinator import Coordinator
 from muster_coordinator.server.jobs_api import JobsApi
 from muster_coordinator.server.nodes_api import NodesApi
@@ -29,6 +30,9 @@ from muster_worker.shim.logfile import Chunk
 
 if TYPE_CHECKING:
     from muster_proto.service_pb2_grpc import JobsAsyncStub
+
+# A scheduler ends whatever outlives the command, so the last notice is waited for.
+LAST_NOTICE_S = 20.0
 
 
 def hardware_for(machine_file: Path | None, twin: str = "") -> Hardware:
@@ -76,6 +80,7 @@ class OwnCoordinator:
     jobs: "JobsAsyncStub"
     channel: grpc.aio.Channel
     socket_path: str
+    notices: JobNotices
 
     async def submit(self, spec: JobSpec) -> None:
         await self.jobs.Submit(SubmitRequest(spec=spec))
@@ -96,9 +101,14 @@ class OwnCoordinator:
             if not reading.done():
                 serving.result()
                 raise RuntimeError("the worker stopped before the job ended")
-            return reading.result()
+            report = reading.result()
         finally:
             reading.cancel()
+        notes = await self.notices.finish(LAST_NOTICE_S)
+        if late := [note for note in notes if note not in report.findings]:
+            report.findings.extend(late)
+            listener.hear(report, self.socket_path)
+        return report
 
 
 @contextlib.asynccontextmanager
@@ -112,9 +122,13 @@ async def own_coordinator(coordinator: Coordinator, scratch: Path) -> AsyncItera
         clock = asyncio.create_task(coordinator.keep_time())
         try:
             yield OwnCoordinator(
-                cast("JobsAsyncStub", service_pb2_grpc.JobsStub(channel)), channel, path
+                cast("JobsAsyncStub", service_pb2_grpc.JobsStub(channel)),
+                channel,
+                path,
+                coordinator.notices,
             )
         finally:
             clock.cancel()
+            await coordinator.notices.close()
             await asyncio.wait([clock])
             await server.stop(grace=0.5)

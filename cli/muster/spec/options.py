@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from muster.spec.notify import Urls
 from muster_analysis.findings.training_codes import STOPPABLE
 from muster_proto.specs import MAX_METRIC_NAME, MAX_METRICS
 
@@ -150,7 +151,9 @@ def _option(help: str, metavar: str = "", default: object = None) -> Any:
 class TorchrunOptions(BaseModel):
     """torchrun's own, each of which a PET_* variable can set."""
 
-    model_config = ConfigDict(extra="forbid", defer_build=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", defer_build=True, coerce_numbers_to_str=True, hide_input_in_errors=True
+    )
 
     nproc_per_node: (
         Annotated[str, _matching(r"[1-9]\d{0,3}|auto|cpu|gpu", "1 or more, auto, cpu or gpu")]
@@ -241,6 +244,12 @@ class JobOptions(TorchrunOptions):
     )
     metric: Annotated[Names, AfterValidator(_check_metrics)] = _option(
         "Follow a number that the script prints, as in val_acc=0.93. May be repeated.", "NAME", []
+    )
+    notify: Urls = _option(
+        "Tell this Apprise URL of the job's first warning and its end. May be repeated. "
+        "Default: `notify` in your config.yaml, which `off` turns off.",
+        "URL",
+        [],
     )
 
     @model_validator(mode="after")

@@ -9,6 +9,7 @@ from typing import Any
 from muster.errors import BadInput
 from muster.spec.flags import given_in, options_from
 from muster.spec.job_spec import build_spec, portable_environment
+from muster.spec.notify import add_recipients
 from muster.spec.options import JobFile, QueueOptions, parse_range
 from muster_proto.job_pb2 import JobSpec
 from muster_proto.util import text
@@ -46,6 +47,7 @@ def spec_for_queue(
     if folder:
         inherited["PWD"] = os.path.abspath(folder)
     spec = build_spec(options, command, folder=folder, inherited=inherited, note=note)
+    add_recipients(spec, options.notify)
     spec.min_nodes, spec.max_nodes = parse_range(options.nnodes)
     spec.after.extend(map(text.printable, options.after))
     spec.node_names.extend(map(text.printable, options.node))

@@ -9,7 +9,11 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
+from muster_analysis.report.contents import report_of
 from muster_coordinator.auth.credentials import Identity
+from muster_coordinator.notices.allow_list import AllowList
+from muster_coordinator.notices.delivery import Courier
+from muster_coordinator.notices.job_notices import JobNotices
 from muster_coordinator.scheduling.admission import NeverFits, NotFound, Refused, TooMany
 from muster_coordinator.server.event_feed import EventFeed
 from muster_coordinator.state.cluster import Cluster
@@ -57,12 +61,25 @@ class Coordinator:
     SCHEDULING_SHARE = math.inf
     # The jobs are looked at this often even if nothing has happened, since time changes things.
     SCHEDULE_ANYWAY_S = TICK_S
+    # Few, since the run's user waits for the last notice.
+    NOTICE_TRIES, NOTICE_PATIENCE_S = 3, 8.0
 
-    def __init__(self, cluster: Cluster, logs: Logs, now: Clock) -> None:
+    def __init__(
+        self, cluster: Cluster, logs: Logs, now: Clock, allowed: AllowList | None = None
+    ) -> None:
         self.cluster, self.logs, self.now = cluster, logs, now
         self.store_errors = 0
         self.feed = EventFeed()
+        self.courier = Courier(self.NOTICE_TRIES, self.NOTICE_PATIENCE_S)
+        self.notices = JobNotices(
+            cluster.store,
+            self.courier,
+            allowed,
+            lambda job_id: report_of(cluster.jobs.find(job_id)),
+            lambda job_id, note: cluster.add_note(job_id, note, now()),
+        )
         cluster.changes.subscribers += [self.feed.add, lambda _: self.wake("events")]
+        cluster.changes.subscribers.append(self.notices.hear)
         self._store_failed_at = self._complained_at = self._schedule_at = self._looked_at = 0.0
         self._wakers: weakref.WeakValueDictionary[str, asyncio.Event] = (
             weakref.WeakValueDictionary()

@@ -8,7 +8,7 @@ import ipaddress
 import json
 import socket
 from collections.abc import AsyncIterator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import prometheus_client
@@ -18,6 +18,8 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client.core import Metric
 
 from muster_coordinator.auth import certificate, issuing
+from muster_coordinator.notices.allow_list import AllowList
+from muster_coordinator.notices.node_notices import NodeNotices
 from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.server import metrics
 from muster_coordinator.server.coordinator import Clock, Coordinator, log
@@ -40,6 +42,9 @@ class Options:
     advertise: tuple[str, ...]
     metrics: tuple[str, int] | None
     node_timeout_s: float
+    # Where users' notices may go, and where the administrators' do.
+    notify_allow: AllowList
+    notify: list[str] = field(repr=False)
 
 
 @contextlib.asynccontextmanager
@@ -51,7 +56,8 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
             for name, pem in zip(("key", "certificate"), certificate.make(), strict=True):
                 database.save_setting(name, pem)
     cluster = SharedQueue(database, now(), options.node_timeout_s)
-    coordinator = Service(cluster, state_folder.open_logs(options.state, database), now)
+    logs = state_folder.open_logs(options.state, database)
+    coordinator = Service(cluster, logs, now, options.notify_allow)
 
     server = grpc.aio.server(options=SERVER_OPTIONS)
     service_pb2_grpc.add_JobsServicer_to_server(JobsApi(coordinator), server)
@@ -72,9 +78,17 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
         database.save_setting("addresses", encoded)
     # A full collection would walk every imported module, and hold up each call for 0.1 s.
     gc.freeze()
-    await server.start()
 
     async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(coordinator.notices.close)
+        coordinator.notices.resume()
+        if options.notify:
+            alarms = NodeNotices(
+                database, coordinator.courier, options.notify, options.node_timeout_s
+            )
+            cluster.changes.subscribers.append(alarms.hear)
+            stack.callback(asyncio.create_task(alarms.serve()).cancel)
+        await server.start()
         stack.push_async_callback(server.stop, 0)
         for name in (tokens.login_socket(None), tokens.login_socket(port)):
             try:

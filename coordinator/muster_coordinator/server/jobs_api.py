@@ -40,7 +40,9 @@ class JobsApi(service_pb2_grpc.JobsServicer):
     async def Submit(self, request: api.SubmitRequest, context: Context) -> api.SubmitResponse:
         async with self._call(context) as user:
             key, uid = request.request_key[:100], uuid.uuid4().hex
+            urls, notes = self._coordinator.notices.take_urls(request.spec)
             job_id = self._cluster.submit(request.spec, user.name, key, uid, self._now())
+            self._coordinator.notices.subscribe(job_id, urls, notes)
         return api.SubmitResponse(job_id=job_id)
 
     async def List(self, request: api.ListRequest, context: Context) -> api.ListResponse:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 
@@ -9,6 +10,7 @@ from muster_analysis.report.events import describe
 from muster_coordinator.auth import credentials
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.lifecycle.lost_nodes import Beacon
+from muster_coordinator.notices.allow_list import AllowList
 from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.server.coordinator import Clock, Context, Coordinator, bearer_of, log
 from muster_coordinator.state.nodes import LiveNode
@@ -19,7 +21,7 @@ from muster_proto.rpc.channels import grpc
 from muster_proto.util.timeouts import within
 
 TIDY_S = 60.0
-# An ended job's environment must soon leave the database's log too.
+# An ended job's environment and URLs must soon leave the database's log too.
 TIDY_AFTER_END_S = 1.0
 BEACON_S = 2.0
 
@@ -27,9 +29,12 @@ BEACON_S = 2.0
 class Service(Coordinator):
     SCHEDULING_SHARE = 0.1
     SCHEDULE_ANYWAY_S = 2.0
+    # The waits between them come to about 14 minutes.
+    NOTICE_TRIES, NOTICE_PATIENCE_S = 12, math.inf
 
-    def __init__(self, queue: SharedQueue, logs: Logs, now: Clock) -> None:
-        super().__init__(queue, logs, now)
+    def __init__(self, queue: SharedQueue, logs: Logs, now: Clock, allowed: AllowList) -> None:
+        super().__init__(queue, logs, now, allowed)
+        self.notices.on_erased = self._tidy_soon
         self._queue, self._tidied_at, self._tidy_s = queue, now(), TIDY_S
         self._calls: dict[str, asyncio.Task[None]] = {}
         queue.changes.subscribers.append(self._hear)
@@ -67,7 +72,10 @@ class Service(Coordinator):
         subject = f"job {event.job_id}" if event.job_id else f"node {event.nodes[0]}"
         log.info("%s: %s", subject, describe(event))
         if event.kind == event_pb2.EVENT_KIND_JOB_ENDED:
-            self._tidy_s = TIDY_AFTER_END_S
+            self._tidy_soon()
+
+    def _tidy_soon(self) -> None:
+        self._tidy_s = TIDY_AFTER_END_S
 
     def _tidy(self, now: float) -> None:
         store = self.cluster.store

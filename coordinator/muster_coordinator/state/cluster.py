@@ -8,12 +8,14 @@ import shlex
 from collections.abc import Container
 
 from muster_coordinator import lifecycle
+from muster_coordinator.lifecycle.records import record
 from muster_coordinator.state import worker_sync
 from muster_coordinator.state.changes import Changes
 from muster_coordinator.state.job_table import JobTable
 from muster_coordinator.state.node_table import NodeTable
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.store import Store
+from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import GpuRequest, JobInfo, JobSpec
 from muster_proto.service_pb2 import SyncRequest, SyncResponse
 from muster_proto.state_pb2 import Job, NodeRules
@@ -58,6 +60,11 @@ class Cluster(abc.ABC):
         job = lifecycle.create(info, uid, spec, rules, now)
         self.jobs.add(job, request_key, now)
         return job.info.id
+
+    def add_note(self, job_id: str, note: Finding, now: float) -> None:
+        """To a job that has ended, too."""
+        with self.jobs.changing(now, job := self.jobs.find(job_id)):
+            record(job, [note])
 
     def schedule(self, now: float) -> None:
         self.changes.needs_scheduling = False

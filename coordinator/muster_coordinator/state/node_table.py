@@ -51,12 +51,14 @@ class NodeTable(dict[str, LiveNode]):
         )
         if node is None or is_news or address != node.record.address:
             record = _copy(node.record if node else Node(name=name))
-            record.address = address
+            record.address, known = address, _quarantined(record)
             if is_news:
                 record.machine.CopyFrom(request.machine)
             self._save(record)
             if node is None:
                 self._publish(event_pb2.EVENT_KIND_NODE_JOINED, name, now)
+            for gpu in sorted(_quarantined(record) - known):
+                self._publish(event_pb2.EVENT_KIND_NODE_QUARANTINED, name, now, gpu)
         self._changes.needs_scheduling |= self[name].hear(request.attempts, now)
         if request.readings:
             self[name].readings, self[name].read_at = request.readings, now
@@ -138,6 +140,10 @@ class NodeTable(dict[str, LiveNode]):
 
 def _copy(record: Node) -> Node:
     return Node.FromString(record.SerializeToString())
+
+
+def _quarantined(record: Node) -> set[int]:
+    return {gpu.index for gpu in record.machine.gpus if gpu.quarantine}
 
 
 def _gpus_of(record: Node) -> set[int]:

@@ -38,6 +38,14 @@ MIGRATIONS = (
         expires_at REAL
     );
     """,
+    """
+    CREATE TABLE recipients (
+        job TEXT NOT NULL,
+        url TEXT NOT NULL,
+        told TEXT NOT NULL,
+        PRIMARY KEY (job, url)
+    )
+    """,
 )
 
 

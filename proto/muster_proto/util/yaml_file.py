@@ -31,7 +31,7 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 class YamlFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, may_be_empty: bool = False) -> None:
         self._path = path
         self._values = self._text = 0
         # Text pasted from a web page is indented with no-break spaces.
@@ -39,6 +39,8 @@ class YamlFile:
         self._check_size(content)
         try:
             self._root: Any = yaml.compose(content, yaml.SafeLoader)
+            if self._root is None and may_be_empty:
+                self._root = yaml.compose("{}", yaml.SafeLoader)
             if not isinstance(self._root, yaml.MappingNode):
                 raise FileError(f"{path} must hold `key: value` lines, and holds none")
             self._data = self._plain(self._root)
