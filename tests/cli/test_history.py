@@ -1,5 +1,6 @@
 """Runs of other hosts that share the home."""
 
+import errno
 import json
 import os
 import time
@@ -40,3 +41,17 @@ def test_a_run_of_the_first_release_gives_no_signs_and_gets_a_week(run):
     (run.folder / "live.json").write_text(json.dumps({"host": "gpu02", "socket": "/nowhere"}))
     assert not has_ended_after(run, 6 * 86400)
     assert has_ended_after(run, 8 * 86400)
+
+
+def test_a_run_whose_last_report_finds_no_room_keeps_how_it_ended(run, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    report = run.report()
+    report.job.state, report.job.cause = job_pb2.JOB_STATE_HUNG, "rank-stuck"
+    monkeypatch.setattr(history, "write_report", full)
+    with pytest.raises(OSError, match="No space"):
+        run.save(report, "/nowhere")
+    job = run.report().job
+    assert (job.id, job.cause, specs.exit_code(job)) == (run.id, "rank-stuck", 4)
+    assert "No space left" in job.activity and not run.may_return()

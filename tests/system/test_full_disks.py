@@ -1,5 +1,6 @@
 """Real file systems that fill up or turn read-only."""
 
+import functools
 import re
 
 import pytest
@@ -160,3 +161,16 @@ def test_a_run_whose_home_fills_says_what_its_log_lacks(small, muster):
     assert (result.code, result.out) == (0, OUTPUT)
     kept = muster("logs", "last", prefix=disk.prefix).out
     assert abs(lost_bytes(result, disk.path / "runs/r1") + len(kept) - len(OUTPUT)) <= 2
+
+
+def test_a_run_that_ends_with_its_home_full_is_not_taken_for_killed(small, muster):
+    disk = small("home", cluster=False)
+    running = muster.start_run(*printer(muster), prefix=disk.prefix)
+    status = functools.partial(muster, "status", "last", prefix=disk.prefix)
+    wait_for(lambda: "is running" in status().out, "the launch")
+    disk.fill()
+    muster.write("go", "")
+    assert running.result().code == 0
+    shown = status().out
+    assert "succeeded" in shown and "report was not saved" in shown and "SIGKILL" not in shown
+    assert muster("wait", "last", prefix=disk.prefix).code == 0

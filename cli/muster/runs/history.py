@@ -23,7 +23,8 @@ from muster import places
 from muster.errors import BadInput
 from muster.runs.report_file import read_own_report, write_report
 from muster_proto import job_pb2, specs
-from muster_proto.job_pb2 import Report
+from muster_proto.contract_json import from_json, to_json
+from muster_proto.job_pb2 import JobInfo, Report
 
 KEPT_RUNS = 500
 # Other hosts cannot call a run's socket, so it touches a file. The limit allows for NFS's cache
@@ -33,6 +34,7 @@ SILENT_S = 300.0
 UNTOUCHED_SILENT_S = 7 * 24 * 3600.0
 
 _ID = re.compile(r"r([1-9]\d*)")
+_END = "state", "signal", "cause", "started_at", "ended_at", "ran_s"
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,21 @@ class Run:
         if not self._place():
             place = {"host": socket.gethostname(), "socket": socket_path, "silent_s": SILENT_S}
             live.write_text(json.dumps(place))
-        write_report(report, self.folder / "report.json")
+        try:
+            write_report(report, self.folder / "report.json")
+        except OSError as error:
+            if specs.has_ended(report.job):
+                self._keep_the_end(report.job, error)
+            raise
         if specs.has_ended(report.job):
             live.unlink()
+
+    def _keep_the_end(self, job: JobInfo, error: OSError) -> None:
+        """Over live.json, in the block that it already has, since a full disk gives no other."""
+        end = {key: value for key, value in to_json(job).items() if key in _END}
+        end["activity"] = f"its last report was not saved ({error.strerror}), so this one is old"
+        with open(self.folder / "live.json", "r+") as live:
+            live.write(json.dumps({"end": end}).ljust(os.fstat(live.fileno()).st_size))
 
     def keep_fresh(self) -> None:
         """Show other hosts that the run goes on, for as long as this process lives."""
@@ -93,7 +107,11 @@ class Run:
     def report(self, *, only_job: bool = False) -> Report:
         going = self.live_socket() or self.other_host()  # before reading, in case it ends meanwhile
         report = read_own_report(self.folder / "report.json", only_job=only_job)
-        if not going and not specs.has_ended(report.job):
+        if not going and not specs.has_ended(report.job) and (end := self._place().get("end")):
+            report.job.ClearField("running_since")
+            report.job.ClearField("activity_kind")
+            from_json(end, report.job)
+        elif not going and not specs.has_ended(report.job):
             # Only SIGKILL, or a crash of the host, ends a run without its last report.
             report.job.state, report.job.signal = job_pb2.JOB_STATE_CANCELLED, signal.SIGKILL
             report.job.activity = "its `muster run` got SIGKILL, or its host went down"
