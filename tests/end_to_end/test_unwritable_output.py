@@ -75,3 +75,11 @@ def test_a_job_is_not_lost_with_the_output_of_its_commands(lab, muster, full):
     result = following.result()
     assert result.code == 128 + signal.SIGPIPE and "job 4 was submitted and goes on" in result.err
     assert lab("wait", 4, 99).code == 2
+
+
+def test_wait_and_logs_tell_of_output_that_was_lost(muster, full):
+    muster("run", "--gpus", 0, "--no-preflight", "--exec", "echo", "hello", stdout=full)
+    for command in ("wait", "logs"):
+        result = muster(command, "last")
+        assert result.code == 0
+        assert "6 bytes of the job's output did not reach /dev/full" in result.err

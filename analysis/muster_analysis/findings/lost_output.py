@@ -1,5 +1,7 @@
 """Saying what part of a job's output was not kept."""
 
+from collections.abc import Iterable
+
 from muster_analysis.findings import NOTE, WARNING, finding
 from muster_proto.finding_pb2 import Finding
 from muster_proto.watch_pb2 import LostOutput
@@ -18,3 +20,8 @@ def output_incomplete(lost: LostOutput, attempt: int) -> Finding:
         subject=f"{attempt} {lost.over_limit} {lost.path}",
         attempt=attempt,
     )
+
+
+def failed_writes(findings: Iterable[Finding]) -> list[Finding]:
+    """Without the output that was only more than Muster keeps."""
+    return [f for f in findings if f.code == "output-incomplete" and f.severity == WARNING]

@@ -6,6 +6,7 @@ from muster.console import streams
 from muster.console.output import say
 from muster.runs import lookup
 from muster.runs.tail import last_lines
+from muster_analysis.findings.lost_output import failed_writes
 from muster_proto.job_pb2 import Report
 from muster_proto.util import text
 from muster_worker.shim.logfile import Chunk
@@ -27,6 +28,9 @@ def logs(job: str, follow: bool, rank: int | None, tail: int | None) -> None:
         _check_rank(found.report(), rank)
     if follow:
         print_chunks(found.logs(True, rank))
+    # A disk that stays full has no room for the note of a gap, so the log just stops.
+    for lost in failed_writes(found.report().findings):
+        say(lost.summary)
 
 
 def _check_rank(report: Report, rank: int) -> None:

@@ -4,6 +4,7 @@ import click
 
 from muster.console.output import say, show_json, tell, view
 from muster.runs import lookup
+from muster_analysis.findings.lost_output import failed_writes
 from muster_analysis.report.terminal.findings import finding_lines
 from muster_analysis.report.terminal.job import headline
 from muster_proto import specs
@@ -25,6 +26,8 @@ def wait(names: tuple[str, ...], as_json: bool) -> None:
         reports.append(report := job.wait())
         if cause := next((f for f in report.findings if f.code == report.job.cause), None):
             tell(finding_lines(cause, view()))
+        for lost in failed_writes(report.findings):
+            tell(finding_lines(lost, view()))
         say(headline(report, view()))
     if as_json:
         each = [to_json(report) for report in reports]
