@@ -93,6 +93,11 @@ def test_a_name_cannot_forge_a_row(listed, character):
     assert character == "\n" or character not in page(report, VIEW)
 
 
+def test_a_tab_cannot_forge_a_row_either(listed):
+    _, row = listed([job(1, QUEUED, name="x\tFORGED")]).splitlines()
+    assert r"x\tFORGED" in row
+
+
 def test_a_running_job_shows_its_step_rate_and_loss_and_says_when_they_are_stale(listed):
     jobs = [job(1, RUNNING), job(2, RUNNING, submitted_at=1)]
     live = [

@@ -24,7 +24,12 @@ def table_lines(rows: Iterable[Sequence[Cell]], columns: int = UNWRAPPED) -> Ite
     table = Table.grid(padding=(0, 2))
     for row in rows:
         cells = ((cell, "") if isinstance(cell, str) else cell for cell in row)
-        table.add_row(*(Text.assemble((one_line(t), look), overflow="fold") for t, look in cells))
+        table.add_row(*(Text.assemble((_shown(t), look), overflow="fold") for t, look in cells))
     console = Console(file=io.StringIO(), width=columns, height=1, _environ={})
     for line in console.render_lines(table, pad=False):
         yield "".join(style.render(text) if style else text for text, style, _ in line).rstrip()
+
+
+def _shown(cell: str) -> str:
+    """rich widens a tab after it has measured the column, so the rest would get its own row."""
+    return one_line(cell).replace("\t", "\\t")
