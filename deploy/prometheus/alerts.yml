@@ -19,6 +19,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The worker on {{ $labels.node }} is silent, and the node is not drained."
+      - alert: MusterNodeUnfit
+        expr: muster_node_unfit == 1 unless muster_node_drained == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} takes no job, since its worker cannot write. `muster nodes` says why."
       - alert: MusterGpuFaulty
         expr: muster_gpus{state="faulty"} > 0
         for: 5m

@@ -8,7 +8,9 @@ from muster_analysis.report.contents import report_of
 from muster_analysis.report.events import describe
 from muster_coordinator import lifecycle
 from muster_coordinator.placement.shared_queue import SharedQueue
-from muster_coordinator.server import event_feed
+from muster_coordinator.server import event_feed, metrics
+from muster_coordinator.server.coordinator import Coordinator
+from muster_coordinator.storage.logs import Logs
 from muster_coordinator.storage.store import Store, StoreError
 from muster_proto import event_pb2, job_pb2, report_changes
 from muster_proto.event_pb2 import Event
@@ -41,6 +43,16 @@ def test_a_nodes_transitions_are_published_once_each(cluster):
     cluster.hear("a", SyncRequest(), 10)
     cluster.nodes.forget("a", 11)
     assert cluster.heard == ["joined", "up", "drained GPU 1", "resumed", "down", "up", "removed"]
+
+
+def test_the_metrics_show_a_node_that_cannot_write(cluster):
+    for name, why in (("a", "the disk is full"), ("b", "")):
+        reported = machine(2)
+        reported.unfit = why
+        cluster.hear(name, SyncRequest(machine=reported), 1)
+    families = metrics.collect(Coordinator(cluster, Logs(), lambda: 1))
+    (unfit,) = [family for family in families if family.name == "muster_node_unfit"]
+    assert {sample.labels["node"]: sample.value for sample in unfit.samples} == {"a": 1, "b": 0}
 
 
 def test_a_change_that_is_not_committed_is_not_published(cluster):

@@ -62,6 +62,7 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
 
     up = GaugeMetricFamily("muster_node_up", "Whether its worker reports.", labels=["node"])
     drained = GaugeMetricFamily("muster_node_drained", "Whether it is drained.", labels=["node"])
+    unfit = GaugeMetricFamily("muster_node_unfit", "Whether it cannot write.", labels=["node"])
     gpus = GaugeMetricFamily("muster_gpus", "GPUs by state.", labels=["node", "state"])
     pairs = GaugeMetricFamily("muster_faulty_pairs", "GPU pairs with faulty P2P.", labels=["node"])
     for name, node in sorted(cluster.nodes.items()):
@@ -78,7 +79,8 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
                 ] += 1
         up.add_metric([name], cluster.nodes.is_up(name, now))
         drained.add_metric([name], node.record.HasField("drained"))
+        unfit.add_metric([name], bool(machine.unfit))
         pairs.add_metric([name], sum(link.state in FAULTY for link in machine.links))
         for label, count in counts.items():
             gpus.add_metric([name, label], count)
-    yield from (up, drained, gpus, pairs)
+    yield from (up, drained, unfit, gpus, pairs)
