@@ -50,6 +50,7 @@ recordings: $(BIN)/.installed
 test-system: $(BIN)/.installed
 	sh scripts/system_packages.sh
 	sh scripts/unpack_daemons.sh .venv/daemons
+	sh scripts/install_apptainer.sh .venv/apptainer
 	$(BIN)/pytest -m system --numprocesses 2
 
 bench: $(BIN)/.installed

@@ -10,7 +10,7 @@ def test_a_process_that_outlives_sigkill_is_reported_and_not_waited_for(monkeypa
     monkeypatch.setattr(teardown, "descendants", lambda: [77])
     monkeypatch.setattr(teardown, "send", lambda pids, number: signals.extend([number] * len(pids)))
     ending = teardown.Teardown(
-        ranks=[], spare=0, copier=0, kill_cgroup=lambda: None, patience_s=2, deadline=0
+        ranks=[], spare=(), copier=0, kill_cgroup=lambda: None, patience_s=2, deadline=0
     )
     assert [ending.advance(now) for now in (0, 1, 2, 3)] == [False, False, False, True]
     assert ending.survivors == [77] and signals[0] == 15 and signals[-1] == 9

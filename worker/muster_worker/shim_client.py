@@ -22,6 +22,7 @@ from muster_worker.programs.messages import Order
 from muster_worker.shim import logfile, processes
 from muster_worker.shim.messages import (
     Account,
+    Container,
     Ended,
     Event,
     PassSignal,
@@ -50,6 +51,7 @@ class Context:
     # Absent if the program runs as the worker does.
     account: Account | None = None
     umask: int | None = None
+    container: Container | None = None
 
 
 class Supervised:
@@ -111,6 +113,7 @@ class Supervised:
                 env={**context.env, shim.MARK: str(folder)},
                 account=context.account,
                 umask=context.umask,
+                container=context.container,
                 scratch=str(context.scratch),
                 folder=str(folder),
                 logs=str(folder),

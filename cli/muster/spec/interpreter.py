@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from muster.errors import BadInput
 
@@ -18,7 +19,8 @@ ANSWER_S = 120
 # Any Python can run this, so that even one that is too old can say so.
 _DESCRIBE = """
 import json, os, sys
-facts = {"python": list(sys.version_info[:2])}
+facts = {"python": list(sys.version_info[:2]), "executable": sys.executable}
+facts["unreadable"] = [path for path in sys.argv[1:] if not os.access(path, os.R_OK)]
 if sys.version_info >= (3, 8):
     import importlib.util
     sys.path[:] = [entry for entry in sys.path if entry]
@@ -72,9 +74,31 @@ def choose(
 
 
 def describe(path: str, env: Mapping[str, str]) -> Interpreter:
+    facts = _ask([path, "-c", _DESCRIBE], path, env)
+    return Interpreter(path, json.dumps([facts["torch"], *facts["build"]]))
+
+
+def describe_in(
+    container: Sequence[str],
+    python: str,
+    env: Mapping[str, str],
+    *,
+    identity: Sequence[object],
+    script: str,
+) -> Interpreter:
+    """`container` is the command that enters it, and ends with the image."""
+    command = [*container, python, "-c", _DESCRIBE, *filter(None, [script])]
+    facts = _ask(command, f"{python} in {container[-1]}", env)
+    if facts["unreadable"]:
+        raise BadInput(f"there is no script {script}, here or in {container[-1]}")
+    build = json.dumps([facts["torch"], *facts["build"], *identity])
+    return Interpreter(facts["executable"], build)
+
+
+def _ask(command: Sequence[str], path: str, env: Mapping[str, str]) -> dict[str, Any]:
     try:
         answer = subprocess.run(
-            [path, "-c", _DESCRIBE],
+            command,
             env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -84,11 +108,12 @@ def describe(path: str, env: Mapping[str, str]) -> Interpreter:
         reason = error.strerror if isinstance(error, OSError) else "it does not answer"
         raise BadInput(f"cannot run the interpreter {path}: {reason}") from error
     try:
-        facts = json.loads(
+        facts: dict[str, Any] = json.loads(
             next(n for n in answer.stdout.splitlines() if n.startswith(b'{"python"'))
         )
     except (StopIteration, ValueError):
-        said = answer.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        plain = re.sub(r"\x1b\[\d*m", "", answer.stderr.decode(errors="replace"))
+        said = plain.strip().rpartition("\n")[2]
         raise BadInput(f"{path} is not a working Python" + (f": {said}" if said else "")) from None
     if tuple(facts["python"]) < OLDEST_PYTHON:
         raise _NoTorch(
@@ -101,7 +126,7 @@ def describe(path: str, env: Mapping[str, str]) -> Interpreter:
             f"{path} has torch {facts['torch']}, which is too old: "
             f"torchrun came with {_dotted(OLDEST_TORCH)}"
         )
-    return Interpreter(path, json.dumps([facts["torch"], *facts["build"]]))
+    return facts
 
 
 def _dotted(version: Sequence[int]) -> str:

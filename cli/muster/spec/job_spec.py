@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from muster.errors import BadInput
-from muster.spec import interpreter
+from muster.spec import image, interpreter
 from muster.spec.options import PASSED_TO_TORCHRUN, JobOptions, parse_range
 from muster_proto import job_pb2
 from muster_proto.job_pb2 import GpuRequest, JobSpec
@@ -50,7 +50,8 @@ def build_spec(
     if any("\0" in word for word in (*command, *env, *env.values())):
         raise BadInput("an argument or a variable holds a NUL character")
     launcher = _launcher(options)
-    if command:
+    # What this machine lacks may be in the image.
+    if command and not (options.image and _may_be_in_image(command[0], launcher)):
         command = [_check_script(command[0], launcher, folder), *command[1:]]
     spec = JobSpec(
         name=text.printable(options.name or _default_name(command, launcher)),
@@ -77,7 +78,9 @@ def build_spec(
         shutdown_timeout_s=options.shutdown_timeout,
         only_warn=options.on_hang == "warn",
     )
-    if needs_torch:
+    if options.image:
+        image.put_in_image(spec, options, env)
+    elif needs_torch:
         chosen = interpreter.choose(options.python, env, note)
         spec.python, spec.torch_build = chosen.path, chosen.torch_build
         if launcher in (job_pb2.LAUNCHER_EXEC, job_pb2.LAUNCHER_PROGRAM):
@@ -100,6 +103,11 @@ def _launcher(options: JobOptions) -> job_pb2.Launcher.ValueType:
     if options.no_python and not options.run_path:
         return job_pb2.LAUNCHER_PROGRAM
     return job_pb2.LAUNCHER_MODULE if options.module else job_pb2.LAUNCHER_SCRIPT
+
+
+def _may_be_in_image(script: str, launcher: job_pb2.Launcher.ValueType) -> bool:
+    whole_path = os.path.isabs(script) and launcher != job_pb2.LAUNCHER_MODULE
+    return whole_path and not os.path.exists(script)
 
 
 def _check_script(script: str, launcher: job_pb2.Launcher.ValueType, folder: str) -> str:

@@ -231,6 +231,9 @@ class JobOptions(TorchrunOptions):
     python: str | None = _option(
         "The job's interpreter. Default: the active environment's if it has torch.", "PATH"
     )
+    image: Annotated[str, Field(min_length=1)] | None = _option(
+        "Run in an Apptainer container of this .sif file or folder, with its Python.", "IMAGE"
+    )
     name: str | None = _option("Default: the script's name.", "NAME")
     priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] = _option(
         "Higher goes first in a queue.", "N", 0

@@ -12,7 +12,8 @@ from muster_worker import sentinel
 from muster_worker.programs.messages import LaunchOrder
 from muster_worker.sentinel.muster_sentinel import FOLDER, NO_AUDIT, OWNER, STREAMS
 from muster_worker.sentinel.muster_sentinel.arming import STOP_NOTICE, STORE
-from muster_worker.shim import STOPPING
+from muster_worker.shim import STOPPING, apptainer
+from muster_worker.shim.messages import Container
 
 # Reading the recorder holds the GIL in proportion to its size.
 RECORDER_ENTRIES = "256"
@@ -50,18 +51,29 @@ def arguments(assignment: Assignment, port: int) -> list[str]:
 
 
 def shown_command(spec: JobSpec, arguments: list[str]) -> list[str]:
-    if spec.launcher == job_pb2.LAUNCHER_EXEC:
-        return arguments
-    return [spec.python, "-m", "torch.distributed.run", *arguments]
+    if spec.launcher != job_pb2.LAUNCHER_EXEC:
+        arguments = [spec.python, "-m", "torch.distributed.run", *arguments]
+    if container := container_of(spec):
+        return [*apptainer.command(container, os.fsdecode(spec.workdir)), *arguments]
+    return arguments
+
+
+def container_of(spec: JobSpec, *scratch: Path) -> Container | None:
+    """The heartbeats and whatever else Muster gives the job are in `scratch`."""
+    if not spec.image:
+        return None
+    return Container(
+        image=os.fsdecode(spec.image),
+        folders=[*map(os.fsdecode, spec.image_folders), *map(str, scratch)],
+        gpus=spec.gpus.kind != job_pb2.GpuRequest.KIND_COUNT or spec.gpus.max > 0,
+    )
 
 
 def launch_order(assignment: Assignment, port: int, work: Path) -> LaunchOrder:
     spec, users = assignment.spec, environment_of(assignment.spec)
-    path = [str(Path(sentinel.__file__).parent), users.get("PYTHONPATH", "")]
     may_start_ranks = spec.launcher == job_pb2.LAUNCHER_EXEC or assignment.launch.ranks == 1
     env: dict[str, str | None] = {
         **placement_env(assignment.launch.placement),
-        "PYTHONPATH": os.pathsep.join(filter(None, path)),
         FOLDER: str(work),
         OWNER: None,
         STREAMS: None,
@@ -93,6 +105,7 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> LaunchOrder:
     return LaunchOrder(
         arguments=arguments(assignment, port),
         env=env,
+        python_path=str(Path(sentinel.__file__).parent),
         rank_env=rank_env,
         store_variable=STORE,
         streams_variable=STREAMS,

@@ -15,6 +15,7 @@ from muster_proto.node_pb2 import Assignment
 from muster_proto.specs import environment_of
 from muster_worker import state_folder
 from muster_worker.attempt import launch_records
+from muster_worker.attempt.launching import container_of
 from muster_worker.attempt.owners import Software, as_owner
 from muster_worker.attempt.state import Attempt
 from muster_worker.preflight import network, survey
@@ -70,7 +71,8 @@ class Workspace(abc.ABC):
                 log.warning("cannot remove %s", self._folder)
 
     def _context(self, spec: job_pb2.JobSpec, scratch: Path) -> Context:
-        return Context(spec.python, os.fsdecode(spec.workdir), environment_of(spec), scratch)
+        workdir, env = os.fsdecode(spec.workdir), environment_of(spec)
+        return Context(spec.python, workdir, env, scratch, container=container_of(spec, scratch))
 
     def _shim(self, assignment: Assignment) -> "functools.partial[Supervised]":
         spec = assignment.spec

@@ -75,6 +75,9 @@ def take_order(channel: Channel) -> dict[str, Any]:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    if order.get("python_path"):
+        path = order["python_path"], os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     return order
 
 

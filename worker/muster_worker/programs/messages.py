@@ -21,6 +21,8 @@ class AccessOrder(Order):
 
 class LaunchOrder(Order):
     arguments: list[str]
+    # Goes before the PYTHONPATH that the program finds, which an image may have set.
+    python_path: str
     rank_env: dict[str, str]
     store_variable: str
     streams_variable: str
@@ -66,6 +68,13 @@ class Exited(TypedDict):
     rank: int
     code: int
     at: float
+
+
+class Entered(TypedDict):
+    """The program is in its container, where it is no child of the shim's."""
+
+    event: Literal["entered"]
+    pid: int
 
 
 class Phase(TypedDict):
@@ -118,4 +127,4 @@ class RehearsalResult(Result, total=False):
     bus_gbps: float
 
 
-ProgramEvent = Union[Started, Exited, Phase, Began, Opening, Result]
+ProgramEvent = Union[Started, Exited, Entered, Phase, Began, Opening, Result]

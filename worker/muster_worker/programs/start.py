@@ -15,8 +15,15 @@ def main() -> None:
     spec = importlib.util.spec_from_file_location("muster_programs", f"{here}/__init__.py")
     assert spec is not None, "the programs' package is missing"
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    importlib.import_module(".system", spec.name).die_with_parent()
+    system = importlib.import_module(".system", spec.name)
+    system.die_with_parent()
     channel = importlib.import_module(".channel", spec.name).Channel.inherited(int(sys.argv[2]))
+    if os.getpgrp() != os.getpid():
+        # A container's runtime has unblocked the signals. It also shares this process group with
+        # the program that serves the image's files, which a signal for the job would end.
+        system.block_job_signals()
+        os.setsid()
+        channel.send({"event": "entered", "pid": os.getpid()})
     with importlib.import_module(".importing", spec.name).quickly():
         program = importlib.import_module(f".{sys.argv[1]}", spec.name)
     code = program.main(channel)

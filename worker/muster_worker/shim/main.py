@@ -32,6 +32,7 @@ from muster_worker.shim import (
     LOCK,
     STOPPING,
     WORK,
+    apptainer,
     cgroup,
     logfile,
     processes,
@@ -72,6 +73,9 @@ class Shim:
             self._cgroup = cgroup.create(f"muster-{os.getpid()}")
         self._signals = Signals(scheduled=start["scheduled"])
         self._leaders: list[int] = []
+        # In a container: the program, and the processes that keep the container up.
+        self._entered = 0
+        self._runtime: set[int] = set()
         self._claims: list[int] = []
         self._ordered = self._abandoned = self._released = False
         self._copier: Copier | None = None
@@ -86,7 +90,7 @@ class Shim:
             self._spawn()
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             why = getattr(error, "strerror", error)
-            self._end(Ended(event="ended", error=f"cannot start {self._start['python']}: {why}"))
+            self._end(Ended(event="ended", error=f"cannot start {self._interpreter()[0]}: {why}"))
             return
         self._selector.register(self._worker.socket, selectors.EVENT_READ, self._hear_worker)
         self._selector.register(self._program.socket, selectors.EVENT_READ, self._hear_program)
@@ -154,12 +158,17 @@ class Shim:
         for number in (signal.SIGCHLD, *system.JOB_SIGNALS):
             signal.signal(number, lambda *_: None)
 
+    def _interpreter(self) -> list[str]:
+        container = self._start.get("container")
+        enter = apptainer.command(container, self._start["workdir"]) if container else []
+        return [*enter, self._start["python"]]
+
     def _spawn(self) -> None:
         ours, theirs = socket.socketpair()
         streams = {n: system.open_stream(n in self._relay.terminals()) for n in (1, 2)}
         starter = Path(system.__file__).with_name("start.py")
         self._process = subprocess.Popen(
-            [self._start["python"], "-u", starter, self._start["program"], str(theirs.fileno())],
+            [*self._interpreter(), "-u", starter, self._start["program"], str(theirs.fileno())],
             env=self._start["env"],
             stdout=streams[1][1],
             stderr=streams[2][1],
@@ -274,6 +283,12 @@ class Shim:
             self._selector.unregister(self._program.socket)
 
     def _note(self, event: Event, fds: list[int]) -> None:
+        if event["event"] == "entered":
+            if event["pid"] in descendants() and not self._entered:
+                self._entered = event["pid"]
+                own = processes.Tree().refresh().below(self._entered)
+                self._runtime = set(descendants()) - {self._entered, *own}
+            return
         if event["event"] == "started":
             if event["pid"] in descendants():
                 self._leaders.append(event["pid"])
@@ -300,7 +315,8 @@ class Shim:
                 self._signals.send(self._ranks(), request["signal"], time.monotonic())
 
     def _ranks(self) -> dict[int, bool]:
-        return rank_processes(str(self._folder / WORK), self._leaders or [self._process.pid])
+        leaders = self._leaders or [self._entered or self._process.pid]
+        return rank_processes(str(self._folder / WORK), leaders)
 
     def _stop(self, number: int, grace_s: float) -> None:
         # Muster's own programs have nothing to save, and block the signal.
@@ -320,9 +336,9 @@ class Shim:
         self._signals.send(living, number, time.monotonic())
         copier = self._copier.pid if self._copier else 0
         processes.send(set(descendants()) - {copier}, signal.SIGCONT)
-        launcher = self._process.pid if self._leaders else 0
+        spare = self._runtime | ({self._entered or self._process.pid} if self._leaders else set())
         self._teardown = Teardown(
-            ranks, launcher, copier, self._kill_cgroup, self._start["patience_s"], deadline
+            ranks, spare, copier, self._kill_cgroup, self._start["patience_s"], deadline
         )
 
     def _record(self, event: Event) -> bool:

@@ -15,6 +15,13 @@ class Account(TypedDict):
     groups: list[int]
 
 
+class Container(TypedDict):
+    image: str
+    # Of the host, beside the working folder.
+    folders: list[str]
+    gpus: bool
+
+
 class _Start(TypedDict):
     program: str
     python: str
@@ -43,6 +50,8 @@ class Start(_Start, total=False):
 
     # Where a shim that loses its worker leaves the output, which nobody would upload.
     rescue: str
+    # Then `python` is a path inside it.
+    container: Container | None
 
 
 # Requests, through the control pipe.

@@ -59,7 +59,7 @@ class Teardown:
     def __init__(
         self,
         ranks: Collection[int],
-        spare: int,
+        spare: Collection[int],
         copier: int,
         kill_cgroup: Callable[[], None],
         patience_s: float,
@@ -80,8 +80,9 @@ class Teardown:
             if now < self._deadline and self._ranks:
                 return False
             send(self._ranks, signal.SIGKILL)
-            # The launcher is spared, to record the exits and to finish --tee's output.
-            others = [pid for pid in descendants() if pid not in (self._spare, self._copier)]
+            # The launcher is spared, to record the exits and to finish --tee's output. So is a
+            # container's runtime, without which the others lose their files.
+            others = [pid for pid in descendants() if pid not in (*self._spare, self._copier)]
             send(others, signal.SIGTERM)
             send(others, signal.SIGCONT)
             self._swept_at = now
