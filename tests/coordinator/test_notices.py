@@ -9,13 +9,14 @@ from inbox import SECRET, Inbox
 from machines import machine
 from muster_analysis.findings import ERROR, WARNING, finding
 from muster_analysis.report import notices
+from muster_coordinator import lifecycle
 from muster_coordinator.notices.allow_list import AllowList
 from muster_coordinator.notices.delivery import Courier
 from muster_coordinator.notices.sender import Outcome
 from muster_coordinator.scheduling.admission import Refused
 from muster_proto import event_pb2, job_pb2
 from muster_proto.job_pb2 import Report
-from muster_proto.state_pb2 import Node
+from muster_proto.state_pb2 import Node, NodeRules
 
 NOTICE = notices.Notice("title", "body", "info")
 # Only read, and never called.
@@ -119,6 +120,12 @@ def test_other_services_hosts_ports_and_options_are_refused_unquoted(url):
 def test_an_entry_that_names_no_one_destination_is_refused(entry):
     with pytest.raises(ValueError, match="SERVICE://HOST"):
         AllowList([entry])
+
+
+def test_no_job_holds_a_url_however_it_was_submitted():
+    spec = job_pb2.JobSpec(notify=[f"json://hooks.example/{SECRET}"])
+    job = lifecycle.create(job_pb2.JobInfo(), "uid", spec, NodeRules(), 1)
+    assert SECRET.encode() not in job.SerializeToString()
 
 
 def deliver(url, only=None, tries=1):

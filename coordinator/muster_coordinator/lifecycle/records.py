@@ -19,6 +19,7 @@ Order = SurveyOrder | ProbeOrder | ReachOrder | RehearseOrder | LaunchOrder
 
 def create(info: JobInfo, uid: str, spec: JobSpec, rules: NodeRules, now: float) -> Job:
     job = Job(info=info, spec=spec, uid=uid, rules=rules, queued_at=now, restarts=0)
+    job.spec.ClearField("notify")  # secrets, which only JobNotices keeps
     job.info.state, job.info.submitted_at = job_pb2.JOB_STATE_QUEUED, now
     return job
 
