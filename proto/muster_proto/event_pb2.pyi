@@ -47,6 +47,9 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Its token was revoked."""
     EVENT_KIND_NODE_QUARANTINED: _EventKind.ValueType  # 26
     """Its worker has taken a GPU out of use."""
+    EVENT_KIND_NODE_UNFIT: _EventKind.ValueType  # 27
+    """Its worker cannot write, as on a full disk, so it takes no job; and it can again."""
+    EVENT_KIND_NODE_FIT: _EventKind.ValueType  # 28
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper): ...
 
@@ -72,6 +75,9 @@ EVENT_KIND_NODE_REMOVED: EventKind.ValueType  # 25
 """Its token was revoked."""
 EVENT_KIND_NODE_QUARANTINED: EventKind.ValueType  # 26
 """Its worker has taken a GPU out of use."""
+EVENT_KIND_NODE_UNFIT: EventKind.ValueType  # 27
+"""Its worker cannot write, as on a full disk, so it takes no job; and it can again."""
+EVENT_KIND_NODE_FIT: EventKind.ValueType  # 28
 global___EventKind = EventKind
 
 @typing.final

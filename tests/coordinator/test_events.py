@@ -45,6 +45,14 @@ def test_a_nodes_transitions_are_published_once_each(cluster):
     assert cluster.heard == ["joined", "up", "drained GPU 1", "resumed", "down", "up", "removed"]
 
 
+def test_a_node_that_becomes_unfit_and_recovers_is_published(cluster):
+    for now, why in enumerate(["", "the disk is full", "it is read-only", "", ""]):
+        reported = machine(2)
+        reported.unfit = why
+        cluster.hear("a", SyncRequest(machine=reported), now)
+    assert cluster.heard == ["joined", "up", "unfit", "fit"]
+
+
 def test_the_metrics_show_a_node_that_cannot_write(cluster):
     for name, why in (("a", "the disk is full"), ("b", "")):
         reported = machine(2)

@@ -52,11 +52,16 @@ class NodeTable(dict[str, LiveNode]):
         if node is None or is_news or address != node.record.address:
             record = _copy(node.record if node else Node(name=name))
             record.address, known = address, _quarantined(record)
+            was_unfit = bool(record.machine.unfit)
             if is_news:
                 record.machine.CopyFrom(request.machine)
             self._save(record)
             if node is None:
                 self._publish(event_pb2.EVENT_KIND_NODE_JOINED, name, now)
+            if record.machine.unfit and not was_unfit:
+                self._publish(event_pb2.EVENT_KIND_NODE_UNFIT, name, now)
+            elif was_unfit and not record.machine.unfit:
+                self._publish(event_pb2.EVENT_KIND_NODE_FIT, name, now)
             for gpu in sorted(_quarantined(record) - known):
                 self._publish(event_pb2.EVENT_KIND_NODE_QUARANTINED, name, now, gpu)
         self._changes.needs_scheduling |= self[name].hear(request.attempts, now)
