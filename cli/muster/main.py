@@ -8,6 +8,7 @@ import sys
 import click
 
 from muster.console import streams
+from muster.errors import CannotWrite
 
 COMMANDS = {
     "run": "Check the GPUs, launch a job on them and watch it.",
@@ -73,4 +74,8 @@ def muster() -> None:
 
 def main(arguments: list[str] | None = None, ticket: object = None) -> None:
     streams.install()
-    muster(arguments, prog_name="muster", obj=ticket)
+    try:
+        muster(arguments, prog_name="muster", obj=ticket)
+    except CannotWrite as error:  # click prints shell completion outside its own handler
+        error.show()
+        sys.exit(error.exit_code)

@@ -35,6 +35,11 @@ def test_a_full_disk_gets_one_line_and_a_closed_pipe_none(muster, full, closed, 
     assert (result.code, result.err) == (128 + signal.SIGPIPE, "")
 
 
+def test_so_does_the_script_for_shell_completion(muster, full):
+    result = muster(env={"_MUSTER_COMPLETE": "bash_source"}, stdout=full)
+    assert (result.code, result.err) == (1, f"muster: {NO_SPACE}")
+
+
 def test_a_message_that_cannot_be_written_leaves_the_exit_code(muster, full):
     assert muster("status", "r9", stderr=full).code == 2
     assert muster("ps", stderr=full).code == 0
