@@ -9,7 +9,8 @@ cd proto
 
 protoc() { PATH="$bin:$PATH" "$bin/python" -m grpc_tools.protoc -I. "$@"; }
 protoc --python_out="$fresh" --mypy_out=quiet:"$fresh" muster_proto/*.proto
-protoc --grpc_python_out="$fresh" --mypy_grpc_out=quiet:"$fresh" muster_proto/service.proto
+protoc --grpc_python_out="$fresh" --mypy_grpc_out=quiet:"$fresh" \
+    $(grep -l '^service ' muster_proto/*.proto)
 
 if [ "${2:-}" = --check ]; then
     mkdir "$fresh/committed"

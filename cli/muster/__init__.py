@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from muster.client import Client
-    from muster.errors import BadInput, Denied, MusterError, Rejected, Unreachable
+    from muster.errors import BadInput, Denied, HungUp, MusterError, Rejected, Unreachable
 
-__all__ = ["BadInput", "Client", "Denied", "MusterError", "Rejected", "Unreachable"]
+__all__ = ["BadInput", "Client", "Denied", "HungUp", "MusterError", "Rejected", "Unreachable"]
 
 
 def __getattr__(name: str) -> object:

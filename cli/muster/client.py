@@ -4,14 +4,22 @@ import contextlib
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tenacity
 
 from muster import places
-from muster.errors import BadInput, Denied, MusterError, Rejected, Unauthenticated, Unreachable
-from muster_proto import report_changes, service_pb2_grpc, specs
+from muster.errors import (
+    BadInput,
+    Denied,
+    HungUp,
+    MusterError,
+    Rejected,
+    Unauthenticated,
+    Unreachable,
+)
+from muster_proto import job_pb2, report_changes, service_pb2_grpc, shell_pb2_grpc, specs
 from muster_proto import service_pb2 as api
 from muster_proto.event_pb2 import Event
 from muster_proto.finding_pb2 import Stack
@@ -21,6 +29,7 @@ from muster_proto.rpc import channels
 from muster_proto.rpc.channels import grpc
 from muster_proto.rpc.tokens import BadToken, NoAnswer, Token, find_route
 from muster_proto.service_pb2 import LogChunk, NodeInfo
+from muster_proto.shell_pb2 import ShellRequest
 
 T = TypeVar("T")
 Stub = service_pb2_grpc.JobsStub
@@ -38,6 +47,7 @@ _ERRORS: dict[grpc.StatusCode, type[MusterError]] = {
     grpc.StatusCode.UNAUTHENTICATED: Unauthenticated,
     grpc.StatusCode.PERMISSION_DENIED: Denied,
     grpc.StatusCode.INTERNAL: Unreachable,
+    grpc.StatusCode.ABORTED: HungUp,
 }
 
 
@@ -115,6 +125,57 @@ class Client:
         return retrying(
             lambda: self._call(lambda jobs: jobs.Submit(request, timeout=CALL_S))
         ).job_id
+
+    def shell(
+        self, *command: object, job: str | int | os.PathLike[str] = "", **options: Any
+    ) -> int:
+        """Run a shell or a command on this process's own streams, and return its exit code.
+
+        It gets GPUs from the queue, or runs beside the `job`, which may also be a spec file.
+        """
+        from muster.spec.shell import shell_request
+
+        paths = {name: os.fspath(v) for name, v in options.items() if isinstance(v, os.PathLike)}
+        words = list(map(str, command))
+        return self.open_shell(shell_request(str(job), words, options | paths), words)
+
+    def open_shell(
+        self,
+        request: ShellRequest,
+        command: Sequence[str],
+        tell: Callable[[Report], None] = lambda _: None,
+    ) -> int:
+        """If the shell is a job, `tell` gets its reports up to its start, and its last."""
+        from muster.console.terminal import LocalTerminal
+
+        if request.ByteSize() > specs.MAX_SPEC_BYTES:
+            raise BadInput("the job, with its environment, is larger than 1 MiB")
+        if request.job_id == "last":
+            if not (newest := self.newest()):
+                raise BadInput("you have submitted no job to this cluster yet")
+            request.job_id = newest.id
+        terminal, is_job = LocalTerminal(), request.HasField("spec")
+        request.terminal.CopyFrom(terminal.options(command))
+        with self._connected(), contextlib.closing(terminal):
+            assert self._channel
+            call = shell_pb2_grpc.ShellsStub(self._channel).Open(terminal.requests(request))
+            try:
+                job_id = next(call).job_id
+                for report in self.follow(job_id) if is_job else ():
+                    if not specs.has_ended(report.job):
+                        tell(report)
+                    if report.job.HasField("started_at"):
+                        break
+                code = terminal.show(call)
+            finally:
+                call.cancel()
+        if is_job:
+            tell(report := self.wait(job_id))
+            if report.job.state not in (job_pb2.JOB_STATE_SUCCEEDED, job_pb2.JOB_STATE_FAILED):
+                return specs.exit_code(report.job)
+        if code is None:
+            raise HungUp(f"job {job_id} gave no terminal; `muster status {job_id}` says why")
+        return code
 
     def jobs(
         self, *, ended: bool = False, mine: bool = False, limit: int | None = None

@@ -39,6 +39,12 @@ class Unreachable(MusterError):
     exit_code = 6
 
 
+class HungUp(MusterError):
+    """A shell was ended from the other side."""
+
+    exit_code = 128 + signal.SIGHUP
+
+
 class CannotWrite(MusterError):
     def __init__(self, stream: str, error: OSError) -> None:
         super().__init__(f"cannot write to standard {stream}: {error.strerror}")

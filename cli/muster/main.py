@@ -15,6 +15,7 @@ COMMANDS = {
     "doctor": "Check this machine and show what a job would get.",
     "diagnose": "Explain saved logs and the output of NVIDIA's tools.",
     "submit": "Queue a job on a cluster.",
+    "shell": "Open a shell on GPUs from the queue, or beside a job.",
     "ps": "List jobs.",
     "top": "Watch GPUs, jobs and ranks live.",
     "dashboard": "The same, with curves and logs, in a browser.",

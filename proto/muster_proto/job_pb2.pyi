@@ -189,6 +189,7 @@ class JobSpec(google.protobuf.message.Message):
     PREFERRED_PORT_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
     IMAGE_FOLDERS_FIELD_NUMBER: builtins.int
+    SHELL_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
     RANKS_PER_NODE_FIELD_NUMBER: builtins.int
     RANK_PER_CPU_FIELD_NUMBER: builtins.int
@@ -228,6 +229,8 @@ class JobSpec(google.protobuf.message.Message):
     """Used if it is free."""
     image: builtins.bytes
     """The whole path of an Apptainer image. Then `python` is a path inside it."""
+    shell: builtins.bool
+    """The command runs on a user's terminal, unwatched. Only Shells.Open sets it."""
     ranks_per_node: builtins.int
     """Zero means one for each GPU, or one if there is none."""
     rank_per_cpu: builtins.bool
@@ -315,6 +318,7 @@ class JobSpec(google.protobuf.message.Message):
         preferred_port: builtins.int = ...,
         image: builtins.bytes = ...,
         image_folders: collections.abc.Iterable[builtins.bytes] | None = ...,
+        shell: builtins.bool = ...,
         gpus: global___GpuRequest | None = ...,
         ranks_per_node: builtins.int = ...,
         rank_per_cpu: builtins.bool = ...,
@@ -344,7 +348,7 @@ class JobSpec(google.protobuf.message.Message):
         umask: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "busy_timeout_s", b"busy_timeout_s", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shell", b"shell", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload

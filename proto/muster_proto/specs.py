@@ -15,6 +15,12 @@ MAX_NOTICE_URLS, MAX_NOTICE_URL = 8, 2000
 
 HANG_TIMEOUT_S = 120.0
 BUSY_TIMEOUT_S = 1800.0
+# From the end of a shell to SIGKILL for what it has left.
+HANG_UP_GRACE_S = 5.0
+
+# In a shell, for a `muster run` there: the UUIDs of the shell's GPUs, and on a simulated node its
+# machine file and twin, as a JSON list.
+SHELL_GPUS, SHELL_MACHINE = "MUSTER_SHELL_GPUS", "MUSTER_SHELL_MACHINE"
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # Schedulers warn with these, so that a script can save its state and go on.

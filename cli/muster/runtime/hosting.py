@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import json
 import logging
+import os
 import shutil
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ from muster_proto.job_pb2 import JobSpec, Report
 from muster_proto.rpc import channels
 from muster_proto.rpc.channels import grpc
 from muster_proto.service_pb2 import FollowRequest, SubmitRequest
+from muster_proto.specs import SHELL_MACHINE
 from muster_proto.util.files import FileError
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.nvidia import Nvidia
@@ -36,6 +39,10 @@ LAST_NOTICE_S = 20.0
 
 
 def hardware_for(machine_file: Path | None, twin: str = "") -> Hardware:
+    if os.environ.get(SHELL_MACHINE):
+        path, nodes_twin = json.loads(os.environ[SHELL_MACHINE])
+        if machine_file is None or machine_file.resolve() == Path(path):
+            machine_file, twin = Path(path), nodes_twin
     if machine_file is None:
         return Nvidia()
     from muster_worker.hardware.simulated import Simulated

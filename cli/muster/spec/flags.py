@@ -1,7 +1,7 @@
 """The options' model as command-line flags, spelt in every way that torchrun accepts."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -40,9 +40,9 @@ class JobCommand(click.Command):
         return super().parse_args(ctx, args)
 
 
-def job_flags(model: type[JobOptions]) -> Callable[[F], F]:
+def job_flags(model: type[JobOptions], only: Sequence[str] = ()) -> Callable[[F], F]:
     def decorate(command: F) -> F:
-        fields = model.model_fields
+        fields = {name: model.model_fields[name] for name in only or model.model_fields}
         for name in sorted(fields, key=lambda name: name in _VARIABLES)[::-1]:
             field = fields[name]
             kind: dict[str, Any] = (

@@ -236,6 +236,12 @@ def _explain_failure(job: Job, ranks: list[RankObservation], watch: hangs.Watch)
             )
     if any(part.lost or part.answer.exit.lost for part in job.parts):
         return
+    if job.spec.shell and job.parts[0].answer.exit.HasField("code"):
+        code = job.parts[0].answer.exit.code
+        ended = f"died of {text.signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        remedy = "Nothing, if that is intended. A shell's output is not kept."
+        record(job, [finding("rank-crashed", ERROR, f"the shell {ended}", remedy=remedy)])
+        return
     # The node that failed of itself says more than those that were then stopped.
     exits = sorted(
         (p.answer.exit for p in job.parts), key=lambda e: (not e.error, e.stopped, _succeeded(e))
@@ -304,7 +310,8 @@ def _stop(
     dump: Iterable[int] = (),
 ) -> None:
     job.attempts[-1].outcome = outcome
-    number = by_signal or signal.SIGTERM
+    # An interactive shell ignores SIGTERM.
+    number = signal.SIGHUP if job.spec.shell else by_signal or signal.SIGTERM
     order = StopOrder(signal=number, grace_s=_grace(job, grace_s), dump_ranks=dump)
     for part in job.parts:
         part.assignment.stop.CopyFrom(order)

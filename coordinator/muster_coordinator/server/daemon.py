@@ -26,8 +26,9 @@ from muster_coordinator.server.coordinator import Clock, Coordinator, log
 from muster_coordinator.server.jobs_api import JobsApi
 from muster_coordinator.server.nodes_api import NodesApi
 from muster_coordinator.server.service import Service
+from muster_coordinator.server.shells_api import ShellsApi
 from muster_coordinator.storage import state_folder, store
-from muster_proto import service_pb2, service_pb2_grpc
+from muster_proto import service_pb2, service_pb2_grpc, shell_pb2, shell_pb2_grpc
 from muster_proto.rpc import tokens
 from muster_proto.rpc.channels import SERVER_OPTIONS, grpc
 from muster_proto.rpc.sockets import peer_of
@@ -62,7 +63,9 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
     server = grpc.aio.server(options=SERVER_OPTIONS)
     service_pb2_grpc.add_JobsServicer_to_server(JobsApi(coordinator), server)
     service_pb2_grpc.add_NodesServicer_to_server(NodesApi(coordinator), server)
-    names = [service.full_name for service in service_pb2.DESCRIPTOR.services_by_name.values()]
+    shell_pb2_grpc.add_ShellsServicer_to_server(ShellsApi(coordinator), server)
+    files = service_pb2.DESCRIPTOR, shell_pb2.DESCRIPTOR
+    names = [service.full_name for file in files for service in file.services_by_name.values()]
     checker = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     for name in ("", *names):

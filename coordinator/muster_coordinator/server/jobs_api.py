@@ -39,6 +39,8 @@ class JobsApi(service_pb2_grpc.JobsServicer):
 
     async def Submit(self, request: api.SubmitRequest, context: Context) -> api.SubmitResponse:
         async with self._call(context) as user:
+            if request.spec.shell:
+                raise Refused("a shell needs a terminal; open one with `muster shell`")
             key, uid = request.request_key[:100], uuid.uuid4().hex
             urls, notes = self._coordinator.notices.take_urls(request.spec)
             job_id = self._cluster.submit(request.spec, user.name, key, uid, self._now())

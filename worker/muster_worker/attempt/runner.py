@@ -12,6 +12,7 @@ from muster_worker import accounts
 from muster_worker.attempt import launching, log_upload, order_checks, reconcile
 from muster_worker.attempt.preparing import Preparation
 from muster_worker.attempt.reservation import Reservation
+from muster_worker.attempt.shells import Shells
 from muster_worker.attempt.state import Attempt
 from muster_worker.attempt.watching import Watcher
 from muster_worker.attempt.workspaces import Workspace
@@ -30,8 +31,9 @@ class AttemptRunner:
         workspace: Workspace,
         gpu_claims: claims.GpuClaims,
         push: log_upload.Push,
+        shells: Shells,
     ) -> None:
-        self.attempt, self.has_launched = attempt, False
+        self.attempt, self.has_launched, self._shells = attempt, False, shells
         self._settings, self._workspace, self._push = settings, workspace, push
         self._held = Reservation(survey.Turn(settings), gpu_claims)
         self._preparation = Preparation(attempt, settings, workspace, self._held)
@@ -159,10 +161,25 @@ class AttemptRunner:
         if order.dry_run:
             return
         shim = self._stand_by()
+        if spec.shell:
+            await self._launch_shell(shim)
+            return
         launch = launching.launch_order(assignment, port, shim.work)
         self._workspace.launch(self.attempt, shim, launch, self._held.fds())
         self.has_launched = True
         await self._watch(shim)
+
+    async def _launch_shell(self, shim: Supervised) -> None:
+        job_id, account = self.attempt.assignment.job_id, self._workspace.job.account
+        terminal = await self._shells.answer(job_id, account)
+        self._shells.relay(terminal, shim)  # which begins once this task waits
+        try:
+            fds = [*terminal.streams, *self._held.fds()]
+            self._workspace.launch(self.attempt, shim, terminal.order, fds)
+            self.has_launched = True
+            await self._watch(shim)
+        finally:
+            terminal.tell_of_end(shim)
 
     async def _watch(self, shim: Supervised) -> None:
         self.attempt.changed()

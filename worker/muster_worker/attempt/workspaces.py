@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import dataclasses
 import functools
 import logging
 import os
@@ -13,7 +14,7 @@ from muster_proto import job_pb2
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Assignment
 from muster_proto.specs import environment_of
-from muster_worker import state_folder
+from muster_worker import accounts, state_folder
 from muster_worker.attempt import launch_records
 from muster_worker.attempt.launching import container_of
 from muster_worker.attempt.owners import Software, as_owner
@@ -77,9 +78,10 @@ class Workspace(abc.ABC):
     def _shim(self, assignment: Assignment) -> "functools.partial[Supervised]":
         spec = assignment.spec
         given = spec.HasField("shutdown_timeout_s")
+        program = "command" if spec.launcher == job_pb2.LAUNCHER_EXEC else "launcher"
         return functools.partial(
             Supervised.start,
-            "command" if spec.launcher == job_pb2.LAUNCHER_EXEC else "launcher",
+            "terminal" if spec.shell else program,
             self.job,
             attempt=assignment.attempt_number,
             scheduled=self._settings.allotment is not None,
@@ -132,6 +134,16 @@ class ServiceWorkspace(Workspace):
             self._context(assignment.spec, self._folder),
             allow_root=self._settings.allow_root,
         )
+
+    async def set_up_beside(self, owner: str, spec: job_pb2.JobSpec) -> None:
+        """For a shell beside a running job. Raises NotAllowed."""
+        allow_root = self._settings.allow_root
+        account = await asyncio.to_thread(accounts.account_for, owner, allow_root=allow_root)
+        self._folder = Path(tempfile.mkdtemp(dir=self._settings.scratch))
+        self._folder.chmod(0o711)
+        umask = spec.umask if spec.HasField("umask") else None
+        context = self._context(spec, self._folder)
+        self.job = dataclasses.replace(context, account=account, umask=umask)
 
     def mark_drained(self, machine: Machine) -> None:
         pass  # it was this coordinator that drained them

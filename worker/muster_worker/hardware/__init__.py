@@ -16,6 +16,8 @@ class Hardware(Protocol):
     identity: str
     # For the programs' lowest layer, and for nothing above it.
     simulation: dict[str, Any] | None
+    # The variables by which a `muster run` in a shell finds the same GPUs.
+    shell_env: dict[str, str]
 
     async def inventory(self, *, patient: bool = True) -> Machine:
         """A job that needs no GPU is not `patient` with a slow driver."""

@@ -30,6 +30,7 @@ class Nvidia:
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
+        self.shell_env: dict[str, str] = {}
         # NVML also counts the GPUs that this process may not open.
         self._nvml_indices: list[int] = []
 

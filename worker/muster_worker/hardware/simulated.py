@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import os
 import uuid
 from collections.abc import AsyncGenerator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto.links import ends, nominal_gbps, nominal_host_gbps
+from muster_proto.specs import SHELL_MACHINE
 from muster_worker.hardware.machine_file import GpuFault, read_machine_file
 
 
@@ -22,6 +24,7 @@ class Simulated:
         # Runs that name the same file share its GPUs. An edit makes it another machine.
         seed = f"{path.resolve()!r} {twin} {self._file.model_dump_json()}"
         self.identity = hashlib.sha256(seed.encode()).hexdigest()[:24]
+        self.shell_env = {SHELL_MACHINE: json.dumps([str(path.resolve()), twin])}
         self._uuids = [
             f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'{self.identity} {index}')}"
             for index in range(len(self._file.links))

@@ -5,12 +5,14 @@ NVML alone would show a job only once its ranks had started.
 """
 
 import errno
+import os
 import random
 import socket
 from collections.abc import Iterable
 
 from muster_proto.hardware_pb2 import Holder
 from muster_proto.rpc.sockets import listen_everywhere, peer_of
+from muster_proto.specs import SHELL_GPUS
 from muster_worker.hardware.holders import describe_process
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes the port before torchrun
@@ -52,6 +54,7 @@ class GpuClaims:
     def __init__(self, kind: str = "gpu") -> None:
         self._kind = kind
         self._held: dict[str, socket.socket] = {}
+        self._of_shell = os.environ.get(SHELL_GPUS, "").split(",")
 
     def hold(self, uuids: Iterable[str]) -> set[str]:
         """Hold these and no others. Returns those that someone else has."""
@@ -59,15 +62,19 @@ class GpuClaims:
         for uuid in set(self._held) - wanted:
             self._held.pop(uuid).close()
         for uuid in wanted - set(self._held):
-            if claim := take(f"{self._kind}/{uuid}"):
+            if claim := take(self._name(uuid)):
                 self._held[uuid] = claim
         return wanted - set(self._held)
 
     def rival(self, uuid: str) -> Holder | None:
-        return None if uuid in self._held else holder_of(f"{self._kind}/{uuid}")
+        return None if uuid in self._held else holder_of(self._name(uuid))
 
     def fds(self) -> list[int]:
         return [claim.fileno() for claim in self._held.values()]
+
+    def _name(self, uuid: str) -> str:
+        """A shell holds its GPUs for the runs inside it, which claim them among themselves."""
+        return f"{self._kind}/{uuid}" + ("/in-shell" if uuid in self._of_shell else "")
 
 
 def take_port(preferred: int) -> tuple[int, socket.socket]:

@@ -12,9 +12,13 @@ from .system import JOB_SIGNALS, unblock_job_signals
 
 def main(channel: Channel) -> int:
     order = take_order(channel)
-    command = order["arguments"]
     if variable := order.get("streams_variable"):
         os.environ[variable] = " ".join(f"{s.st_dev}:{s.st_ino}" for s in map(os.fstat, (1, 2)))
+    return become(order["arguments"])
+
+
+def become(command: list[str]) -> int:
+    """Returns only if it cannot be run."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores them, and exec would keep that
     while signal.sigtimedwait(JOB_SIGNALS, 0):

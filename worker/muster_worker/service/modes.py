@@ -1,5 +1,6 @@
 """The three kinds of worker. Whoever starts one chooses its kind, and nothing asks again."""
 
+import asyncio
 import logging
 import os
 import shutil
@@ -8,7 +9,8 @@ from pathlib import Path
 from muster_proto.hardware_pb2 import Gpu, Machine
 from muster_proto.job_pb2 import JobSpec
 from muster_proto.node_pb2 import Assignment
-from muster_proto.service_pb2 import SyncResponse
+from muster_proto.rpc.channels import grpc
+from muster_proto.service_pb2 import Ending, SyncResponse
 from muster_worker.attempt import launch_records, order_checks
 from muster_worker.attempt.workspaces import RunWorkspace, ServiceWorkspace, Workspace
 from muster_worker.observe import recording
@@ -73,8 +75,19 @@ class ServiceWorker(Worker):
                 shutil.rmtree(folder, ignore_errors=True)
         return len(self._runners)
 
+    async def serve(self, channel: grpc.aio.Channel) -> Ending | None:
+        def launched() -> dict[str, Assignment]:
+            return {key: r.attempt.assignment for key, r in self._runners.items() if r.has_launched}
+
+        shells = asyncio.create_task(self._shells.serve(channel, launched))
+        try:
+            return await super().serve(channel)
+        finally:
+            shells.cancel()
+
     async def close(self) -> None:
         self._readings.want(False)
+        await self._shells.close()
         for runner in self._runners.values():
             await (runner.let_go() if runner.has_launched else runner.close())
 

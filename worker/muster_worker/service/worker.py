@@ -20,6 +20,7 @@ from muster_proto.service_pb2 import (
 from muster_proto.util.timeouts import within
 from muster_worker.attempt import reconcile
 from muster_worker.attempt.runner import AttemptRunner
+from muster_worker.attempt.shells import Shells
 from muster_worker.attempt.state import Attempt
 from muster_worker.attempt.workspaces import Workspace
 from muster_worker.preflight.claims import GpuClaims
@@ -36,6 +37,7 @@ class Worker(abc.ABC):
         self._settings = settings
         self._runners: dict[str, AttemptRunner] = {}
         self._claims: dict[str, GpuClaims] = {}
+        self._shells = Shells(settings)
         self._changed = asyncio.Event()
         self._connected = asyncio.Event()
         self._leaving = False
@@ -146,7 +148,9 @@ class Worker(abc.ABC):
     def _begin(self, assignment: Assignment, workspace: Workspace) -> AttemptRunner:
         gpu_claims = self._claims.setdefault(assignment.job_id, GpuClaims())
         attempt = Attempt(assignment, self._report_now)
-        runner = AttemptRunner(attempt, self._settings, workspace, gpu_claims, self._push)
+        runner = AttemptRunner(
+            attempt, self._settings, workspace, gpu_claims, self._push, self._shells
+        )
         self._runners[assignment.attempt_id] = runner
         return runner
 

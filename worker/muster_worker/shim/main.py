@@ -264,10 +264,15 @@ class Shim:
             self._copier = Copier(path, self._become_the_owner)
             self._relay.copy_to(self._copier.pipe)
         message["terminals"] = self._relay.terminals()
+        streams: list[int] = []
+        if self._start["program"] == "terminal":
+            streams, self._claims = self._claims[:3], self._claims[3:]
 
         def pass_on() -> None:
             with contextlib.suppress(OSError):
-                self._program.send(message)
+                self._program.send(message, streams)
+            for stream in streams:
+                os.close(stream)
 
         # A long order blocks until the program has imported torch and reads it.
         threading.Thread(target=pass_on, daemon=True).start()
@@ -316,11 +321,15 @@ class Shim:
 
     def _ranks(self) -> dict[int, bool]:
         leaders = self._leaders or [self._entered or self._process.pid]
+        if self._start["program"] == "terminal":
+            # As when a terminal hangs up. A `muster run` among them then ends its own ranks.
+            return {pid: False for pid in descendants() if processes.session(pid) == leaders[0]}
         return rank_processes(str(self._folder / WORK), leaders)
 
     def _stop(self, number: int, grace_s: float) -> None:
         # Muster's own programs have nothing to save, and block the signal.
-        has_ranks = self._ordered and (self._leaders or self._start["program"] == "command")
+        is_users = self._start["program"] in ("command", "terminal")
+        has_ranks = self._ordered and (self._leaders or is_users)
         deadline = time.monotonic() + (grace_s if has_ranks else 0)
         if self._teardown:
             self._teardown.hurry(deadline)

@@ -25,6 +25,10 @@ def is_alive(pid: int) -> bool:
     return bool(fields) and (fields[0] not in (b"Z", b"X") or int(fields[17]) > 1)
 
 
+def session(pid: int) -> int:
+    return int(b"".join(stat_fields(pid)[3:4]) or 0)
+
+
 def all_pids() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
