@@ -159,3 +159,13 @@ def test_a_new_loss_is_sent_without_the_nodes_inventories():
     change = report_changes.between(old, new)
     assert change.ByteSize() < 20 < 5000 < new.ByteSize()
     assert report_changes.applied(old, FollowResponse(change=change)) == new
+
+
+def test_a_finding_that_takes_the_place_of_another_is_published(cluster):
+    job = submit(cluster)
+    with cluster.jobs.changing(2, job):
+        lifecycle.record(job, [finding("time-limit", WARNING, "late")])
+    with cluster.jobs.changing(3, job):
+        del job.findings[0]
+        lifecycle.record(job, [finding("straggler", WARNING, "slow")])
+    assert [code for event in job.events for code in event.codes] == ["time-limit", "straggler"]

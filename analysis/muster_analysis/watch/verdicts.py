@@ -133,7 +133,8 @@ def _state(rank: RankObservation) -> str:
         return "busy on its GPU"
     if is_opaque(rank):
         return "in a call that Muster cannot see into"
-    activity = "idle" if rank.idle_s >= QUIET_S else "busy"
+    is_idle = rank.idle_s >= QUIET_S
+    activity = "idle" if is_idle else "busy"
     if not rank.HasField("heartbeat"):
         return f"{activity} and unwatched"
     if not is_fresh(rank):
@@ -141,7 +142,7 @@ def _state(rank: RankObservation) -> str:
     if [frame.function for frame in rank.heartbeat.stack[:1]] == ["_shutdown"]:
         return "past the end of its script, kept alive by a thread that is no daemon"
     if _in_loader(rank):
-        return f"{activity}, waiting for its DataLoader" if activity == "idle" else "loading data"
+        return "idle, waiting for its DataLoader" if is_idle else "loading data"
     return "waiting on the network" if rank.heartbeat.in_network_call else activity
 
 

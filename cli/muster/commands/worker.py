@@ -9,6 +9,7 @@ from muster.errors import BadInput, Denied, MusterError, Unreachable
 from muster.runtime import daemons
 from muster.runtime.hosting import hardware_for
 from muster_proto.rpc.tokens import BadToken, NoAnswer, Token
+from muster_proto.util import text
 from muster_worker.hardware import Hardware
 from muster_worker.preflight import claims
 from muster_worker.service import daemon
@@ -88,7 +89,7 @@ def _membership(
         raise BadInput("this node has not joined a cluster; give it --join or --join-file once")
     try:
         name = joined.name if joined else name or places.host_name()
-        return daemon.join(state, name, Token.decode(token, "join"), earlier)
+        return daemon.join(state, text.printable(name), Token.decode(token, "join"), earlier)
     except (daemon.Denied, NoAnswer, BadToken):
         if joined:
             return joined  # the token has expired or is out of reach, and is not needed

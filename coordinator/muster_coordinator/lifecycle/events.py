@@ -1,5 +1,6 @@
 """The events that a change to a job amounts to. They are stored with the job, in one commit."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,14 +24,16 @@ class Mark(NamedTuple):
 
     state: JobState.ValueType = job_pb2.JOB_STATE_UNSPECIFIED
     launches: int = 0
-    findings: int = 0
+    # Code, node and severity of each warning or error. One may be withdrawn, or grow worse.
+    alarms: tuple[tuple[str, str, int], ...] = ()
     stopping: bool = False
 
 
 def mark(job: Job) -> Mark:
     launches = sum(attempt.HasField("launched_at") for attempt in job.attempts)
     stopping = bool(job.parts and job.attempts[-1].outcome)
-    return Mark(job.info.state, launches, len(job.findings), stopping)
+    alarms = tuple((f.code, f.node, f.severity) for f in job.findings if f.severity >= WARNING)
+    return Mark(job.info.state, launches, alarms, stopping)
 
 
 def note_events(job: Job, before: Mark, now: float) -> list[Event]:
@@ -56,10 +59,8 @@ def _events(job: Job, before: Mark, after: Mark, now: float) -> Iterator[Event]:
     # A short job's launch and its end can be heard together.
     if after.launches > before.launches:
         yield event(event_pb2.EVENT_KIND_JOB_STARTED, nodes=nodes)
-    for found in job.findings[before.findings :]:
-        if found.severity >= WARNING:
-            where = [found.node] if found.node else []
-            yield event(event_pb2.EVENT_KIND_JOB_FINDING, codes=[found.code], nodes=where)
+    for code, node, _ in (Counter(after.alarms) - Counter(before.alarms)).elements():
+        yield event(event_pb2.EVENT_KIND_JOB_FINDING, codes=[code], nodes=[node] if node else [])
     if attempt and after.stopping and not before.stopping:
         yield event(event_pb2.EVENT_KIND_JOB_STOPPING, outcome=word(JobState, attempt.outcome))
     if after.state == before.state:
