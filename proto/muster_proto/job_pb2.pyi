@@ -14,6 +14,7 @@ import muster_proto.event_pb2
 import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.metric_pb2
+import muster_proto.snapshot_pb2
 import sys
 import typing
 
@@ -113,6 +114,8 @@ class _ActivityKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """A cluster's worker is silent. A second cancel stops waiting for it."""
     ACTIVITY_KIND_NODE_SUSPENDED: _ActivityKind.ValueType  # 4
     """A node of a `muster run` is silent, and is taken to be suspended."""
+    ACTIVITY_KIND_SWEEP_HELD: _ActivityKind.ValueType  # 20
+    """Of a sweep whose first jobs all crashed in the same way. No more of them start."""
 
 class ActivityKind(_ActivityKind, metaclass=_ActivityKindEnumTypeWrapper):
     """The activities that a program treats apart from the rest."""
@@ -125,6 +128,8 @@ ACTIVITY_KIND_WORKER_SILENT: ActivityKind.ValueType  # 3
 """A cluster's worker is silent. A second cancel stops waiting for it."""
 ACTIVITY_KIND_NODE_SUSPENDED: ActivityKind.ValueType  # 4
 """A node of a `muster run` is silent, and is taken to be suspended."""
+ACTIVITY_KIND_SWEEP_HELD: ActivityKind.ValueType  # 20
+"""Of a sweep whose first jobs all crashed in the same way. No more of them start."""
 global___ActivityKind = ActivityKind
 
 @typing.final
@@ -217,6 +222,9 @@ class JobSpec(google.protobuf.message.Message):
     NODE_NAMES_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     UMASK_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    PROVENANCE_FIELD_NUMBER: builtins.int
+    RECIPE_FIELD_NUMBER: builtins.int
     name: builtins.str
     purpose: global___Purpose.ValueType
     workdir: builtins.bytes
@@ -262,6 +270,8 @@ class JobSpec(google.protobuf.message.Message):
     output: builtins.bytes
     """A file for the whole output, which is written as the job's owner."""
     umask: builtins.int
+    recipe: builtins.str
+    """For `muster rerun`: the options as the client read them. Only a client knows its format."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Bytes, because paths, arguments and variables need not be UTF-8."""
@@ -301,6 +311,12 @@ class JobSpec(google.protobuf.message.Message):
     @property
     def node_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only these nodes, if any are named."""
+
+    @property
+    def code(self) -> muster_proto.snapshot_pb2.Code: ...
+    @property
+    def provenance(self) -> muster_proto.snapshot_pb2.Provenance:
+        """Less what the other fields say."""
 
     def __init__(
         self,
@@ -346,9 +362,12 @@ class JobSpec(google.protobuf.message.Message):
         node_names: collections.abc.Iterable[builtins.str] | None = ...,
         output: builtins.bytes = ...,
         umask: builtins.int | None = ...,
+        code: muster_proto.snapshot_pb2.Code | None = ...,
+        provenance: muster_proto.snapshot_pb2.Provenance | None = ...,
+        recipe: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "busy_timeout_s", b"busy_timeout_s", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "retest", b"retest", "share_gpus", b"share_gpus", "shell", b"shell", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "provenance", b"provenance", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "command", b"command", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "provenance", b"provenance", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "recipe", b"recipe", "retest", b"retest", "share_gpus", b"share_gpus", "shell", b"shell", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
@@ -363,10 +382,89 @@ class JobSpec(google.protobuf.message.Message):
 global___JobSpec = JobSpec
 
 @typing.final
+class Parameter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        values: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "values", b"values"]) -> None: ...
+
+global___Parameter = Parameter
+
+@typing.final
+class Grid(google.protobuf.message.Message):
+    """What makes a sweep of a spec: one job for each combination of the values."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    ONLY_FIELD_NUMBER: builtins.int
+    MAX_RUNNING_FIELD_NUMBER: builtins.int
+    max_running: builtins.int
+    """Zero means no limit."""
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Parameter]: ...
+    @property
+    def only(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """If given, only the combinations at these places, from 0 and rising."""
+
+    def __init__(
+        self,
+        *,
+        parameters: collections.abc.Iterable[global___Parameter] | None = ...,
+        only: collections.abc.Iterable[builtins.int] | None = ...,
+        max_running: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_running", b"max_running", "only", b"only", "parameters", b"parameters"]) -> None: ...
+
+global___Grid = Grid
+
+@typing.final
 class JobInfo(google.protobuf.message.Message):
     """What anyone who may see the job may know of it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ParametersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class CountsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
@@ -387,6 +485,9 @@ class JobInfo(google.protobuf.message.Message):
     RUNNING_SINCE_FIELD_NUMBER: builtins.int
     RAN_S_FIELD_NUMBER: builtins.int
     LAST_FIELD_NUMBER: builtins.int
+    SWEEP_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     state: global___JobState.ValueType
@@ -415,9 +516,17 @@ class JobInfo(google.protobuf.message.Message):
     running_since: builtins.float
     ran_s: builtins.float
     """With ranks launched, in the attempts that have ended."""
+    sweep: builtins.str
+    """Of a sweep's job: the sweep's id, and the job's values."""
     @property
     def last(self) -> global___LastFigures:
         """Once it has ended, if it took a step or followed a metric."""
+
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def counts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Of a sweep itself: how many of its jobs are in each state, by the report's word for it."""
 
     def __init__(
         self,
@@ -441,9 +550,12 @@ class JobInfo(google.protobuf.message.Message):
         running_since: builtins.float | None = ...,
         ran_s: builtins.float | None = ...,
         last: global___LastFigures | None = ...,
+        sweep: builtins.str | None = ...,
+        parameters: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        counts: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "activity_kind", b"activity_kind", "ended_at", b"ended_at", "last", b"last", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "started_at", b"started_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "activity", b"activity", "activity_kind", b"activity_kind", "cause", b"cause", "command", b"command", "ended_at", b"ended_at", "id", b"id", "last", b"last", "name", b"name", "owner", b"owner", "place", b"place", "priority", b"priority", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "activity_kind", b"activity_kind", "ended_at", b"ended_at", "last", b"last", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "started_at", b"started_at", "sweep", b"sweep"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "activity", b"activity", "activity_kind", b"activity_kind", "cause", b"cause", "command", b"command", "counts", b"counts", "ended_at", b"ended_at", "id", b"id", "last", b"last", "name", b"name", "owner", b"owner", "parameters", b"parameters", "place", b"place", "priority", b"priority", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "sweep", b"sweep"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activity_kind", b"_activity_kind"]) -> typing.Literal["activity_kind"] | None: ...
     @typing.overload
@@ -458,6 +570,8 @@ class JobInfo(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_signal", b"_signal"]) -> typing.Literal["signal"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_started_at", b"_started_at"]) -> typing.Literal["started_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_sweep", b"_sweep"]) -> typing.Literal["sweep"] | None: ...
 
 global___JobInfo = JobInfo
 
@@ -615,6 +729,100 @@ class Attempt(google.protobuf.message.Message):
 global___Attempt = Attempt
 
 @typing.final
+class Member(google.protobuf.message.Message):
+    """One job among those of a sweep or a ranking."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ParametersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class MetricsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    name: builtins.str
+    state: global___JobState.ValueType
+    steps: builtins.int
+    cause: builtins.str
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The last value of "loss" and of each --metric, where that was finite."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        state: global___JobState.ValueType = ...,
+        parameters: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        steps: builtins.int | None = ...,
+        cause: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_steps", b"_steps", "steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_steps", b"_steps", "cause", b"cause", "id", b"id", "metrics", b"metrics", "name", b"name", "parameters", b"parameters", "state", b"state", "steps", b"steps"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_steps", b"_steps"]) -> typing.Literal["steps"] | None: ...
+
+global___Member = Member
+
+@typing.final
+class SweepReport(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    MAX_RUNNING_FIELD_NUMBER: builtins.int
+    max_running: builtins.int
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]:
+        """In the order of the combinations."""
+
+    def __init__(
+        self,
+        *,
+        jobs: collections.abc.Iterable[global___Member] | None = ...,
+        max_running: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "max_running", b"max_running"]) -> None: ...
+
+global___SweepReport = SweepReport
+
+@typing.final
 class Report(google.protobuf.message.Message):
     """The contract's report. JSON is written from it field for field."""
 
@@ -626,6 +834,8 @@ class Report(google.protobuf.message.Message):
     FINDINGS_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
+    PROVENANCE_FIELD_NUMBER: builtins.int
+    SWEEP_FIELD_NUMBER: builtins.int
     schema: builtins.int
     @property
     def job(self) -> global___JobInfo: ...
@@ -645,6 +855,12 @@ class Report(google.protobuf.message.Message):
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.event_pb2.Event]:
         """The job's history, oldest first. A long one keeps its start and its end."""
 
+    @property
+    def provenance(self) -> muster_proto.snapshot_pb2.Provenance: ...
+    @property
+    def sweep(self) -> global___SweepReport:
+        """Only in a sweep's report, whose `job` sums up these."""
+
     def __init__(
         self,
         *,
@@ -654,9 +870,11 @@ class Report(google.protobuf.message.Message):
         findings: collections.abc.Iterable[muster_proto.finding_pb2.Finding] | None = ...,
         plan: global___Attempt | None = ...,
         events: collections.abc.Iterable[muster_proto.event_pb2.Event] | None = ...,
+        provenance: muster_proto.snapshot_pb2.Provenance | None = ...,
+        sweep: global___SweepReport | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "events", b"events", "findings", b"findings", "job", b"job", "plan", b"plan", "schema", b"schema"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan", "provenance", b"provenance", "sweep", b"sweep"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "events", b"events", "findings", b"findings", "job", b"job", "plan", b"plan", "provenance", b"provenance", "schema", b"schema", "sweep", b"sweep"]) -> None: ...
 
 global___Report = Report
 

@@ -14,6 +14,7 @@ import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.job_pb2
 import muster_proto.measures_pb2
+import muster_proto.snapshot_pb2
 import muster_proto.watch_pb2
 import typing
 
@@ -426,6 +427,7 @@ class AttemptStatus(google.protobuf.message.Message):
     EXIT_FIELD_NUMBER: builtins.int
     MEASURES_FIELD_NUMBER: builtins.int
     UNFIT_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
     CONTACT_FIELD_NUMBER: builtins.int
     REACHED_FIELD_NUMBER: builtins.int
     FREE_PORT_FIELD_NUMBER: builtins.int
@@ -478,6 +480,10 @@ class AttemptStatus(google.protobuf.message.Message):
         """Now and then, and at the end."""
 
     @property
+    def code(self) -> muster_proto.snapshot_pb2.CodeOnNode:
+        """After a survey on a cluster. A worker that cannot unpack a snapshot sends none."""
+
+    @property
     def contact(self) -> global___Contact:
         """After a survey, in an attempt on several nodes."""
 
@@ -503,13 +509,14 @@ class AttemptStatus(google.protobuf.message.Message):
         exit: muster_proto.watch_pb2.Exit | None = ...,
         measures: muster_proto.measures_pb2.NodeMeasures | None = ...,
         unfit: builtins.str = ...,
+        code: muster_proto.snapshot_pb2.CodeOnNode | None = ...,
         contact: global___Contact | None = ...,
         reached: collections.abc.Iterable[global___Reached] | None = ...,
         free_port: builtins.int = ...,
         beacon_port: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["contact", b"contact", "exit", b"exit", "machine", b"machine", "measures", b"measures"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "command", b"command", "contact", b"contact", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "machine", b"machine", "measures", b"measures", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["code", b"code", "contact", b"contact", "exit", b"exit", "machine", b"machine", "measures", b"measures"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "code", b"code", "command", b"command", "contact", b"contact", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "machine", b"machine", "measures", b"measures", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

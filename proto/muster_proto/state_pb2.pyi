@@ -265,6 +265,33 @@ class Job(google.protobuf.message.Message):
 global___Job = Job
 
 @typing.final
+class Sweep(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INFO_FIELD_NUMBER: builtins.int
+    GRID_FIELD_NUMBER: builtins.int
+    RELEASED_FIELD_NUMBER: builtins.int
+    released: builtins.bool
+    """Its owner has said that it must not be held."""
+    @property
+    def info(self) -> muster_proto.job_pb2.JobInfo:
+        """What never changes in its summary."""
+
+    @property
+    def grid(self) -> muster_proto.job_pb2.Grid: ...
+    def __init__(
+        self,
+        *,
+        info: muster_proto.job_pb2.JobInfo | None = ...,
+        grid: muster_proto.job_pb2.Grid | None = ...,
+        released: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["grid", b"grid", "info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["grid", b"grid", "info", b"info", "released", b"released"]) -> None: ...
+
+global___Sweep = Sweep
+
+@typing.final
 class Node(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
