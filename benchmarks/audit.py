@@ -43,6 +43,8 @@ turns, steps, products = map(int, sys.argv[1:])
 owners = (torch.autograd, dist, dist.Work, DataLoader, _BaseDataLoaderIter, type(model))
 owners += (torch.optim.Optimizer, nn.Module)
 tally = sys.modules["muster_sentinel.audit.hooks"]._tally
+# The audit is in place for half of the time, and should wake for the live loss half as often.
+sys.modules["muster_sentinel.audit.writer"].LOSS_PERIOD_S *= 2
 wrappers = [
     (owner, name, value) for owner in owners for name, value in vars(owner).items()
     if type(value) is type(step) and value.__code__.co_name == "audited"

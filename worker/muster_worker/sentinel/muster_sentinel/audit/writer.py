@@ -12,8 +12,8 @@ from . import hooks
 
 # Often while a job is young and its user is looking, and then seldom.
 SHORTEST_PERIOD_S, LONGEST_PERIOD_S = 1.0, 15.0
-# For the live views, between the steps that the audit samples.
-LOSS_PERIOD_S = 0.9
+# For the live views, between the steps that the audit samples. Each costs a whole look.
+LOSS_PERIOD_S = 1.9
 
 
 class Writer:
