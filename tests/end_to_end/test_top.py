@@ -148,7 +148,9 @@ def test_a_cluster_shows_its_queue_and_keeps_curves_through_a_restart(lab):
     (after,) = lab.client.wait(first).attempts
     assert after.metrics[0].points[0] == before.metrics[0].points[0]
     assert after.metrics[0].count > before.metrics[0].count
-    assert after.training.loss.points[0] == before.training.loss.points[0]
+    # The samples are known only once every rank has reported.
+    old, new = (attempt.training.loss.points[0] for attempt in (before, after))
+    assert (new.step, new.loss) == (old.step, old.loss)
 
 
 @pytest.mark.parametrize("served", [False, True])
