@@ -169,6 +169,7 @@ class Gpu(google.protobuf.message.Message):
     UTILISATION_PERCENT_FIELD_NUMBER: builtins.int
     RECOVERY_ACTION_FIELD_NUMBER: builtins.int
     TEMPERATURE_C_FIELD_NUMBER: builtins.int
+    DEVICE_FILE_FIELD_NUMBER: builtins.int
     index: builtins.int
     """nvidia-smi's number, counting only the GPUs that the worker may open, as CUDA does."""
     uuid: builtins.str
@@ -204,6 +205,8 @@ class Gpu(google.protobuf.message.Message):
     """What the driver asks for after a fault, such as "a reset"; empty if it asks for nothing."""
     temperature_c: builtins.int
     """A reading like `used_bytes`."""
+    device_file: builtins.str
+    """Such as /dev/nvidia2, whose number need not be the GPU's."""
     @property
     def holders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holder]: ...
     @property
@@ -242,13 +245,16 @@ class Gpu(google.protobuf.message.Message):
         utilisation_percent: builtins.int | None = ...,
         recovery_action: builtins.str = ...,
         temperature_c: builtins.int | None = ...,
+        device_file: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_temperature_c", b"_temperature_c", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "compute_mode", b"compute_mode", "fabric_ready", b"fabric_ready", "iommu", b"iommu", "memory_bytes", b"memory_bytes", "mig", b"mig", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "temperature_c", b"temperature_c", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_temperature_c", b"_temperature_c", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "bus_id", b"bus_id", "compute_mode", b"compute_mode", "fabric_ready", b"fabric_ready", "holders", b"holders", "index", b"index", "iommu", b"iommu", "lost", b"lost", "memory_bytes", b"memory_bytes", "mig", b"mig", "model", b"model", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "quarantine", b"quarantine", "recovery_action", b"recovery_action", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "temperature_c", b"temperature_c", "throttling", b"throttling", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent", "uuid", b"uuid", "xids", b"xids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_device_file", b"_device_file", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_temperature_c", b"_temperature_c", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "compute_mode", b"compute_mode", "device_file", b"device_file", "fabric_ready", b"fabric_ready", "iommu", b"iommu", "memory_bytes", b"memory_bytes", "mig", b"mig", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "temperature_c", b"temperature_c", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_acs", b"_acs", "_compute_mode", b"_compute_mode", "_device_file", b"_device_file", "_fabric_ready", b"_fabric_ready", "_iommu", b"_iommu", "_memory_bytes", b"_memory_bytes", "_mig", b"_mig", "_numa_node", b"_numa_node", "_pcie_loaded_width", b"_pcie_loaded_width", "_pcie_max_width", b"_pcie_max_width", "_remap_failed", b"_remap_failed", "_remap_pending", b"_remap_pending", "_temperature_c", b"_temperature_c", "_uncorrected_errors", b"_uncorrected_errors", "_used_bytes", b"_used_bytes", "_utilisation_percent", b"_utilisation_percent", "acs", b"acs", "bus_id", b"bus_id", "compute_mode", b"compute_mode", "device_file", b"device_file", "fabric_ready", b"fabric_ready", "holders", b"holders", "index", b"index", "iommu", b"iommu", "lost", b"lost", "memory_bytes", b"memory_bytes", "mig", b"mig", "model", b"model", "numa_node", b"numa_node", "pcie_loaded_width", b"pcie_loaded_width", "pcie_max_width", b"pcie_max_width", "quarantine", b"quarantine", "recovery_action", b"recovery_action", "remap_failed", b"remap_failed", "remap_pending", b"remap_pending", "temperature_c", b"temperature_c", "throttling", b"throttling", "uncorrected_errors", b"uncorrected_errors", "used_bytes", b"used_bytes", "utilisation_percent", b"utilisation_percent", "uuid", b"uuid", "xids", b"xids"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_acs", b"_acs"]) -> typing.Literal["acs"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute_mode", b"_compute_mode"]) -> typing.Literal["compute_mode"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_device_file", b"_device_file"]) -> typing.Literal["device_file"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fabric_ready", b"_fabric_ready"]) -> typing.Literal["fabric_ready"] | None: ...
     @typing.overload
@@ -406,6 +412,7 @@ class Machine(google.protobuf.message.Message):
     ALLOTTED_FIELD_NUMBER: builtins.int
     SHM_REMOVED_AT_LOGOUT_FIELD_NUMBER: builtins.int
     UNFIT_FIELD_NUMBER: builtins.int
+    ISOLATION_FIELD_NUMBER: builtins.int
     simulated: builtins.bool
     driver: builtins.str
     driver_error: builtins.str
@@ -453,6 +460,10 @@ class Machine(google.protobuf.message.Message):
         configuration files set on this node.
         """
 
+    @property
+    def isolation(self) -> global___Isolation:
+        """Only a service's worker says."""
+
     def __init__(
         self,
         *,
@@ -476,9 +487,10 @@ class Machine(google.protobuf.message.Message):
         allotted: builtins.bool = ...,
         shm_removed_at_logout: builtins.bool = ...,
         unfit: builtins.str | None = ...,
+        isolation: global___Isolation | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "_unfit", b"_unfit", "memlock_bytes", b"memlock_bytes", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "unfit", b"unfit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "_unfit", b"_unfit", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "links", b"links", "memlock_bytes", b"memlock_bytes", "names_mig_slice", b"names_mig_slice", "nccl_conf", b"nccl_conf", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "shm_removed_at_logout", b"shm_removed_at_logout", "simulated", b"simulated", "unfit", b"unfit", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "_unfit", b"_unfit", "isolation", b"isolation", "memlock_bytes", b"memlock_bytes", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "unfit", b"unfit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_memlock_bytes", b"_memlock_bytes", "_nccl_p2p_default", b"_nccl_p2p_default", "_shm_free_bytes", b"_shm_free_bytes", "_unfit", b"_unfit", "allotted", b"allotted", "cpus", b"cpus", "driver", b"driver", "driver_error", b"driver_error", "gpus", b"gpus", "hidden_gpus", b"hidden_gpus", "hidden_lost_gpus", b"hidden_lost_gpus", "infiniband", b"infiniband", "infiniband_read", b"infiniband_read", "isolation", b"isolation", "links", b"links", "memlock_bytes", b"memlock_bytes", "names_mig_slice", b"names_mig_slice", "nccl_conf", b"nccl_conf", "nccl_p2p_default", b"nccl_p2p_default", "shm_free_bytes", b"shm_free_bytes", "shm_removed_at_logout", b"shm_removed_at_logout", "simulated", b"simulated", "unfit", b"unfit", "virtual_machine", b"virtual_machine", "visibility_error", b"visibility_error"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memlock_bytes", b"_memlock_bytes"]) -> typing.Literal["memlock_bytes"] | None: ...
     @typing.overload
@@ -489,6 +501,58 @@ class Machine(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_unfit", b"_unfit"]) -> typing.Literal["unfit"] | None: ...
 
 global___Machine = Machine
+
+@typing.final
+class Isolation(google.protobuf.message.Message):
+    """What a node has for the queue's jobs beside GPUs, and what it holds them to."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Bound(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ENFORCED_FIELD_NUMBER: builtins.int
+        REASON_FIELD_NUMBER: builtins.int
+        enforced: builtins.bool
+        reason: builtins.str
+        """Why it is only advice."""
+        def __init__(
+            self,
+            *,
+            enforced: builtins.bool = ...,
+            reason: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["enforced", b"enforced", "reason", b"reason"]) -> None: ...
+
+    GPUS_FIELD_NUMBER: builtins.int
+    CPUS_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    SPLIT_BY_GPU_FIELD_NUMBER: builtins.int
+    memory_bytes: builtins.int
+    """What the jobs' limits may add up to."""
+    split_by_gpu: builtins.bool
+    """A job that does not say gets its GPUs' part of the cores and of the memory."""
+    @property
+    def gpus(self) -> global___Isolation.Bound: ...
+    @property
+    def cpus(self) -> global___Isolation.Bound: ...
+    @property
+    def memory(self) -> global___Isolation.Bound: ...
+    def __init__(
+        self,
+        *,
+        gpus: global___Isolation.Bound | None = ...,
+        cpus: global___Isolation.Bound | None = ...,
+        memory: global___Isolation.Bound | None = ...,
+        memory_bytes: builtins.int = ...,
+        split_by_gpu: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["cpus", b"cpus", "gpus", b"gpus", "memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cpus", b"cpus", "gpus", b"gpus", "memory", b"memory", "memory_bytes", b"memory_bytes", "split_by_gpu", b"split_by_gpu"]) -> None: ...
+
+global___Isolation = Isolation
 
 @typing.final
 class Rehearsal(google.protobuf.message.Message):

@@ -432,6 +432,10 @@ class AttemptStatus(google.protobuf.message.Message):
     REACHED_FIELD_NUMBER: builtins.int
     FREE_PORT_FIELD_NUMBER: builtins.int
     BEACON_PORT_FIELD_NUMBER: builtins.int
+    CORES_FIELD_NUMBER: builtins.int
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: builtins.int
+    GPUS_IDLE_S_FIELD_NUMBER: builtins.int
+    GPUS_IDLE_TOTAL_S_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     step: builtins.int
     """The order that this answers."""
@@ -455,6 +459,11 @@ class AttemptStatus(google.protobuf.message.Message):
     """After a reach order: a port that this node keeps free for the rendezvous."""
     beacon_port: builtins.int
     """Where the shim accepts connections, and says nothing, for as long as the attempt exists."""
+    memory_limit_bytes: builtins.int
+    gpus_idle_s: builtins.float
+    """For how long all of the attempt's GPUs have been seen unused, without a break."""
+    gpus_idle_total_s: builtins.float
+    """The sum of all such stretches, less the short ones that any training has."""
     @property
     def machine(self) -> muster_proto.hardware_pb2.Machine:
         """After a survey or a probe."""
@@ -489,6 +498,10 @@ class AttemptStatus(google.protobuf.message.Message):
 
     @property
     def reached(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Reached]: ...
+    @property
+    def cores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """From the launch on: the cores that the job is kept on, if it is, and its memory limit."""
+
     def __init__(
         self,
         *,
@@ -514,9 +527,13 @@ class AttemptStatus(google.protobuf.message.Message):
         reached: collections.abc.Iterable[global___Reached] | None = ...,
         free_port: builtins.int = ...,
         beacon_port: builtins.int = ...,
+        cores: collections.abc.Iterable[builtins.int] | None = ...,
+        memory_limit_bytes: builtins.int = ...,
+        gpus_idle_s: builtins.float = ...,
+        gpus_idle_total_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["code", b"code", "contact", b"contact", "exit", b"exit", "machine", b"machine", "measures", b"measures"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "code", b"code", "command", b"command", "contact", b"contact", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "machine", b"machine", "measures", b"measures", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "code", b"code", "command", b"command", "contact", b"contact", "cores", b"cores", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "gpus_idle_s", b"gpus_idle_s", "gpus_idle_total_s", b"gpus_idle_total_s", "machine", b"machine", "measures", b"measures", "memory_limit_bytes", b"memory_limit_bytes", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

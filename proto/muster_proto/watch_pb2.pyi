@@ -569,6 +569,7 @@ class Exit(google.protobuf.message.Message):
     LOST_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
     LOST_OUTPUT_FIELD_NUMBER: builtins.int
+    OVER_MEMORY_FIELD_NUMBER: builtins.int
     code: builtins.int
     """Of torchrun or the --exec command. Absent if the shim was lost."""
     error: builtins.str
@@ -587,6 +588,10 @@ class Exit(google.protobuf.message.Message):
 
     @property
     def lost_output(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LostOutput]: ...
+    @property
+    def over_memory(self) -> global___OverMemory:
+        """The kernel killed the job at its own limit."""
+
     def __init__(
         self,
         *,
@@ -598,12 +603,34 @@ class Exit(google.protobuf.message.Message):
         lost: builtins.bool = ...,
         stopped: builtins.bool = ...,
         lost_output: collections.abc.Iterable[global___LostOutput] | None = ...,
+        over_memory: global___OverMemory | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_code", b"_code", "code", b"code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_code", b"_code", "code", b"code", "error", b"error", "lost", b"lost", "lost_output", b"lost_output", "oom_kills", b"oom_kills", "output_tail", b"output_tail", "stopped", b"stopped", "unkillable_pids", b"unkillable_pids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_code", b"_code", "code", b"code", "over_memory", b"over_memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_code", b"_code", "code", b"code", "error", b"error", "lost", b"lost", "lost_output", b"lost_output", "oom_kills", b"oom_kills", "output_tail", b"output_tail", "over_memory", b"over_memory", "stopped", b"stopped", "unkillable_pids", b"unkillable_pids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_code", b"_code"]) -> typing.Literal["code"] | None: ...
 
 global___Exit = Exit
+
+@typing.final
+class OverMemory(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LIMIT_BYTES_FIELD_NUMBER: builtins.int
+    PEAK_BYTES_FIELD_NUMBER: builtins.int
+    limit_bytes: builtins.int
+    peak_bytes: builtins.int
+    """Linux keeps it from 5.19 on."""
+    def __init__(
+        self,
+        *,
+        limit_bytes: builtins.int = ...,
+        peak_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_peak_bytes", b"_peak_bytes", "peak_bytes", b"peak_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_peak_bytes", b"_peak_bytes", "limit_bytes", b"limit_bytes", "peak_bytes", b"peak_bytes"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_peak_bytes", b"_peak_bytes"]) -> typing.Literal["peak_bytes"] | None: ...
+
+global___OverMemory = OverMemory
 
 @typing.final
 class LostOutput(google.protobuf.message.Message):
