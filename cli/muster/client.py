@@ -4,8 +4,8 @@ import contextlib
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tenacity
 
@@ -19,22 +19,27 @@ from muster.errors import (
     Unauthenticated,
     Unreachable,
 )
-from muster_proto import job_pb2, report_changes, service_pb2_grpc, shell_pb2_grpc, specs
+from muster_proto import job_pb2, report_changes, service_pb2_grpc, shell_pb2_grpc, snapshots, specs
 from muster_proto import service_pb2 as api
 from muster_proto.event_pb2 import Event
 from muster_proto.finding_pb2 import Stack
-from muster_proto.job_pb2 import JobInfo, JobSpec, Report
+from muster_proto.job_pb2 import JobInfo, JobSpec, Member, Report
 from muster_proto.live_pb2 import LookRequest, LookResponse, SearchRequest
 from muster_proto.rpc import channels
 from muster_proto.rpc.channels import grpc
 from muster_proto.rpc.tokens import BadToken, NoAnswer, Token, find_route
 from muster_proto.service_pb2 import LogChunk, NodeInfo
 from muster_proto.shell_pb2 import ShellRequest
+from muster_proto.snapshot_pb2 import Manifest
+
+if TYPE_CHECKING:
+    from muster.spec.submission import Submission
 
 T = TypeVar("T")
-Stub = service_pb2_grpc.JobsStub
 
 CALL_S = 15.0
+# For a few megabytes on a slow line.
+UPLOAD_S = 120.0
 # Long enough for a coordinator to restart.
 SUBMIT_PATIENCE_S = 10.0
 STREAM_PATIENCE_S = 600.0
@@ -49,6 +54,12 @@ _ERRORS: dict[grpc.StatusCode, type[MusterError]] = {
     grpc.StatusCode.INTERNAL: Unreachable,
     grpc.StatusCode.ABORTED: HungUp,
 }
+
+
+class Stub(service_pb2_grpc.JobsStub, service_pb2_grpc.ExperimentsStub):
+    def __init__(self, channel: grpc.Channel) -> None:
+        for service in Stub.__bases__:
+            vars(self).update(vars(service(channel)))
 
 
 class _Interrupted(Unreachable):
@@ -103,28 +114,67 @@ class Client:
 
     def submit(self, script: str | os.PathLike[str], *args: object, **options: Any) -> str:
         """Queue a script or a spec file, and return the id. `options` has a spec's other keys."""
-        from muster.spec.submission import spec_for_queue
+        from muster.spec.submission import submission_of
 
-        paths = {name: os.fspath(v) for name, v in options.items() if isinstance(v, os.PathLike)}
-        return self.submit_spec(
-            spec_for_queue(
-                [str(word) for word in (script, *args, *options.pop("args", ()))], options | paths
-            )
+        command = [str(word) for word in (script, *args, *options.pop("args", ()))]
+        return self.send(submission_of(command, _with_paths_as_text(options)))
+
+    def rerun(self, job_id: str | int, *args: object, **options: Any) -> str:
+        """Queue a job or a sweep again. `options` may have `failed` and `current_code` too."""
+        return self.send(self.resubmission(job_id, list(map(str, args)), options))
+
+    def resubmission(
+        self,
+        job_id: str | int,
+        args: Sequence[str],
+        options: dict[str, Any],
+        note: Callable[[str], None] = lambda _: None,
+    ) -> "Submission":
+        from muster.spec.rerun import resubmission
+
+        request, given = api.RecallRequest(job_id=str(job_id)), _with_paths_as_text(options)
+        past = self._call(lambda jobs: jobs.Recall(request, timeout=CALL_S))
+        current, failed = given.pop("current_code", False), given.pop("failed", False)
+        report = self.status(job_id) if failed else None
+        return resubmission(past, args, given, current_code=current, failed_in=report, note=note)
+
+    def send(self, submission: "Submission") -> str:
+        if submission.snapshot:
+            self._store(submission.snapshot.manifest, submission.snapshot.blocks)
+        if not submission.grid:
+            return self.submit_spec(submission.spec)
+        request = api.SubmitSweepRequest(
+            spec=self._checked(submission.spec),
+            variables=submission.variables,
+            grid=submission.grid,
+            request_key=uuid.uuid4().hex,
         )
+        return self._insist(lambda jobs: jobs.SubmitSweep(request, timeout=CALL_S)).job_id
 
     def submit_spec(self, spec: JobSpec) -> str:
-        if spec.ByteSize() > specs.MAX_SPEC_BYTES:
-            raise BadInput("the job, with its environment, is larger than 1 MiB")
-        request = api.SubmitRequest(spec=spec, request_key=uuid.uuid4().hex)
-        if "last" in spec.after:
-            if not (newest := self.newest()):
-                raise BadInput("--after last: you have submitted no job to this cluster yet")
-            request.spec.after[:] = [newest.id if job == "last" else job for job in spec.after]
-        self._call(lambda _: None)  # a coordinator that is down is not waited for
-        retrying = _RETRYING.copy(stop=tenacity.stop_after_delay(SUBMIT_PATIENCE_S))
-        return retrying(
-            lambda: self._call(lambda jobs: jobs.Submit(request, timeout=CALL_S))
-        ).job_id
+        request = api.SubmitRequest(spec=self._checked(spec), request_key=uuid.uuid4().hex)
+        return self._insist(lambda jobs: jobs.Submit(request, timeout=CALL_S)).job_id
+
+    def release(self, sweep_id: str) -> None:
+        """Let the jobs of a held sweep start."""
+        self._call(lambda jobs: jobs.Release(api.ReleaseRequest(sweep_id=sweep_id), timeout=CALL_S))
+
+    def compare(
+        self, *job_ids: str | int, metric: str = "loss", highest: bool = False
+    ) -> list[Member]:
+        """The jobs of sweeps, and single ones, best first."""
+        from muster_analysis.report import ranking
+
+        members = {m.id: m for job_id in job_ids for m in ranking.members_of(self.status(job_id))}
+        return ranking.rank(members.values(), metric, highest=highest).members
+
+    def snapshot(
+        self, job_id: str | int, digests: Iterable[bytes] = ()
+    ) -> tuple[Manifest, dict[bytes, bytes]]:
+        """The list of a job's frozen files, and those of their blocks that `digests` names."""
+        request = api.ReadSnapshotRequest(job_id=str(job_id), blocks=digests)
+        first, *rest = self._call(lambda jobs: list(jobs.ReadSnapshot(request)))
+        return first.manifest, {snapshots.digest(b): b for part in rest for b in part.blocks}
 
     def shell(
         self, *command: object, job: str | int | os.PathLike[str] = "", **options: Any
@@ -135,9 +185,8 @@ class Client:
         """
         from muster.spec.shell import shell_request
 
-        paths = {name: os.fspath(v) for name, v in options.items() if isinstance(v, os.PathLike)}
         words = list(map(str, command))
-        return self.open_shell(shell_request(str(job), words, options | paths), words)
+        return self.open_shell(shell_request(str(job), words, _with_paths_as_text(options)), words)
 
     def open_shell(
         self,
@@ -178,11 +227,17 @@ class Client:
         return code
 
     def jobs(
-        self, *, ended: bool = False, mine: bool = False, limit: int | None = None
+        self,
+        *,
+        ended: bool = False,
+        mine: bool = False,
+        limit: int | None = None,
+        fold_sweeps: bool = False,
     ) -> list[JobInfo]:
         """Jobs that have not ended, or with `ended` those that have. Newest first."""
         found: list[JobInfo] = []
         request = api.ListRequest(ended=ended, mine=mine, limit=min(limit or 1000, 1000))
+        request.fold_sweeps = fold_sweeps
         while limit is None or len(found) < limit:
             page = self._call(lambda jobs: jobs.List(request, timeout=CALL_S)).jobs
             found += page
@@ -192,7 +247,7 @@ class Client:
         return found[:limit]
 
     def newest(self) -> JobInfo | None:
-        """The job that you submitted last."""
+        """The job that you submitted last. If it is one of a sweep's, its `sweep` says which."""
         mine = [
             job for ended in (False, True) for job in self.jobs(ended=ended, mine=True, limit=1)
         ]
@@ -243,7 +298,7 @@ class Client:
             yield from response.events
 
     def wait(self, job_id: str | int) -> Report:
-        """The last report."""
+        """The last report. A sweep's comes also once it is held, with nothing running."""
         for report in self.follow(job_id):  # noqa: B007
             pass
         return report
@@ -301,6 +356,34 @@ class Client:
     def resume(self, node: str, gpu: int | None = None) -> None:
         self._call(lambda jobs: jobs.Resume(api.ResumeRequest(node=node, gpu=gpu), timeout=CALL_S))
 
+    def _checked(self, spec: JobSpec) -> JobSpec:
+        if spec.ByteSize() > specs.MAX_SPEC_BYTES:
+            raise BadInput("the job, with its environment, is larger than 1 MiB")
+        if "last" in spec.after:
+            if not (newest := self.newest()):
+                raise BadInput("--after last: you have submitted no job to this cluster yet")
+            spec = JobSpec.FromString(spec.SerializeToString())
+            spec.after[:] = [(newest.sweep or newest.id) if j == "last" else j for j in spec.after]
+        return spec
+
+    def _store(self, manifest: Manifest, blocks: dict[bytes, bytes]) -> None:
+        def send(part: api.SnapshotPart) -> Sequence[bytes]:
+            return self._insist(lambda jobs: jobs.StoreSnapshot(part, timeout=UPLOAD_S)).missing
+
+        # A block that was there at first may have been collected by the end.
+        for _ in range(4):
+            if not (missing := send(api.SnapshotPart(manifest=manifest))):
+                return
+            for batch in snapshots.batches(blocks[digest] for digest in missing):
+                send(api.SnapshotPart(blocks=batch))
+        raise Unreachable("the coordinator does not keep the snapshot's files")
+
+    def _insist(self, call: Callable[[Stub], T]) -> T:
+        """For a call that does no harm if it is repeated."""
+        self._call(lambda _: None)  # a coordinator that is down is not waited for
+        retrying = _RETRYING.copy(stop=tenacity.stop_after_delay(SUBMIT_PATIENCE_S))
+        return retrying(lambda: self._call(call))
+
     def _call(self, call: Callable[[Stub], T]) -> T:
         with self._connected() as jobs:
             return call(jobs)
@@ -331,7 +414,7 @@ class Client:
             elif self._channel is None:
                 route = find_route(self._token)
                 self._channel = grpc.secure_channel(route.target, route.credentials, route.options)
-            yield service_pb2_grpc.JobsStub(self._channel)
+            yield Stub(self._channel)
         except NoAnswer as error:
             raise _Interrupted(str(error)) from error
         except grpc.RpcError as error:
@@ -346,3 +429,7 @@ class Client:
                 else "lost the coordinator"
             )
             raise _Interrupted(f"{who} ({error.details()})") from error
+
+
+def _with_paths_as_text(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in options.items()}

@@ -973,6 +973,7 @@ class ReportChange(google.protobuf.message.Message):
     EVENT_COUNT_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
     TRAININGS_FIELD_NUMBER: builtins.int
+    PROVENANCE_FIELD_NUMBER: builtins.int
     has_plan: builtins.bool
     attempt_count: builtins.int
     """Each list's length, and its new or changed entries by place."""
@@ -994,6 +995,10 @@ class ReportChange(google.protobuf.message.Message):
     def trainings(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, muster_proto.audit_pb2.Training]:
         """For an attempt of which nothing else has changed."""
 
+    @property
+    def provenance(self) -> muster_proto.snapshot_pb2.Provenance:
+        """Absent if it is as before."""
+
     def __init__(
         self,
         *,
@@ -1007,8 +1012,9 @@ class ReportChange(google.protobuf.message.Message):
         event_count: builtins.int = ...,
         events: collections.abc.Mapping[builtins.int, muster_proto.event_pb2.Event] | None = ...,
         trainings: collections.abc.Mapping[builtins.int, muster_proto.audit_pb2.Training] | None = ...,
+        provenance: muster_proto.snapshot_pb2.Provenance | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_count", b"attempt_count", "attempts", b"attempts", "event_count", b"event_count", "events", b"events", "finding_count", b"finding_count", "findings", b"findings", "has_plan", b"has_plan", "job", b"job", "plan", b"plan", "trainings", b"trainings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan", "provenance", b"provenance"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_count", b"attempt_count", "attempts", b"attempts", "event_count", b"event_count", "events", b"events", "finding_count", b"finding_count", "findings", b"findings", "has_plan", b"has_plan", "job", b"job", "plan", b"plan", "provenance", b"provenance", "trainings", b"trainings"]) -> None: ...
 
 global___ReportChange = ReportChange

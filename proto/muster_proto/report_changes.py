@@ -14,6 +14,7 @@ def between(old: Report, new: Report) -> ReportChange:
         job=new.job if new.job != old.job else None,
         plan=new.plan if new.plan != old.plan else None,
         has_plan=new.HasField("plan"),
+        provenance=new.provenance if new.provenance != old.provenance else None,
     )
     for name, count in _LISTS.items():
         before, after = getattr(old, name), getattr(new, name)
@@ -37,10 +38,12 @@ def applied(old: Report, response: FollowResponse) -> Report:
         for name, count in _LISTS.items()
     }
     plan = change.plan if change.HasField("plan") else old.plan
+    known = change if change.HasField("provenance") else old
     new = Report(
         schema=old.schema,
         job=change.job if change.HasField("job") else old.job,
         plan=plan if change.has_plan else None,
+        provenance=known.provenance if known.HasField("provenance") else None,
         **lists,
     )
     for place, training in change.trainings.items():

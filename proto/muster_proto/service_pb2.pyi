@@ -13,6 +13,7 @@ import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.job_pb2
 import muster_proto.node_pb2
+import muster_proto.snapshot_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -54,6 +55,183 @@ class SubmitResponse(google.protobuf.message.Message):
 global___SubmitResponse = SubmitResponse
 
 @typing.final
+class SnapshotPart(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MANIFEST_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
+    @property
+    def manifest(self) -> muster_proto.snapshot_pb2.Manifest: ...
+    @property
+    def blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Each is known by its SHA-256, and has at most 1 MiB."""
+
+    def __init__(
+        self,
+        *,
+        manifest: muster_proto.snapshot_pb2.Manifest | None = ...,
+        blocks: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["manifest", b"manifest"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "manifest", b"manifest"]) -> None: ...
+
+global___SnapshotPart = SnapshotPart
+
+@typing.final
+class StoreSnapshotResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MISSING_FIELD_NUMBER: builtins.int
+    @property
+    def missing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The digests of the manifest's blocks that have yet to be sent. With none, it is stored."""
+
+    def __init__(
+        self,
+        *,
+        missing: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missing", b"missing"]) -> None: ...
+
+global___StoreSnapshotResponse = StoreSnapshotResponse
+
+@typing.final
+class ReadSnapshotRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    @property
+    def blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Digests."""
+
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        blocks: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "job_id", b"job_id"]) -> None: ...
+
+global___ReadSnapshotRequest = ReadSnapshotRequest
+
+@typing.final
+class SubmitSweepRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
+    GRID_FIELD_NUMBER: builtins.int
+    REQUEST_KEY_FIELD_NUMBER: builtins.int
+    request_key: builtins.str
+    @property
+    def spec(self) -> muster_proto.job_pb2.JobSpec:
+        """{NAME} is replaced in its arguments, its name, its output and the values of `variables`."""
+
+    @property
+    def variables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def grid(self) -> muster_proto.job_pb2.Grid: ...
+    def __init__(
+        self,
+        *,
+        spec: muster_proto.job_pb2.JobSpec | None = ...,
+        variables: collections.abc.Iterable[builtins.str] | None = ...,
+        grid: muster_proto.job_pb2.Grid | None = ...,
+        request_key: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["grid", b"grid", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["grid", b"grid", "request_key", b"request_key", "spec", b"spec", "variables", b"variables"]) -> None: ...
+
+global___SubmitSweepRequest = SubmitSweepRequest
+
+@typing.final
+class ReleaseRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SWEEP_ID_FIELD_NUMBER: builtins.int
+    sweep_id: builtins.str
+    def __init__(
+        self,
+        *,
+        sweep_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sweep_id", b"sweep_id"]) -> None: ...
+
+global___ReleaseRequest = ReleaseRequest
+
+@typing.final
+class ReleaseResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReleaseResponse = ReleaseResponse
+
+@typing.final
+class RecallRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+
+global___RecallRequest = RecallRequest
+
+@typing.final
+class RecallResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ParametersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SPEC_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    GRID_FIELD_NUMBER: builtins.int
+    @property
+    def spec(self) -> muster_proto.job_pb2.JobSpec:
+        """Less the environment. For a sweep, both are those of its last job."""
+
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def grid(self) -> muster_proto.job_pb2.Grid:
+        """Only for a sweep."""
+
+    def __init__(
+        self,
+        *,
+        spec: muster_proto.job_pb2.JobSpec | None = ...,
+        parameters: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        grid: muster_proto.job_pb2.Grid | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["grid", b"grid", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["grid", b"grid", "parameters", b"parameters", "spec", b"spec"]) -> None: ...
+
+global___RecallResponse = RecallResponse
+
+@typing.final
 class ListRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -61,6 +239,7 @@ class ListRequest(google.protobuf.message.Message):
     MINE_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
     BEFORE_FIELD_NUMBER: builtins.int
+    FOLD_SWEEPS_FIELD_NUMBER: builtins.int
     ended: builtins.bool
     """Jobs that have ended, in place of those that have not."""
     mine: builtins.bool
@@ -69,6 +248,8 @@ class ListRequest(google.protobuf.message.Message):
     """At most 1000, which is also the default."""
     before: builtins.str
     """The last id of the page before."""
+    fold_sweeps: builtins.bool
+    """List each sweep as one job, in place of its own."""
     def __init__(
         self,
         *,
@@ -76,8 +257,9 @@ class ListRequest(google.protobuf.message.Message):
         mine: builtins.bool = ...,
         limit: builtins.int = ...,
         before: builtins.str = ...,
+        fold_sweeps: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["before", b"before", "ended", b"ended", "limit", b"limit", "mine", b"mine"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["before", b"before", "ended", b"ended", "fold_sweeps", b"fold_sweeps", "limit", b"limit", "mine", b"mine"]) -> None: ...
 
 global___ListRequest = ListRequest
 

@@ -674,6 +674,261 @@ class Jobs(object):
             _registered_method=True)
 
 
+class ExperimentsStub(object):
+    """For a cluster's users, like Jobs. There, Follow, Cancel and a spec's `after` take a sweep's id too.
+    Following a sweep ends when it has ended, or is held with nothing running.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.StoreSnapshot = channel.unary_unary(
+                '/muster.v1.Experiments/StoreSnapshot',
+                request_serializer=muster__proto_dot_service__pb2.SnapshotPart.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.StoreSnapshotResponse.FromString,
+                _registered_method=True)
+        self.ReadSnapshot = channel.unary_stream(
+                '/muster.v1.Experiments/ReadSnapshot',
+                request_serializer=muster__proto_dot_service__pb2.ReadSnapshotRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.SnapshotPart.FromString,
+                _registered_method=True)
+        self.SubmitSweep = channel.unary_unary(
+                '/muster.v1.Experiments/SubmitSweep',
+                request_serializer=muster__proto_dot_service__pb2.SubmitSweepRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.SubmitResponse.FromString,
+                _registered_method=True)
+        self.Release = channel.unary_unary(
+                '/muster.v1.Experiments/Release',
+                request_serializer=muster__proto_dot_service__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.ReleaseResponse.FromString,
+                _registered_method=True)
+        self.Recall = channel.unary_unary(
+                '/muster.v1.Experiments/Recall',
+                request_serializer=muster__proto_dot_service__pb2.RecallRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.RecallResponse.FromString,
+                _registered_method=True)
+
+
+class ExperimentsServicer(object):
+    """For a cluster's users, like Jobs. There, Follow, Cancel and a spec's `after` take a sweep's id too.
+    Following a sweep ends when it has ended, or is held with nothing running.
+    """
+
+    def StoreSnapshot(self, request, context):
+        """Send the manifest, then the blocks that are missing, then the manifest again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadSnapshot(self, request, context):
+        """A job's manifest, and then the blocks that were asked for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SubmitSweep(self, request, context):
+        """Makes all of the sweep's jobs or none, and answers with the sweep's id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Lets the jobs of a held sweep start.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Recall(self, request, context):
+        """How one of the caller's own jobs or sweeps was submitted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ExperimentsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'StoreSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.StoreSnapshot,
+                    request_deserializer=muster__proto_dot_service__pb2.SnapshotPart.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.StoreSnapshotResponse.SerializeToString,
+            ),
+            'ReadSnapshot': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadSnapshot,
+                    request_deserializer=muster__proto_dot_service__pb2.ReadSnapshotRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.SnapshotPart.SerializeToString,
+            ),
+            'SubmitSweep': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitSweep,
+                    request_deserializer=muster__proto_dot_service__pb2.SubmitSweepRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.SubmitResponse.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=muster__proto_dot_service__pb2.ReleaseRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'Recall': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recall,
+                    request_deserializer=muster__proto_dot_service__pb2.RecallRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.RecallResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'muster.v1.Experiments', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('muster.v1.Experiments', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Experiments(object):
+    """For a cluster's users, like Jobs. There, Follow, Cancel and a spec's `after` take a sweep's id too.
+    Following a sweep ends when it has ended, or is held with nothing running.
+    """
+
+    @staticmethod
+    def StoreSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Experiments/StoreSnapshot',
+            muster__proto_dot_service__pb2.SnapshotPart.SerializeToString,
+            muster__proto_dot_service__pb2.StoreSnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/muster.v1.Experiments/ReadSnapshot',
+            muster__proto_dot_service__pb2.ReadSnapshotRequest.SerializeToString,
+            muster__proto_dot_service__pb2.SnapshotPart.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitSweep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Experiments/SubmitSweep',
+            muster__proto_dot_service__pb2.SubmitSweepRequest.SerializeToString,
+            muster__proto_dot_service__pb2.SubmitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Experiments/Release',
+            muster__proto_dot_service__pb2.ReleaseRequest.SerializeToString,
+            muster__proto_dot_service__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Recall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Experiments/Recall',
+            muster__proto_dot_service__pb2.RecallRequest.SerializeToString,
+            muster__proto_dot_service__pb2.RecallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class NodesStub(object):
     """For workers, which dial out and open no control port.
     """
@@ -703,6 +958,11 @@ class NodesStub(object):
                 '/muster.v1.Nodes/PushLogs',
                 request_serializer=muster__proto_dot_service__pb2.PushLogsRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.PushLogsResponse.FromString,
+                _registered_method=True)
+        self.FetchSnapshot = channel.unary_stream(
+                '/muster.v1.Nodes/FetchSnapshot',
+                request_serializer=muster__proto_dot_service__pb2.ReadSnapshotRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.SnapshotPart.FromString,
                 _registered_method=True)
 
 
@@ -736,6 +996,13 @@ class NodesServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FetchSnapshot(self, request, context):
+        """The manifest and all blocks, of a job that is on the calling node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodesServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -758,6 +1025,11 @@ def add_NodesServicer_to_server(servicer, server):
                     servicer.PushLogs,
                     request_deserializer=muster__proto_dot_service__pb2.PushLogsRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.PushLogsResponse.SerializeToString,
+            ),
+            'FetchSnapshot': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchSnapshot,
+                    request_deserializer=muster__proto_dot_service__pb2.ReadSnapshotRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.SnapshotPart.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -869,6 +1141,33 @@ class Nodes(object):
             '/muster.v1.Nodes/PushLogs',
             muster__proto_dot_service__pb2.PushLogsRequest.SerializeToString,
             muster__proto_dot_service__pb2.PushLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/muster.v1.Nodes/FetchSnapshot',
+            muster__proto_dot_service__pb2.ReadSnapshotRequest.SerializeToString,
+            muster__proto_dot_service__pb2.SnapshotPart.FromString,
             options,
             channel_credentials,
             insecure,

@@ -307,6 +307,124 @@ class JobsServicer(metaclass=abc.ABCMeta):
 
 def add_JobsServicer_to_server(servicer: JobsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 
+class ExperimentsStub:
+    """For a cluster's users, like Jobs. There, Follow, Cancel and a spec's `after` take a sweep's id too.
+    Following a sweep ends when it has ended, or is held with nothing running.
+    """
+
+    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    StoreSnapshot: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.SnapshotPart,
+        muster_proto.service_pb2.StoreSnapshotResponse,
+    ]
+    """Send the manifest, then the blocks that are missing, then the manifest again."""
+
+    ReadSnapshot: grpc.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.ReadSnapshotRequest,
+        muster_proto.service_pb2.SnapshotPart,
+    ]
+    """A job's manifest, and then the blocks that were asked for."""
+
+    SubmitSweep: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.SubmitSweepRequest,
+        muster_proto.service_pb2.SubmitResponse,
+    ]
+    """Makes all of the sweep's jobs or none, and answers with the sweep's id."""
+
+    Release: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.ReleaseRequest,
+        muster_proto.service_pb2.ReleaseResponse,
+    ]
+    """Lets the jobs of a held sweep start."""
+
+    Recall: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.RecallRequest,
+        muster_proto.service_pb2.RecallResponse,
+    ]
+    """How one of the caller's own jobs or sweeps was submitted."""
+
+class ExperimentsAsyncStub:
+    """For a cluster's users, like Jobs. There, Follow, Cancel and a spec's `after` take a sweep's id too.
+    Following a sweep ends when it has ended, or is held with nothing running.
+    """
+
+    StoreSnapshot: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.SnapshotPart,
+        muster_proto.service_pb2.StoreSnapshotResponse,
+    ]
+    """Send the manifest, then the blocks that are missing, then the manifest again."""
+
+    ReadSnapshot: grpc.aio.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.ReadSnapshotRequest,
+        muster_proto.service_pb2.SnapshotPart,
+    ]
+    """A job's manifest, and then the blocks that were asked for."""
+
+    SubmitSweep: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.SubmitSweepRequest,
+        muster_proto.service_pb2.SubmitResponse,
+    ]
+    """Makes all of the sweep's jobs or none, and answers with the sweep's id."""
+
+    Release: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.ReleaseRequest,
+        muster_proto.service_pb2.ReleaseResponse,
+    ]
+    """Lets the jobs of a held sweep start."""
+
+    Recall: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.RecallRequest,
+        muster_proto.service_pb2.RecallResponse,
+    ]
+    """How one of the caller's own jobs or sweeps was submitted."""
+
+class ExperimentsServicer(metaclass=abc.ABCMeta):
+    """For a cluster's users, like Jobs. There, Follow, Cancel and a spec's `after` take a sweep's id too.
+    Following a sweep ends when it has ended, or is held with nothing running.
+    """
+
+    @abc.abstractmethod
+    def StoreSnapshot(
+        self,
+        request: muster_proto.service_pb2.SnapshotPart,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.StoreSnapshotResponse, collections.abc.Awaitable[muster_proto.service_pb2.StoreSnapshotResponse]]:
+        """Send the manifest, then the blocks that are missing, then the manifest again."""
+
+    @abc.abstractmethod
+    def ReadSnapshot(
+        self,
+        request: muster_proto.service_pb2.ReadSnapshotRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[muster_proto.service_pb2.SnapshotPart], collections.abc.AsyncIterator[muster_proto.service_pb2.SnapshotPart]]:
+        """A job's manifest, and then the blocks that were asked for."""
+
+    @abc.abstractmethod
+    def SubmitSweep(
+        self,
+        request: muster_proto.service_pb2.SubmitSweepRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.SubmitResponse, collections.abc.Awaitable[muster_proto.service_pb2.SubmitResponse]]:
+        """Makes all of the sweep's jobs or none, and answers with the sweep's id."""
+
+    @abc.abstractmethod
+    def Release(
+        self,
+        request: muster_proto.service_pb2.ReleaseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.ReleaseResponse, collections.abc.Awaitable[muster_proto.service_pb2.ReleaseResponse]]:
+        """Lets the jobs of a held sweep start."""
+
+    @abc.abstractmethod
+    def Recall(
+        self,
+        request: muster_proto.service_pb2.RecallRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.RecallResponse, collections.abc.Awaitable[muster_proto.service_pb2.RecallResponse]]:
+        """How one of the caller's own jobs or sweeps was submitted."""
+
+def add_ExperimentsServicer_to_server(servicer: ExperimentsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+
 class NodesStub:
     """For workers, which dial out and open no control port."""
 
@@ -333,6 +451,12 @@ class NodesStub:
         muster_proto.service_pb2.PushLogsResponse,
     ]
 
+    FetchSnapshot: grpc.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.ReadSnapshotRequest,
+        muster_proto.service_pb2.SnapshotPart,
+    ]
+    """The manifest and all blocks, of a job that is on the calling node."""
+
 class NodesAsyncStub:
     """For workers, which dial out and open no control port."""
 
@@ -357,6 +481,12 @@ class NodesAsyncStub:
         muster_proto.service_pb2.PushLogsRequest,
         muster_proto.service_pb2.PushLogsResponse,
     ]
+
+    FetchSnapshot: grpc.aio.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.ReadSnapshotRequest,
+        muster_proto.service_pb2.SnapshotPart,
+    ]
+    """The manifest and all blocks, of a job that is on the calling node."""
 
 class NodesServicer(metaclass=abc.ABCMeta):
     """For workers, which dial out and open no control port."""
@@ -390,5 +520,13 @@ class NodesServicer(metaclass=abc.ABCMeta):
         request: muster_proto.service_pb2.PushLogsRequest,
         context: _ServicerContext,
     ) -> typing.Union[muster_proto.service_pb2.PushLogsResponse, collections.abc.Awaitable[muster_proto.service_pb2.PushLogsResponse]]: ...
+
+    @abc.abstractmethod
+    def FetchSnapshot(
+        self,
+        request: muster_proto.service_pb2.ReadSnapshotRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[muster_proto.service_pb2.SnapshotPart], collections.abc.AsyncIterator[muster_proto.service_pb2.SnapshotPart]]:
+        """The manifest and all blocks, of a job that is on the calling node."""
 
 def add_NodesServicer_to_server(servicer: NodesServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -10,6 +10,8 @@ from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Placement
 
 MAX_SPEC_BYTES = 1 << 20
+# For each user, among the jobs that have not ended.
+MAX_JOBS = 10_000
 MAX_METRICS, MAX_METRIC_NAME = 16, 60
 MAX_NOTICE_URLS, MAX_NOTICE_URL = 8, 2000
 
@@ -42,7 +44,15 @@ def has_ended(job: job_pb2.JobInfo) -> bool:
     return job.state in EXIT_CODES
 
 
+def is_held(sweep: job_pb2.JobInfo) -> bool:
+    """Whether nothing more happens in a sweep until its owner acts."""
+    held = sweep.activity_kind == job_pb2.ACTIVITY_KIND_SWEEP_HELD
+    return held and sweep.state == job_pb2.JOB_STATE_QUEUED
+
+
 def exit_code(job: job_pb2.JobInfo) -> int:
+    if is_held(job):
+        return EXIT_CODES[job_pb2.JOB_STATE_FAILED]
     return 128 + job.signal if job.HasField("signal") else EXIT_CODES[job.state]
 
 

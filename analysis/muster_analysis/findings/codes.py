@@ -225,6 +225,21 @@ CODES: dict[str, Code] = {
         "a job named in --after did not succeed",
         "Mend that job, and submit both again.",
     ),
+    "code-changed": Code(
+        Kind.NOTICE,
+        "the script was edited while the job waited, and the job runs it as it is now",
+        "Submit with --snapshot to run the code as it was at submission.",
+    ),
+    "runs-in-copy": Code(
+        Kind.NOTICE,
+        "a node lacks the job's folder, so the job runs there in its unpacked snapshot",
+        "What it writes to relative paths stays in that folder, on that node, until you remove it.",
+    ),
+    "sweep-held": Code(
+        Kind.NOTICE,
+        "a sweep's first five jobs all crashed in the same way, so the others do not start",
+        "Mend the crash and run the sweep again, or let it go on with `muster release`.",
+    ),
     "world-size-changed": Code(
         Kind.NOTICE,
         "a range of GPUs gave the job fewer ranks than it could have, or than it had before",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from muster_analysis.findings import NOTE, WARNING, finding
-from muster_analysis.report.contents import measured, trained_attempt
+from muster_analysis.report.contents import measured, origins, trained_attempt
 from muster_proto import hardware_pb2 as hw
 from muster_proto.audit_pb2 import LossCurve, Training
 from muster_proto.finding_pb2 import Finding
@@ -287,6 +287,7 @@ def _facts(run: Run) -> dict[str, Value]:
     passed = [r for r in run.attempt.rehearsals if r.outcome == hw.REHEARSAL_OUTCOME_PASSED]
     return {
         "command": run.report.job.command or None,
+        **origins(run.report),
         "nodes": _distinct(sorted(node.name for node in nodes)),
         "ranks": run.ranks or None,
         "GPUs": _distinct(text.spans(node.gpus) or "none" for node in nodes),

@@ -35,7 +35,7 @@ def of_job(report: Report) -> dict[str, Notice]:
     due, job = {}, report.job
     if found := _first_warning(report):
         name = job.name + (", simulated" if job.simulated else "")
-        title = f"job {job.id} ({name}) has a warning: {found.code}"
+        title = f"{'sweep' if job.counts else 'job'} {job.id} ({name}) has a warning: {found.code}"
         due[FIRST_WARNING] = _notice(
             title, [*_explained("Warning", found), _more(report)], "warning"
         )
@@ -80,6 +80,8 @@ def of_nodes(new: Mapping[Trouble, str]) -> Notice:
 
 def _first_warning(report: Report) -> Finding | None:
     """One that came while the job went on. An error counts once the job has restarted after it."""
+    if report.HasField("sweep"):  # its one finding is why it is held
+        return next(iter(report.findings), None)
     job, launched = report.job, report.attempts[-1].number if report.attempts else 0
     survived = {
         found.code: found

@@ -9,6 +9,7 @@ from muster.errors import BadInput, MusterError
 from muster.runs import history, lookup
 from muster_analysis.live import words
 from muster_analysis.live.contract import figures_json
+from muster_analysis.report.ranking import counts_in_words
 from muster_analysis.report.terminal.job import state_colour
 from muster_analysis.report.terminal.table import Cell
 from muster_analysis.report.times import times_of, total_s
@@ -34,17 +35,20 @@ _IF_FILLED = ("USER", "PLACE", "PRIORITY", "STEP", "STEPS/S", "LOSS")
     "--all",
     "everything",
     is_flag=True,
-    help=f"Not only the next {NEXT_IN_QUEUE} in the queue and the latest {RECENT} that have ended.",
+    help=f"Not only the next {NEXT_IN_QUEUE} in the queue and the latest {RECENT} that have ended, "
+    "and each of a sweep's jobs.",
 )
 @click.option("--mine", is_flag=True, help="Leave out other users' jobs.")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 def ps(everything: bool, mine: bool, as_json: bool) -> None:
     """List your runs and the cluster's jobs: running, then queued, then ended."""
     found, failure, client = _runs(everything), None, None
+    fold = not (everything or as_json)
     try:
         if client := lookup.cluster():
-            found += client.jobs(mine=mine)
-            found += client.jobs(ended=True, mine=mine, limit=None if everything else RECENT)
+            found += client.jobs(mine=mine, fold_sweeps=fold)
+            limit = None if everything else RECENT
+            found += client.jobs(ended=True, mine=mine, limit=limit, fold_sweeps=fold)
     except MusterError as error:
         failure, client = error, None  # the local runs are still worth showing
     # A job that ended between the two calls is in both.
@@ -104,6 +108,7 @@ def _show(newest_first: list[JobInfo], live: dict[str, LiveJob], everything: boo
 def _row(job: JobInfo, live: LiveJob | None, now: float) -> dict[str, Cell]:
     progress = live.progress if live else Progress()
     figures = words.figures(progress)
+    counts = counts_in_words(job) if job.counts else ""
     queued = job.owner and job.state == job_pb2.JOB_STATE_QUEUED
     waited, ran = UNKNOWN, UNKNOWN
     if times := times_of(job, now):
@@ -125,5 +130,5 @@ def _row(job: JobInfo, live: LiveJob | None, now: float) -> dict[str, Cell]:
         "STEP": figures.step,
         "STEPS/S": figures.rate,
         "LOSS": figures.loss,
-        "WHY": "; ".join(filter(None, [job.activity or job.cause, words.caveat(progress)])),
+        "WHY": "; ".join(filter(None, [counts, job.activity or job.cause, words.caveat(progress)])),
     }

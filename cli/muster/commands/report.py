@@ -12,9 +12,12 @@ from muster_proto.contract_json import to_json
 from muster_proto.job_pb2 import Report
 
 
-def find_report(job_or_file: str) -> Report:
-    is_file = os.path.isfile(job_or_file) or "." in job_or_file or "/" in job_or_file
-    return read_report(Path(job_or_file)) if is_file else lookup.find(job_or_file).report()
+def is_file(name: str) -> bool:
+    return os.path.isfile(name) or "." in name or "/" in name
+
+
+def find_report(name: str) -> Report:
+    return read_report(Path(name)) if is_file(name) else lookup.find(name).report()
 
 
 @click.command()

@@ -10,13 +10,14 @@ import click
 
 from muster.console.output import say
 from muster.errors import BadInput
+from muster.runs.history import Recipe
 from muster.runs.recording import Recording
 from muster.runs.report_file import check_destination
 from muster.runtime.hosting import hardware_for, run_settings
 from muster.runtime.roles import NodeRole, Start
 from muster.runtime.single_node import run_alone
 from muster.runtime.this_node import Ticket, role_of, this_node, with_granted_gpus
-from muster.spec.flags import ARGUMENTS, JobCommand, job_flags, options_from
+from muster.spec.flags import ARGUMENTS, JobCommand, given_in, job_flags, options_from
 from muster.spec.job_spec import build_spec
 from muster.spec.notify import add_recipients, hide_from_process_list
 from muster.spec.options import RunOptions
@@ -85,7 +86,12 @@ def run(
             node_run.tell_of(error.message)
         raise BadInput(f"{node.name}: {error.message}" if ticket else error.message) from error
     spec.purpose = job_pb2.PURPOSE_DRY_RUN if dry_run else job_pb2.PURPOSE_RUN
-    record = functools.partial(Recording, report_path, dry_run=dry_run, as_json=as_json)
+    # A URL is a secret, which no history holds.
+    typed = given_in(flags | {"simulate": simulate and str(simulate), "notify": None})
+    recipe = Recipe(os.fsdecode(spec.workdir), typed, list(command))
+    record = functools.partial(
+        Recording, report_path, dry_run=dry_run, as_json=as_json, recipe=recipe
+    )
 
     if isinstance(role, Start):
         from muster.runtime.multinode.starting import start_nodes

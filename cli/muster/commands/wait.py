@@ -24,7 +24,8 @@ def wait(names: tuple[str, ...], as_json: bool) -> None:
     reports = []
     for job in jobs:
         reports.append(report := job.wait())
-        if cause := next((f for f in report.findings if f.code == report.job.cause), None):
+        code = "sweep-held" if specs.is_held(report.job) else report.job.cause
+        if cause := next((f for f in report.findings if f.code == code), None):
             tell(finding_lines(cause, view()))
         for lost in failed_writes(report.findings):
             tell(finding_lines(lost, view()))

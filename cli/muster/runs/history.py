@@ -15,7 +15,7 @@ import socket
 import threading
 import time
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,16 @@ UNTOUCHED_SILENT_S = 7 * 24 * 3600.0
 
 _ID = re.compile(r"r([1-9]\d*)")
 _END = "state", "signal", "cause", "started_at", "ended_at", "ran_s"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a run was started, for `muster rerun`."""
+
+    folder: str
+    # As they were typed, by the option's name.
+    flags: dict[str, Any]
+    command: list[str]
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,19 @@ class Run:
         end["activity"] = f"its last report was not saved ({error.strerror}), so this one is old"
         with open(self.folder / "live.json", "r+") as live:
             live.write(json.dumps({"end": end}).ljust(os.fstat(live.fileno()).st_size))
+
+    def save_recipe(self, recipe: Recipe) -> None:
+        with contextlib.suppress(OSError):  # `save` tells of the trouble
+            (self.folder / "recipe.json").write_text(json.dumps(asdict(recipe)))
+
+    def recipe(self) -> Recipe:
+        try:
+            return Recipe(**json.loads((self.folder / "recipe.json").read_text()))
+        except (OSError, ValueError, TypeError) as error:
+            raise BadInput(
+                f"the options of job {self.id} were not kept, as an earlier release kept none; "
+                f"`muster status {self.id}` shows its command"
+            ) from error
 
     def keep_fresh(self) -> None:
         """Show other hosts that the run goes on, for as long as this process lives."""

@@ -1,4 +1,4 @@
-"""A job by its name, whether it is a local run (r17) or a cluster's (17)."""
+"""A job by its name, whether it is a local run (r17), a cluster's (17) or a sweep (s17)."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from muster import places
 from muster.console.output import say
 from muster.errors import BadInput, MusterError, Unreachable
 from muster.runs import history
-from muster_proto import job_pb2, specs
+from muster_proto import job_pb2, specs, sweeps
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Report
 from muster_worker.shim import logfile
@@ -130,7 +130,7 @@ def cluster() -> "Client | None":
 
 
 def find(name: str) -> Job:
-    client = cluster() if name == "last" or name.isdecimal() else None
+    client = cluster() if name == "last" or name.isdecimal() or sweeps.is_sweep(name) else None
     if client and name != "last":
         return ClusterJob(client, name)
     if client and (newer := _newest_if_not_a_run(client)):
@@ -148,7 +148,7 @@ def _newest_if_not_a_run(client: "Client") -> str | None:
         say(f"{error.message}; `last` is taken to be {run.id}")
         return None
     since = run.report().job.submitted_at if run else 0
-    return newest.id if newest and newest.submitted_at > since else None
+    return (newest.sweep or newest.id) if newest and newest.submitted_at > since else None
 
 
 def complete_job(ctx: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
@@ -158,7 +158,7 @@ def complete_job(ctx: click.Context, parameter: click.Parameter, begun: str) -> 
             names += [
                 i.id
                 for ended in (False, True)
-                for i in client.jobs(ended=ended, mine=True, limit=50)
+                for i in client.jobs(ended=ended, mine=True, limit=50, fold_sweeps=True)
             ]
     return [name for name in names if name.startswith(begun)]
 

@@ -21,9 +21,13 @@ from muster_worker.shim import logfile
 
 
 class Recording:
-    def __init__(self, report_path: Path | None, *, dry_run: bool, as_json: bool) -> None:
+    def __init__(
+        self, report_path: Path | None, *, dry_run: bool, as_json: bool, recipe: history.Recipe
+    ) -> None:
         self._report_path, self._dry_run, self._as_json = report_path, dry_run, as_json
         self._kept = None if dry_run else _keep_run()
+        if self._kept:
+            self._kept.save_recipe(recipe)
         self.job_id = self._kept.id if self._kept else "r0"
         self.folder = self._kept.folder if self._kept else None
         self._progress, self._saved = Progress(), True

@@ -18,10 +18,10 @@ MAX_BYTES = 256 << 20
 MAX_GPUS = 256
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, endings: tuple[str, ...] = (".json", ".html")) -> None:
     """Before the job starts, so that a night's run does not end with nowhere to write."""
-    if path.suffix.lower() not in (".json", ".html"):
-        raise BadInput(f"the report's name must end in .json or .html, not {path.name}")
+    if path.suffix.lower() not in endings:
+        raise BadInput(f"the report's name must end in {' or '.join(endings)}, not {path.name}")
     if not path.parent.is_dir():
         raise BadInput(f"cannot write {path}: there is no folder {path.parent}")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -30,13 +30,22 @@ def check_destination(path: Path) -> None:
 
 def write_report(report: Report, path: Path) -> None:
     """Whole or not at all. Raises OSError."""
-    if path.suffix.lower() == ".html":
+    if path.suffix.lower() == ".html" and report.HasField("sweep"):
+        from muster_analysis.report import ranking
+        from muster_analysis.report.html.overlays import ranking_page
+
+        content = ranking_page(f"sweep {report.job.id}", ranking.rank(report.sweep.jobs), [])
+    elif path.suffix.lower() == ".html":
         from muster_analysis.report.html import page
 
         content = page(report, view())
     else:
-        content = json.dumps(to_json(report), indent=2) + "\n"
+        content = json_text(to_json(report))
     replace_whole(path.resolve(), content)
+
+
+def json_text(data: Any) -> str:
+    return json.dumps(data, indent=2) + "\n"
 
 
 def save_report(report: Report, path: Path) -> None:

@@ -31,10 +31,10 @@ if sys.version_info >= (3, 8):
             exec(open(os.path.join(folder, "version.py")).read(), names)
         except OSError:
             import torch
-            names = {"__version__": torch.__version__}
+            names = {"__version__": torch.__version__, "cuda": torch.version.cuda}
         nccl = sorted(n for n in os.listdir(folder + "/..") if n.startswith("nvidia_nccl"))
         facts["torch"] = str(names["__version__"])
-        facts["build"] = [folder, names.get("git_version"), nccl]
+        facts["build"] = [folder, names.get("git_version"), nccl, names.get("cuda")]
 print("\\n" + json.dumps(facts))
 """
 

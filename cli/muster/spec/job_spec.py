@@ -10,6 +10,7 @@ from pathlib import Path
 from muster.errors import BadInput
 from muster.spec import image, interpreter
 from muster.spec.options import PASSED_TO_TORCHRUN, JobOptions, parse_range
+from muster.spec.provenance import provenance_of
 from muster_proto import job_pb2
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.rpc.channels import users_environment
@@ -22,7 +23,7 @@ _OF_THIS_HOST = re.compile(
     r"|(NVIDIA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|NCCL_HOSTID"
     r"|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|NOTIFY_SOCKET|INVOCATION_ID"
     r"|(SSH|SLURM|SLURMD|PBS|LSB|SGE|TORCHELASTIC)_\w+|PE_HOSTFILE"
-    r"|MUSTER_(TOKEN|RANK\w*|ATTEMPT|STOPPING|STORE|SHELL_\w+)"
+    r"|MUSTER_(TOKEN|RANK\w*|ATTEMPT|STOPPING|STORE|SNAPSHOT|SHELL_\w+)"
 )
 
 
@@ -38,20 +39,28 @@ def build_spec(
     folder: str = "",
     inherited: Mapping[str, str] | None = None,
     note: Callable[[str], None] = lambda _: None,
+    in_snapshot: bool = False,
 ) -> JobSpec:
-    """Raises BadInput for whatever can be known to be wrong before anything starts."""
+    """Raises BadInput for whatever can be known to be wrong before anything starts.
+
+    A script that is `in_snapshot` need no longer exist, and neither need its folder.
+    """
     try:
         workdir = os.path.abspath(folder)
     except OSError as error:
         raise BadInput("the current folder no longer exists") from error
-    if not os.path.isdir(workdir):
+    if not (in_snapshot or os.path.isdir(workdir)):
         raise BadInput(f"there is no folder {folder}")
     env = dict(users_environment() if inherited is None else inherited) | options.env
     if any("\0" in word for word in (*command, *env, *env.values())):
         raise BadInput("an argument or a variable holds a NUL character")
     launcher = _launcher(options)
     # What this machine lacks may be in the image.
-    if command and not (options.image and _may_be_in_image(command[0], launcher)):
+    if (
+        command
+        and not in_snapshot
+        and not (options.image and _may_be_in_image(command[0], launcher))
+    ):
         command = [_check_script(command[0], launcher, folder), *command[1:]]
     spec = JobSpec(
         name=text.printable(options.name or _default_name(command, launcher)),
@@ -89,6 +98,8 @@ def build_spec(
             if command and "/" not in command[0] and not shutil.which(command[0], path=env["PATH"]):
                 raise BadInput(f"there is no program {command[0]}")
     spec.environment.extend(os.fsencode(f"{name}={value}") for name, value in env.items())
+    if command and spec.torch_build:
+        spec.provenance.CopyFrom(provenance_of(spec))
     return spec
 
 

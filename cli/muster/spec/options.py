@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from muster.spec.notify import Urls
+from muster.spec.sweep import parse_sweep
 from muster_analysis.findings.training_codes import STOPPABLE
 from muster_proto.specs import MAX_METRIC_NAME, MAX_METRICS
 
@@ -300,6 +301,19 @@ class QueueOptions(JobOptions):
         "Append the whole output to this file. %j is the job's id.", "FILE"
     )
     workdir: str | None = _option("The folder to run in. Default: the current one.", "FOLDER")
+    snapshot: bool = _option(
+        "Run the code and its configuration as they are now, whatever is edited later.",
+        default=False,
+    )
+    sweep: Annotated[dict[str, list[str]], BeforeValidator(parse_sweep)] = _option(
+        "One job for each combination, with {NAME} replaced. 1..5 is a range. May be repeated. "
+        "It implies --snapshot.",
+        "NAME=A,B,C",
+        {},
+    )
+    max_running: Annotated[int, Field(gt=0, lt=2**31)] | None = _option(
+        "Run at most this many of the sweep's jobs at once.", "N"
+    )
 
 
 class JobFile(QueueOptions):

@@ -24,6 +24,7 @@ from muster_proto.node_pb2 import (
 )
 from muster_proto.specs import users_settings
 from muster_proto.state_pb2 import Job, Node
+from muster_proto.util import text
 
 # So that a node whose inventory misleads the scheduler is not asked in a tight loop.
 RETRY_S = 5.0
@@ -69,6 +70,14 @@ def hear(job: Job, index: int, status: AttemptStatus, now: float) -> None:
             set_activity(
                 job, status.activity, job_pb2.ACTIVITY_KIND_PROBING_PAIR if probing else None
             )
+    elif (
+        job.spec.code.snapshot
+        and part.assignment.HasField("survey")
+        and not status.HasField("code")
+    ):
+        name, why = job.attempts[-1].nodes[index].name, "its worker is too old to unpack a snapshot"
+        found = finding("node-unfit", WARNING, f"node {name} is skipped: {why}", subject=why)
+        give_up_on(job, index, [found], now)
     elif not part.ready:
         _hear_own_step(job, index, status, now)
     else:
@@ -84,6 +93,7 @@ def _hear_own_step(job: Job, index: int, status: AttemptStatus, now: float) -> N
     if surveyed:
         part.ClearField("remembered")
         part.contact.CopyFrom(status.contact)
+        _note_code(job, index, status)
     part.remembered.extend(status.rehearsals)
 
     step = steps.next_step(job, index, now, surveyed=surveyed)
@@ -106,6 +116,17 @@ def _hear_own_step(job: Job, index: int, status: AttemptStatus, now: float) -> N
         job.not_before = now + RETRY_S
     else:
         give_up_on(job, index, _own_findings(job, node, step), now)
+
+
+def _note_code(job: Job, index: int, status: AttemptStatus) -> None:
+    if status.code.changed and not job.post_mortem:
+        script = text.printable(job.spec.code.script.decode(errors="replace"))
+        summary = f"{script} was edited after the job was submitted, and runs as it is now"
+        record(job, [finding("code-changed", WARNING, f"the script {summary}")])
+    if folder := text.printable(status.code.runs_in)[:1000]:
+        name = job.attempts[-1].nodes[index].name
+        summary = f"node {name} lacks the job's folder, so there it runs in {folder}"
+        record(job, [finding("runs-in-copy", NOTE, summary)], index)
 
 
 def _own_findings(job: Job, node: AttemptNode, step: steps.Ready | steps.Unable) -> list[Finding]:

@@ -9,13 +9,16 @@ from muster_coordinator import lifecycle
 from muster_coordinator.lifecycle import lost_nodes
 from muster_coordinator.scheduling import admission, fair_share, forecast, scheduler
 from muster_coordinator.scheduling.queue import Queue
-from muster_coordinator.state.cluster import NODE_TIMEOUT_S, Cluster
+from muster_coordinator.state.cluster import NODE_TIMEOUT_S, Cluster, describe
 from muster_coordinator.state.nodes import LiveNode
+from muster_coordinator.state.sweep_table import SweepTable
+from muster_coordinator.storage.snapshots import Snapshots
 from muster_coordinator.storage.store import Store
-from muster_proto import job_pb2, specs
-from muster_proto.job_pb2 import JobInfo, JobSpec
-from muster_proto.service_pb2 import SyncRequest, SyncResponse
-from muster_proto.state_pb2 import Job, NodeRules, Usage
+from muster_proto import job_pb2, specs, sweeps
+from muster_proto.finding_pb2 import Finding
+from muster_proto.job_pb2 import JobInfo, JobSpec, Report
+from muster_proto.service_pb2 import SubmitSweepRequest, SyncRequest, SyncResponse
+from muster_proto.state_pb2 import Job, NodeRules, Sweep, Usage
 
 QUEUE_HEAD = 50
 
@@ -32,13 +35,18 @@ class SharedQueue(Cluster):
         self._places: dict[str, int] = {}
         # Those of them that wait for more than room.
         self._held_back: set[str] = set()
+        self.sweeps, self.snapshots = SweepTable(store, self.jobs, self.changes), Snapshots(store)
         self.jobs.on_change = self._index
         self.jobs.load()
 
     def admit(self, spec: JobSpec, owner: str) -> tuple[str, NodeRules]:
         admission.check(spec, self._quotas[owner])
         for other in spec.after:
-            self.jobs.find(other)
+            (self.sweeps if sweeps.is_sweep(other) else self.jobs).find(other)
+        if spec.code.snapshot and not self.snapshots.has(owner, spec.code.snapshot):
+            raise admission.NotFound(
+                "the snapshot is no longer kept; `muster rerun --current-code` takes a new one"
+            )
         sizes = {
             n: scheduler.Room(n, 0, node.record.machine.gpus) for n, node in self.nodes.items()
         }
@@ -46,23 +54,56 @@ class SharedQueue(Cluster):
             raise admission.NeverFits(why)
         return "", NodeRules()
 
+    def submit_sweep(
+        self, request: SubmitSweepRequest, owner: str, request_key: str, uid: str, now: float
+    ) -> str:
+        if request_key and (known := self.store.submitted_as(owner, request_key)):
+            return known
+        spec, grid = request.spec, request.grid
+        _, rules = self.admit(spec, owner)
+        template = sweeps.Template(spec, request.variables)
+        admission.check_sweep(spec, template, grid, self._quotas[owner])
+        members = []
+        for place in grid.only or range(sweeps.size(grid.parameters)):
+            member = template.member(values := sweeps.combination(grid.parameters, place))
+            info = describe(member, owner)
+            info.parameters.update(values)
+            members.append(lifecycle.create(info, f"{uid}.{place}", member, rules, now))
+        sweep = Sweep(info=describe(spec, owner), grid=grid)
+        sweep.info.submitted_at = now
+        self.sweeps.add(sweep, members, request_key, now)
+        return sweep.info.id
+
+    def report(self, job_id: str) -> Report:
+        return self.sweeps.report(job_id) if sweeps.is_sweep(job_id) else super().report(job_id)
+
+    def add_note(self, job_id: str, note: Finding, now: float) -> None:
+        """A sweep's goes to its first job."""
+        super().add_note(job_id.removeprefix("s"), note, now)
+
+    def info_of(self, job_id: str) -> JobInfo | None:
+        """A copy, of a job's or a sweep's."""
+        return (self.sweeps if sweeps.is_sweep(job_id) else self.store).info(job_id)
+
     def place(self, now: float) -> None:
         if not self._queue.entries:
             return
         rooms = self.nodes.rooms(now)
-        sorting = self._queue.sort_out(rooms, functools.cache(self._info), now)
+        sorting = self._queue.sort_out(rooms, functools.cache(self.info_of), now)
         with self.jobs.changing(now, *(job for job, _, _ in sorting.refused)):
             for job, state, cause in sorting.refused:
                 lifecycle.refuse(job, state, cause, now)
         for job in sorting.post_mortems:
             with self.jobs.changing(now, job):
                 self._look_for_cause(job, self.nodes, now)
+        gates, usage = self.sweeps.gates(), self._usage.gpu_seconds
         starts, reasons = scheduler.schedule(
-            sorting.ready, list(rooms.values()), self._in_use(), self._usage.gpu_seconds, now
+            sorting.ready, list(rooms.values()), self._in_use(), usage, now, gates
         )
         reasons |= sorting.reasons
         self.changes.jobs |= {key for key, why in reasons.items() if self._reasons.get(key) != why}
         self._reasons, self._places, self._held_back = reasons, {}, set(sorting.reasons)
+        self._held_back.update(*(self.sweeps.open[key] for key in gates if gates[key].places <= 0))
         for start in starts:
             with self.jobs.changing(now, job := self.jobs[start.id]):
                 self._begin_on(job, start.nodes, start.granted, now)
@@ -136,13 +177,10 @@ class SharedQueue(Cluster):
             self._places = {}
         if not job.parts and not specs.has_ended(job.info):
             self._queue.add(job, self.jobs.order[job.info.id], self.nodes.have_gpus)
+        self.sweeps.hear(job)
 
     def _in_use(self) -> dict[str, int]:
         return fair_share.gpus_in_use(placed.job for placed in self.jobs.placed.values())
-
-    def _info(self, job_id: str) -> JobInfo | None:
-        job = self.jobs.get(job_id) or self.store.job(job_id)
-        return job.info if job else None
 
     def _weigh_silence(self, job: Job, now: float) -> None:
         if not lifecycle.is_launching(job):

@@ -1,11 +1,15 @@
 """What may enter the queue, and the ways in which a request is refused."""
 
-from muster_proto import job_pb2, specs
-from muster_proto.job_pb2 import JobSpec
+import itertools
+from collections.abc import Mapping
+
+from muster_proto import job_pb2, snapshots, specs, sweeps
+from muster_proto.job_pb2 import Grid, JobSpec
+from muster_proto.snapshot_pb2 import Manifest
 from muster_proto.state_pb2 import Job
 
 # For each user, among the jobs that have not ended.
-MAX_JOBS = 10_000
+MAX_JOBS = specs.MAX_JOBS
 MAX_BYTES = 128 << 20
 
 
@@ -64,3 +68,37 @@ def check(spec: JobSpec, quota: Quota) -> None:
     times = spec.hang_timeout_s, spec.busy_timeout_s, spec.time_limit_s, spec.shutdown_timeout_s
     if not all(seconds >= 0 for seconds in times) or spec.max_restarts < 0 or len(spec.after) > 100:
         raise Refused("a duration, --max-restarts or the number of --after jobs is out of range")
+
+
+def check_sweep(spec: JobSpec, template: sweeps.Template, grid: Grid, quota: Quota) -> None:
+    """By arithmetic alone, before any of its jobs is made."""
+    if fault := sweeps.fault_of(template, grid.parameters):
+        raise Refused(fault)
+    whole, jobs = sweeps.size(grid.parameters), len(quota.sizes)
+    rising = all(a < b for a, b in itertools.pairwise([-1, *grid.only, whole]))
+    if not rising or grid.max_running < 0:
+        raise Refused("a sweep's --max-running, or its choice of combinations, is out of range")
+    if jobs + (count := len(grid.only) or whole) > MAX_JOBS:
+        raise TooMany(
+            f"the sweep has {count:,} jobs and you have {jobs:,} that have not ended, "
+            f"but one user may have {MAX_JOBS:,}"
+        )
+    longest = {one.name: max(len(v.encode()) for v in one.values) for one in grid.parameters}
+    largest = spec.ByteSize() + sum(longest.get(name, 0) for name in (*template.uses, *longest))
+    if largest > specs.MAX_SPEC_BYTES or quota.bytes + count * largest > MAX_BYTES:
+        raise TooMany(
+            f"the sweep's {count:,} jobs have up to {largest >> 10} KiB each, with their "
+            f"environment, and one user's jobs may have {MAX_BYTES >> 20} MiB until they end"
+        )
+
+
+def check_snapshot(manifest: Manifest, sizes: Mapping[bytes, int]) -> None:
+    """`sizes` has those of its blocks that have arrived."""
+    blocks = [block for file in manifest.files for block in file.blocks]
+    too_many = len(manifest.files) > snapshots.MAX_FILES or len(blocks) > 2 * snapshots.MAX_FILES
+    if too_many or sum(sizes.get(block, 0) for block in blocks) > snapshots.MAX_BYTES:
+        raise Refused(
+            f"a snapshot may have {snapshots.MAX_FILES:,} files and {snapshots.MAX_BYTES >> 20} MiB"
+        )
+    if not all(map(snapshots.is_plain, (*manifest.roots, *(one.path for one in manifest.files)))):
+        raise Refused("a snapshot's paths must be whole, with no . or .. in them")

@@ -100,6 +100,7 @@ def _entry(job: Job, order: int, cluster_has_gpus: bool) -> scheduler.Waiting:
         job.queued_at,
         scheduler.need_of(spec, job.excluded, cluster_has_gpus),
         spec.time_limit_s - job.ran_s if spec.HasField("time_limit_s") else math.inf,
+        job.info.sweep,
     )
 
 
@@ -108,9 +109,10 @@ def _dependency(job: Job, info_of: Callable[[str], JobInfo | None]) -> tuple[str
     pending = ""
     for other_id in job.spec.after:
         other = info_of(other_id)
+        name = f"{'sweep' if other and other.counts else 'job'} {other_id}"
         if other and not specs.has_ended(other):
-            pending = f"waiting for job {other_id} to succeed"
+            pending = f"waiting for {name} to succeed"
         elif other and other.state != job_pb2.JOB_STATE_SUCCEEDED:
             state = word(job_pb2.JobState, other.state)
-            return f"job {other_id}, which had to succeed first, ended as {state}", True
+            return f"{name}, which had to succeed first, ended as {state}", True
     return pending, False

@@ -51,6 +51,14 @@ class Waiting(NamedTuple):
     queued_at: float
     need: Need
     time_limit_s: float = math.inf
+    sweep: str = ""
+
+
+class Gate(NamedTuple):
+    """How many more of a sweep's jobs may start, and why the others wait."""
+
+    places: int
+    reason: str
 
 
 class Tenant(NamedTuple):
@@ -217,6 +225,7 @@ def schedule(
     in_use: Mapping[str, int],
     usage: Mapping[str, float],
     now: float,
+    gates: Mapping[str, Gate] | None = None,
 ) -> tuple[list[Start], dict[str, str]]:
     """The starts, and each other job's reason for waiting. It fills `rooms` as it goes."""
     starts, reasons = [], {}
@@ -225,12 +234,18 @@ def schedule(
     # Room only shrinks during a pass, so a need that has failed stays failed, unless a shorter time
     # limit gets it into kept room. This holds the reason, and the limit that is worth trying below.
     failed: dict[Need, tuple[str, float]] = {}
+    started: collections.Counter[str] = collections.Counter()
     for job in in_turn(queue, in_use, usage):
+        # No room is kept for such a job, which could not use it.
+        if gates and (gate := gates.get(job.sweep)) and started[job.sweep] >= gate.places:
+            reasons[job.id] = gate.reason
+            continue
         known = failed.get(job.need)
         if known is None or job.time_limit_s < known[1]:
             able = capable(job.need, rooms)
             if start := _start(job, able, reserved, now):
                 starts.append(start)
+                started[job.sweep] += 1
                 in_use[job.owner] += max(start.granted.max, 1) * len(start.nodes)
                 continue
             reason, kept = _why_waiting(job, able, reserved, now)

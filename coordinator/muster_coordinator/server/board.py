@@ -94,6 +94,7 @@ class Board:
         if not (user and user.may_read(info.owner)):
             info.name = info.command = info.cause = info.activity = ""
             info.ClearField("last")
+            info.ClearField("parameters")
         self._coordinator.explain(info)
         return info
 

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
-from muster_analysis.report.contents import report_of
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.notices.allow_list import AllowList
 from muster_coordinator.notices.delivery import Courier
@@ -75,7 +74,7 @@ class Coordinator:
             cluster.store,
             self.courier,
             allowed,
-            lambda job_id: report_of(cluster.jobs.find(job_id)),
+            cluster.report,
             lambda job_id, note: cluster.add_note(job_id, note, now()),
         )
         cluster.changes.subscribers += [self.feed.add, lambda _: self.wake("events")]

@@ -23,7 +23,7 @@ from muster_coordinator.notices.node_notices import NodeNotices
 from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.server import metrics
 from muster_coordinator.server.coordinator import Clock, Coordinator, log
-from muster_coordinator.server.jobs_api import JobsApi
+from muster_coordinator.server.experiments_api import ExperimentsApi
 from muster_coordinator.server.nodes_api import NodesApi
 from muster_coordinator.server.service import Service
 from muster_coordinator.server.shells_api import ShellsApi
@@ -61,7 +61,9 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
     coordinator = Service(cluster, logs, now, options.notify_allow)
 
     server = grpc.aio.server(options=SERVER_OPTIONS)
-    service_pb2_grpc.add_JobsServicer_to_server(JobsApi(coordinator), server)
+    for_users = ExperimentsApi(coordinator, cluster)
+    service_pb2_grpc.add_JobsServicer_to_server(for_users, server)
+    service_pb2_grpc.add_ExperimentsServicer_to_server(for_users, server)
     service_pb2_grpc.add_NodesServicer_to_server(NodesApi(coordinator), server)
     shell_pb2_grpc.add_ShellsServicer_to_server(ShellsApi(coordinator), server)
     files = service_pb2.DESCRIPTOR, shell_pb2.DESCRIPTOR

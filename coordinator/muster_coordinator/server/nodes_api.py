@@ -10,9 +10,10 @@ from muster_coordinator.auth import credentials
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.scheduling.admission import NotFound, Refused
 from muster_coordinator.server.coordinator import Context, Coordinator
+from muster_coordinator.storage.snapshots import Snapshots
 from muster_coordinator.storage.store import StoreError
 from muster_proto import service_pb2 as api
-from muster_proto import service_pb2_grpc
+from muster_proto import service_pb2_grpc, snapshots
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.rpc.channels import grpc
 
@@ -106,6 +107,20 @@ class NodesApi(service_pb2_grpc.NodesServicer):
                 live.hear_output(node.name, request, self._coordinator.now())
             self._cluster.changes.jobs.add(request.job_id)
         return api.PushLogsResponse(position=position)
+
+    async def FetchSnapshot(
+        self, request: api.ReadSnapshotRequest, context: Context
+    ) -> AsyncIterator[api.SnapshotPart]:
+        async with self._coordinator.request(context):
+            node = self._cluster.nodes.get((await self._coordinator.caller(context, "node")).name)
+            if (job := node.jobs.get(request.job_id) if node else None) is None:
+                raise NotFound("this node has no such job")
+            kept = Snapshots(self._cluster.store)
+            if (manifest := kept.manifest(job.info.owner, job.spec.code.snapshot)) is None:
+                raise NotFound("the job has no snapshot")
+            yield api.SnapshotPart(manifest=manifest)
+            for batch in kept.read(job.info.owner, snapshots.blocks_of(manifest)):
+                yield api.SnapshotPart(blocks=batch)
 
 
 def _host_of(peer: str) -> str:

@@ -38,6 +38,7 @@ class Service(Coordinator):
         self._queue, self._tidied_at, self._tidy_s = queue, now(), TIDY_S
         self._calls: dict[str, asyncio.Task[None]] = {}
         queue.changes.subscribers.append(self._hear)
+        queue.sweeps.on_news = lambda sweep_id: self.notices.hear(Event(job_id=sweep_id))
 
     async def caller(self, context: Context, kind: str) -> Identity:
         identity = credentials.identify(self.cluster.store, bearer_of(context), time.time())
@@ -80,8 +81,10 @@ class Service(Coordinator):
     def _tidy(self, now: float) -> None:
         store = self.cluster.store
         self._queue.save_usage()
+        self._queue.snapshots.collect(now)
         for job_id in store.tidy():
             self.logs.forget(job_id)
+        self._queue.sweeps.stored.tidy()
         self.logs.shrink(self.cluster.jobs)
         members = {t.name for t in credentials.listed(store, time.time()) if t.kind == "node"}
         for name in set(self.cluster.nodes) - members:

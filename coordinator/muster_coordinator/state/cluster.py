@@ -7,6 +7,7 @@ import abc
 import shlex
 from collections.abc import Container
 
+from muster_analysis.report.contents import report_of
 from muster_coordinator import lifecycle
 from muster_coordinator.lifecycle.records import record
 from muster_coordinator.state import worker_sync
@@ -16,7 +17,7 @@ from muster_coordinator.state.node_table import NodeTable
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.store import Store
 from muster_proto.finding_pb2 import Finding
-from muster_proto.job_pb2 import GpuRequest, JobInfo, JobSpec
+from muster_proto.job_pb2 import GpuRequest, JobInfo, JobSpec, Report
 from muster_proto.service_pb2 import SyncRequest, SyncResponse
 from muster_proto.state_pb2 import Job, NodeRules
 from muster_proto.util import text
@@ -54,17 +55,17 @@ class Cluster(abc.ABC):
         if request_key and (known := self.store.submitted_as(owner, request_key)):
             return known
         job_id, rules = self.admit(spec, owner)
-        command = shlex.join(word.decode(errors="replace") for word in spec.command)
-        info = JobInfo(id=job_id, owner=owner, priority=spec.priority)
-        info.name, info.command = text.printable(spec.name)[:200], text.printable(command)[:2000]
-        job = lifecycle.create(info, uid, spec, rules, now)
-        self.jobs.add(job, request_key, now)
+        job = lifecycle.create(describe(spec, owner, job_id), uid, spec, rules, now)
+        self.jobs.add([job], request_key, now)
         return job.info.id
 
     def add_note(self, job_id: str, note: Finding, now: float) -> None:
         """To a job that has ended, too."""
         with self.jobs.changing(now, job := self.jobs.find(job_id)):
             record(job, [note])
+
+    def report(self, job_id: str) -> Report:
+        return report_of(self.jobs.find(job_id))
 
     def schedule(self, now: float) -> None:
         self.changes.needs_scheduling = False
@@ -102,3 +103,10 @@ class Cluster(abc.ABC):
             self._begin_on(job, names, job.granted, now)
         else:
             lifecycle.end(job, job.attempts[-1].outcome, now)
+
+
+def describe(spec: JobSpec, owner: str, job_id: str = "") -> JobInfo:
+    command = shlex.join(word.decode(errors="replace") for word in spec.command)
+    info = JobInfo(id=job_id, owner=owner, priority=spec.priority)
+    info.name, info.command = text.printable(spec.name)[:200], text.printable(command)[:2000]
+    return info

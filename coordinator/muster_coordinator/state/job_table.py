@@ -5,7 +5,7 @@ the worker's next report tries again.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from muster_analysis.live.tracker import Tracker
@@ -45,12 +45,22 @@ class JobTable(dict[str, Job]):
         for order, job in self._store.open_jobs():
             self._admit(job, order)
 
-    def add(self, job: Job, request_key: str, now: float) -> None:
+    def add(
+        self,
+        jobs: Sequence[Job],
+        request_key: str,
+        now: float,
+        once_numbered: Callable[[], None] = lambda: None,
+    ) -> None:
+        """All of the jobs, in one commit, or none. Their numbers follow each other."""
         with self._store.transaction():
-            order = self._store.add_job(job, request_key)
-            events = note_events(job, Mark(), now)
-            self._store.save_job(job)
-        self._admit(job, order)
+            orders = [self._store.add_job(job, request_key * (job is jobs[0])) for job in jobs]
+            once_numbered()
+            events = [event for job in jobs for event in note_events(job, Mark(), now)]
+            for job in jobs:
+                self._store.save_job(job)
+        for job, order in zip(jobs, orders, strict=True):
+            self._admit(job, order)
         self._changes.publish(*events)
 
     def find(self, job_id: str) -> Job:

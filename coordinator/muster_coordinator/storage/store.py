@@ -46,6 +46,31 @@ MIGRATIONS = (
         PRIMARY KEY (job, url)
     )
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN sweep TEXT;
+    ALTER TABLE jobs ADD COLUMN snapshot TEXT;
+    CREATE INDEX jobs_by_sweep ON jobs (sweep, ended) WHERE sweep IS NOT NULL;
+    CREATE INDEX jobs_by_snapshot ON jobs (snapshot, owner, ended) WHERE snapshot IS NOT NULL;
+    CREATE TABLE sweeps (number INTEGER PRIMARY KEY, owner TEXT NOT NULL, body BLOB NOT NULL);
+    CREATE TABLE snapshots (
+        owner TEXT NOT NULL,
+        id TEXT NOT NULL,
+        used_at REAL NOT NULL,
+        manifest BLOB NOT NULL,
+        PRIMARY KEY (owner, id)
+    );
+    CREATE TABLE blocks (
+        number INTEGER PRIMARY KEY,
+        owner TEXT NOT NULL,
+        digest BLOB NOT NULL,
+        size INTEGER NOT NULL,
+        uses INTEGER NOT NULL DEFAULT 0,
+        stored_at REAL NOT NULL,
+        UNIQUE (owner, digest)
+    );
+    CREATE INDEX unused_blocks ON blocks (number) WHERE uses = 0;
+    CREATE TABLE contents (number INTEGER PRIMARY KEY, data BLOB NOT NULL)
+    """,
 )
 
 
@@ -120,10 +145,12 @@ class Store(Database):
 
     def save_job(self, job: Job) -> None:
         self.rows(
-            "UPDATE jobs SET ended = ?, info = ?, body = ? WHERE id = ?",
+            "UPDATE jobs SET ended = ?, info = ?, body = ?, sweep = ?, snapshot = ? WHERE id = ?",
             has_ended(job.info),
             job.info.SerializeToString(),
             job.SerializeToString(),
+            job.info.sweep or None,
+            job.spec.code.snapshot or None,
             job.info.id,
         )
 
@@ -133,7 +160,9 @@ class Store(Database):
 
     def submitted_as(self, owner: str, request_key: str) -> str | None:
         found = self.rows(
-            "SELECT id FROM jobs WHERE owner = ? AND request_key = ?", owner, request_key
+            "SELECT coalesce(sweep, id) FROM jobs WHERE owner = ? AND request_key = ?",
+            owner,
+            request_key,
         )
         return found[0][0] if found else None
 

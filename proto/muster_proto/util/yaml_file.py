@@ -102,6 +102,10 @@ class YamlFile:
             if self._text > MAX_TEXT:
                 raise FileError(f"{self._path} expands to more than {MAX_TEXT >> 20} MiB")
             return node.value
+        if node.flow_style and len(node.value) == 1:
+            key, value = node.value[0]
+            if isinstance(key, yaml.ScalarNode) and value.end_mark.index == key.end_mark.index:
+                return f"{{{key.value}}}"  # a sweep's {lr}, which YAML takes for a mapping
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in node.value:

@@ -22,25 +22,32 @@ class Software(NamedTuple):
     nccl_conf: dict[str, str]
     # Changes when torch is installed anew.
     torch: str = ""
+    # Not for rehearsals: the digest of the script that the spec names.
+    script: str = ""
 
 
-async def as_owner(
-    assignment: Assignment, context: Context, *, allow_root: bool
-) -> tuple[Context, Software]:
+async def as_owner(assignment: Assignment, context: Context, *, allow_root: bool) -> Context:
     """Raises NotAllowed."""
     spec, owner = assignment.spec, assignment.owner
     account = await asyncio.to_thread(accounts.account_for, owner, allow_root=allow_root)
     umask = spec.umask if spec.HasField("umask") else None
-    context = dataclasses.replace(context, account=account, umask=umask)
+    return dataclasses.replace(context, account=account, umask=umask)
+
+
+async def look_around(assignment: Assignment, context: Context) -> Software:
+    """Raises NotAllowed."""
     problem, software = await _check_access(assignment, context)
     if problem:
-        raise accounts.NotAllowed(f"there, {owner} {problem}")
-    return context, software
+        raise accounts.NotAllowed(f"there, {assignment.owner} {problem}")
+    return software
 
 
 async def _check_access(assignment: Assignment, context: Context) -> tuple[str, Software]:
     """What the owner cannot do here, if anything."""
     first, launcher = os.fsdecode(assignment.spec.command[0]), assignment.spec.launcher
+    code = assignment.spec.code
+    # The snapshot has the script, whatever has become of it in the job's folder.
+    first = "" if code.snapshot and launcher == job_pb2.LAUNCHER_SCRIPT else first
     program = Supervised.start("access", context)
     try:
         program.order(
@@ -52,13 +59,15 @@ async def _check_access(assignment: Assignment, context: Context) -> tuple[str, 
                 else "",
                 writes=launching.output_file(assignment),
                 torch_build=assignment.spec.torch_build,
+                watched=os.fsdecode(code.script),
             )
         )
         async with contextlib.aclosing(timed_events(program)) as events:
             async for event in events:
                 if event["event"] == "result":
                     result = cast(AccessResult, event)
-                    return str(result["problem"]), Software(result["nccl_conf"], result["torch"])
+                    found = Software(result["nccl_conf"], result["torch"], result["digest"])
+                    return str(result["problem"]), found
     finally:
         await program.close()
     said, end = program.last_words(), program.end

@@ -50,7 +50,7 @@ class Preparation:
         cache.recall(machine)
         self._workspace.mark_drained(machine)
         self.machine, self._cache = machine, cache
-        conf, torch = self._workspace.software
+        conf, torch, _ = self._workspace.software
         # Reports show the machine, so it gets no more of the files than the plan needs.
         for name in conf.keys() & order_checks.PLAN_VARIABLES.keys():
             machine.nccl_conf[name] = text.printable(conf[name])
@@ -63,6 +63,8 @@ class Preparation:
             contact.software = digest(self._software, machine.driver)
             status.contact.CopyFrom(contact)
         status.machine.CopyFrom(machine)
+        if self._workspace.code is not None:
+            status.code.CopyFrom(self._workspace.code)
         status.rehearsals.extend(cache.rehearsals(self._software))
 
     async def probe(self) -> None:

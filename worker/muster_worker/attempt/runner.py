@@ -149,7 +149,7 @@ class AttemptRunner:
         return self._shim
 
     async def _launch(self) -> None:
-        assignment = self.attempt.assignment
+        assignment = self._workspace.as_run_here(self.attempt.assignment)
         spec, order = assignment.spec, assignment.launch
         if not order.dry_run and not self._preparation.claim(order.placement):
             return

@@ -13,11 +13,13 @@ from pathlib import Path
 from muster_proto import job_pb2
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Assignment
+from muster_proto.snapshot_pb2 import CodeOnNode
 from muster_proto.specs import environment_of
+from muster_proto.util import text
 from muster_worker import accounts, state_folder
-from muster_worker.attempt import launch_records
+from muster_worker.attempt import launch_records, unpacking
 from muster_worker.attempt.launching import container_of
-from muster_worker.attempt.owners import Software, as_owner
+from muster_worker.attempt.owners import Software, as_owner, look_around
 from muster_worker.attempt.state import Attempt
 from muster_worker.preflight import network, survey
 from muster_worker.programs import nccl_conf
@@ -38,6 +40,7 @@ class Workspace(abc.ABC):
     job: Context
     probing: Context
     software: Software
+    code: CodeOnNode | None = None
     # The file in which the watch is recorded.
     recording: Path | None = None
 
@@ -60,6 +63,10 @@ class Workspace(abc.ABC):
         self, attempt: Attempt, shim: Supervised, order: LaunchOrder, held: list[int]
     ) -> None:
         """The shim takes over the claims that are `held`."""
+
+    def as_run_here(self, assignment: Assignment) -> Assignment:
+        """With the command, the folder and the variables that its snapshot calls for."""
+        return assignment
 
     def has_room(self) -> bool:
         """Whether an attempt can start. If not, it is placed again, so only a service says no."""
@@ -122,6 +129,14 @@ class RunWorkspace(Workspace):
 class ServiceWorkspace(Workspace):
     """The job runs as its owner, in a folder from which the next worker can adopt it."""
 
+    def __init__(
+        self, settings: Settings, folder: Path | None = None, fetch: unpacking.Fetch | None = None
+    ) -> None:
+        """Only one that is set up for a new attempt needs `fetch`."""
+        super().__init__(settings, folder)
+        self._fetch = fetch
+        self._unpacked: unpacking.Unpacked | None = None
+
     def has_room(self) -> bool:
         return not state_folder.fault_of(self._settings.scratch)
 
@@ -129,11 +144,29 @@ class ServiceWorkspace(Workspace):
         self._folder = self._folder or Path(tempfile.mkdtemp(dir=self._settings.scratch))
         self._folder.chmod(0o711)
         self.probing = self._settings.own_context(self._folder)
-        self.job, self.software = await as_owner(
-            assignment,
-            self._context(assignment.spec, self._folder),
-            allow_root=self._settings.allow_root,
+        spec, self.code = assignment.spec, CodeOnNode()
+        self.job = await as_owner(
+            assignment, self._context(spec, self._folder), allow_root=self._settings.allow_root
         )
+        if spec.code.snapshot:
+            assert self._fetch
+            copies = self._settings.scratch.with_name("jobs")
+            self._unpacked = await unpacking.unpack(assignment, self.job, copies, self._fetch)
+            assignment = self.as_run_here(assignment)
+            here = self._context(assignment.spec, self._folder)
+            self.job = dataclasses.replace(here, account=self.job.account, umask=self.job.umask)
+            if assignment.spec.workdir != spec.workdir:
+                self.code.runs_in = text.printable(here.workdir)
+        self.software = await look_around(assignment, self.job)
+        self.code.changed = self.software.script != spec.code.script_digest
+
+    def as_run_here(self, assignment: Assignment) -> Assignment:
+        return self._unpacked.applied_to(assignment) if self._unpacked else assignment
+
+    async def remove(self) -> None:
+        if self._folder:
+            await asyncio.to_thread(unpacking.clear, self._folder)
+        await super().remove()
 
     async def set_up_beside(self, owner: str, spec: job_pb2.JobSpec) -> None:
         """For a shell beside a running job. Raises NotAllowed."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import importlib.util
 import os
 import shutil
@@ -11,6 +13,15 @@ from typing import cast
 from . import nccl_conf
 from .channel import Channel, take_order
 from .messages import AccessOrder, AccessResult
+
+MAX_SCRIPT_BYTES = 16 << 20
+
+
+def script_digest(path: str) -> str:
+    """Empty if it cannot be read."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return hashlib.sha256(file.read(MAX_SCRIPT_BYTES)).hexdigest()
+    return ""
 
 
 def _problem(order: AccessOrder) -> str:
@@ -36,5 +47,10 @@ def main(channel: Channel) -> int:
     else:
         problem = problem or f"finds no torch in {sys.executable}"
     conf = nccl_conf.read(os.environ, os.getcwd(), order["torch_build"])
-    channel.send(AccessResult(event="result", problem=problem, torch=installed, nccl_conf=conf))
+    digest = script_digest(order["watched"])
+    channel.send(
+        AccessResult(
+            event="result", problem=problem, torch=installed, nccl_conf=conf, digest=digest
+        )
+    )
     return 0

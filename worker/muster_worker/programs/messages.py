@@ -17,6 +17,26 @@ class AccessOrder(Order):
     program: str
     writes: str
     torch_build: str
+    # The file whose digest is wanted.
+    watched: str
+
+
+class PackedFile(TypedDict):
+    path: str
+    link: str
+    executable: bool
+    # The offset and the size of each, in the pack.
+    blocks: list[tuple[int, int]]
+
+
+class UnpackOrder(Order):
+    pack: str
+    # Each file goes to its whole path under this folder.
+    copy: str
+    files: list[PackedFile]
+    workdir: str
+    # Empty unless it starts a program, which may be a shell script.
+    command: list[str]
 
 
 class LaunchOrder(Order):
@@ -97,7 +117,7 @@ class Opening(TypedDict):
 
 
 class Result(TypedDict):
-    """Which of the three kinds below it is follows from the program."""
+    """Which of the kinds below it is follows from the program."""
 
     event: Literal["result"]
 
@@ -106,6 +126,14 @@ class AccessResult(Result):
     problem: str
     torch: str
     nccl_conf: dict[str, str]
+    digest: str
+
+
+class UnpackResult(Result):
+    problem: str
+    # Whether the node has the job's own folder.
+    has_folder: bool
+    command: list[str]
 
 
 class ProbeResult(Result, total=False):

@@ -6,6 +6,8 @@ import sys
 
 
 def _arm_and_chain() -> None:
+    if "MUSTER_SNAPSHOT" in os.environ:
+        importlib.import_module("muster_sentinel.frozen").install()
     try:  # noqa: SIM105 (contextlib would cost every process an import)
         importlib.import_module("muster_sentinel.arming").arm()
     except Exception:

@@ -4,14 +4,15 @@ import asyncio
 import logging
 import os
 import shutil
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from muster_proto.hardware_pb2 import Gpu, Machine
 from muster_proto.job_pb2 import JobSpec
 from muster_proto.node_pb2 import Assignment
 from muster_proto.rpc.channels import grpc
-from muster_proto.service_pb2 import Ending, SyncResponse
-from muster_worker.attempt import launch_records, order_checks
+from muster_proto.service_pb2 import Ending, ReadSnapshotRequest, SnapshotPart, SyncResponse
+from muster_worker.attempt import launch_records, order_checks, unpacking
 from muster_worker.attempt.workspaces import RunWorkspace, ServiceWorkspace, Workspace
 from muster_worker.observe import recording
 from muster_worker.service.idle_checks import IdleChecks
@@ -72,6 +73,7 @@ class ServiceWorker(Worker):
                 workspace = ServiceWorkspace(self._settings, folder)
                 self._begin(record.assignment, workspace).adopt(folder, record)
             else:
+                unpacking.clear(folder)
                 shutil.rmtree(folder, ignore_errors=True)
         return len(self._runners)
 
@@ -92,7 +94,17 @@ class ServiceWorker(Worker):
             await (runner.let_go() if runner.has_launched else runner.close())
 
     def _workspace(self) -> Workspace:
-        return ServiceWorkspace(self._settings)
+        return ServiceWorkspace(self._settings, fetch=self._fetch)
+
+    async def _fetch(self, assignment: Assignment) -> AsyncIterator[SnapshotPart]:
+        await self._connected.wait()
+        try:
+            async for part in self._nodes.FetchSnapshot(
+                ReadSnapshotRequest(job_id=assignment.job_id)
+            ):
+                yield part
+        except grpc.aio.AioRpcError as error:
+            raise OSError(f"it cannot fetch the snapshot: {error.details()}") from error
 
     def _accept(self, orders: SyncResponse) -> list[Assignment]:
         self.idle_checks.hear(orders)

@@ -11,7 +11,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from muster_analysis.report.contents import trained_attempt
+from muster_analysis.report.contents import known_origins, trained_attempt
 from muster_analysis.report.html import charts, curves, findings, pairs, steps, timeline, verdict
 from muster_analysis.report.terminal.findings import describe_frame
 from muster_analysis.report.terminal.training import NO_FIGURES
@@ -37,6 +37,7 @@ def parts(report: Report, view: View) -> dict[str, Any]:
     return {
         "view": view,
         "job": report.job,
+        "origins": known_origins(report),
         "verdict": verdict.verdict(report, view),
         "cards": cards,
         "several_attempts": len(report.attempts) > 1,

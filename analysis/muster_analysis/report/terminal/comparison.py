@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from muster_analysis.report import wall_clock
+from muster_analysis.report.code_changes import FileChange
 from muster_analysis.report.comparing import Comparison, Run, Value
 from muster_analysis.report.contents import measured
 from muster_analysis.report.terminal.findings import findings_lines
@@ -32,9 +33,12 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "host_peak_bytes": ("most host memory of a rank", size),
 }
 _COLLECTIVES_SHOWN = 6
+_FILES_SHOWN = 40
+_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
-def comparison_json(comparison: Comparison) -> dict[str, Any]:
+def comparison_json(comparison: Comparison, code: list[FileChange] | None = None) -> dict[str, Any]:
+    """`code` is None unless both jobs have a snapshot."""
     return {
         "schema": SCHEMA,
         "findings": [to_json(found) for found in comparison.findings],
@@ -44,12 +48,15 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
         "scaling_efficiency": comparison.scaling_efficiency,
         "gap": comparison.gap and asdict(comparison.gap),
         "differences": [asdict(difference) for difference in comparison.differences],
+        "code": code and [asdict(change) for change in code],
         "loss": [asdict(stretch) for stretch in comparison.loss],
         "caveats": comparison.caveats,
     }
 
 
-def comparison_lines(comparison: Comparison, view: View) -> Iterator[str]:
+def comparison_lines(
+    comparison: Comparison, view: View, code: list[FileChange] | None = None
+) -> Iterator[str]:
     for run in (comparison.a, comparison.b):
         line = styled(f"{run.label}: {headline(run.report, view)}", state_colour(run.report.job))
         yield line + (styled(f"; found {', '.join(run.alarms)}", "yellow") if run.alarms else "")
@@ -75,15 +82,27 @@ def comparison_lines(comparison: Comparison, view: View) -> Iterator[str]:
     for title, section in sections.items():
         rows += [[""], heading(title, "A", "B"), *section] if section else []
     yield from table_lines(rows, view.columns)
+    yield from _code_lines(code or [])
     remarks = comparison.caveats + ([] if differences else ["The two plans are the same."])
+    remarks += ["The code is the same."] if code == [] else []
     if remarks:
         yield ""
         yield from map(styled, remarks)
 
 
+def _code_lines(code: list[FileChange]) -> Iterator[str]:
+    for file in code[:_FILES_SHOWN]:
+        yield from [""] if file.diff or file is code[0] else []
+        yield styled(f"{file.change}: {text.one_line(file.path)}", bold=True)
+        yield from (styled(f"  {line}", _DIFF_COLOURS.get(line[:1])) for line in file.diff)
+    if rest := len(code[_FILES_SHOWN:]):
+        yield styled(f"and {text.counted(rest, 'more file')}, which --json lists")
+
+
 def _run_json(run: Run) -> dict[str, Any]:
     return {
         "job": to_json(run.report.job),
+        "provenance": to_json(run.report.provenance),
         "ranks": run.ranks,
         "gpus": run.gpus,
         **_figures(run),

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+from muster_analysis.report import ranking
+from muster_analysis.report.contents import known_origins
 from muster_analysis.report.events import describe
 from muster_analysis.report.terminal.findings import findings_lines
 from muster_analysis.report.terminal.machine import matrix_lines, plan_lines
 from muster_analysis.report.terminal.style import styled
+from muster_analysis.report.terminal.table import heading, table_lines
 from muster_analysis.report.terminal.training import NO_FIGURES, training_lines
 from muster_analysis.report.times import times_of
 from muster_analysis.report.view import View
@@ -15,6 +18,7 @@ from muster_proto.job_pb2 import Attempt, JobInfo, Report
 from muster_proto.util import text
 
 BRIEF_EVENTS = 20
+BRIEF_MEMBERS = 50
 
 _COLOURS = {job_pb2.JOB_STATE_SUCCEEDED: "green", job_pb2.JOB_STATE_CANCELLED: "yellow"}
 
@@ -26,12 +30,14 @@ def state_colour(job: JobInfo) -> str:
 def headline(report: Report, view: View) -> str:
     """Such as "job r3 (train, simulated) hung after 12 s and 2 attempts, having waited 3 min"."""
     job, attempts = report.job, len(report.attempts)
+    name = job.name + (", simulated" if job.simulated else "")
+    if job.counts:
+        return f"sweep {job.id} ({name}) has {ranking.counts_in_words(job)}"
     state = word(job_pb2.JobState, job.state)
     if job.state in (job_pb2.JOB_STATE_REJECTED, job_pb2.JOB_STATE_CANCELLED):
         state = f"was {state}"
     elif not specs.has_ended(job):
         state = f"is {'in ' if job.state == job_pb2.JOB_STATE_PREFLIGHT else ''}{state}"
-    name = job.name + (", simulated" if job.simulated else "")
     line = f"job {job.id} ({name}) {state}"
     if (times := times_of(job, view.now, report.attempts)) is None:
         return line
@@ -82,11 +88,16 @@ def history_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
 def report_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
     yield styled(headline(report, view), state_colour(report.job), bold=True)
     yield styled(f"command: {report.job.command}")
+    if full and (known := known_origins(report)):
+        yield styled(text.one_line("; ".join(known)))
+    if report.job.sweep:
+        yield styled(f"one of the jobs of sweep {report.job.sweep}")
     if report.job.activity:
         yield styled(report.job.activity)
     if report.findings:
         yield ""
         yield from findings_lines(report.findings, view, full=full)
+    yield from _member_lines(report, view, full=full)
     for attempt in report.attempts:
         yield ""
         yield styled(attempt_heading(attempt, view), bold=True)
@@ -102,6 +113,15 @@ def report_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
         if node.machine.links:
             yield ""
             yield from matrix_lines(node.machine)
+
+
+def _member_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
+    if members := report.sweep.jobs:
+        headings, *rows = ranking.table(members if full else members[:BRIEF_MEMBERS])
+        yield ""
+        yield from table_lines([heading(*headings), *rows], view.columns)
+        if rest := len(members) - len(rows):
+            yield styled(f"and {rest} more; `muster report {report.job.id}` lists them")
 
 
 def _has_no_figures(attempt: Attempt) -> bool:

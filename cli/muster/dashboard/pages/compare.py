@@ -11,15 +11,12 @@ from muster_analysis.live import words
 from muster_analysis.live.tracker import stored_progress
 from muster_analysis.report import comparing
 from muster_analysis.report.contents import measured, trained_attempt
-from muster_analysis.report.html import curves
-from muster_analysis.report.html.axes import count_ticks
-from muster_analysis.report.html.charts import Chart, Series, chart
+from muster_analysis.report.html import curves, overlays
 from muster_analysis.report.html.findings import cards
 from muster_analysis.report.terminal.comparison import shown
 from muster_proto.contract_json import word
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import Attempt, JobState, Report
-from muster_proto.metric_pb2 import Metric
 from muster_proto.util.quantities import PART_NAMES, UNKNOWN, number, seconds
 
 Row = tuple[str, list[str]]
@@ -41,17 +38,11 @@ class ComparePage(Page):
         can_count = all(attempt.training.global_batch for attempt in attempts)
         by_samples = can_count and self.query.get("by") == "samples"
         names = [words.title_of(report.job) for report in reports]
-        charts = [_losses(names, attempts, by_samples)] + [
-            curves.metric_chart(
-                [(name, _metric(a, key)) for name, a in zip(names, attempts, strict=True)]
-            )
-            for key in _metric_names(attempts)
-        ]
         facts = [comparing.facts_of(report) for report in reports]
         rows = [(key, [shown(one[key]) for one in facts]) for key in (facts[0] if facts else ())]
         values = {
             "jobs": [report.job for report in reports],
-            "charts": [one for one in charts if one],
+            "charts": overlays.charts(names, attempts, by_samples=by_samples),
             "can_count": can_count,
             "by_samples": by_samples,
             "results": [
@@ -69,37 +60,14 @@ def _warnings(first: Report, other: Report) -> list[Finding]:
     return [found for found in comparing.compare(first, other).findings if found.severity > NOTE]
 
 
-def _metric_names(attempts: Sequence[Attempt]) -> list[str]:
-    return list(dict.fromkeys(metric.name for attempt in attempts for metric in attempt.metrics))
-
-
-def _metric(attempt: Attempt, name: str) -> Metric:
-    return next((metric for metric in attempt.metrics if metric.name == name), Metric(name=name))
-
-
-def _losses(names: Sequence[str], attempts: Sequence[Attempt], by_samples: bool) -> Chart | None:
-    """A run with no curve keeps its place, and so every run its colour."""
-    series, unscaled = [], []
-    for name, attempt in zip(names, attempts, strict=True):
-        curve, scale = attempt.training.loss, attempt.training.global_batch if by_samples else 1
-        series.append(Series(name, [(p.step * scale, measured(p, "loss")) for p in curve.points]))
-        unscaled += [name] * bool(curve.points and not curve.scaling_known)
-    if not any(one.points for one in series):
-        return None
-    wide = curves.is_wide([loss for one in series for _, loss in one.points if loss is not None])
-    remarks = ["log scale" * wide, f"of unknown scale: {', '.join(unscaled)}" * bool(unscaled)]
-    remark, x_name = "; ".join(filter(None, remarks)), "samples seen" if by_samples else "steps"
-    return chart("Loss", remark, series, x_name, count_ticks, logarithmic=wide)
-
-
 def _results(attempts: Sequence[Attempt]) -> list[Row]:
     trainings = [attempt.training for attempt in attempts]
     speeds = [measured(training, "samples_per_s") for training in trainings]
     rows = [
         ("last loss", [words.figures(stored_progress(a)).loss or UNKNOWN for a in attempts]),
         *(
-            (name, [words.last_of(_metric(a, name)) or UNKNOWN for a in attempts])
-            for name in _metric_names(attempts)
+            (name, [words.last_of(overlays.metric_of(a, name)) or UNKNOWN for a in attempts])
+            for name in overlays.metric_names(attempts)
         ),
         (
             "steps",

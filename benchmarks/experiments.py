@@ -1,0 +1,79 @@
+"""How long a snapshot and a sweep take to submit, to a real coordinator on loopback."""
+
+import getpass
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from cluster import _coordinator
+from common import Row, spread, workplace, write
+from muster import Client, Rejected
+from muster.spec.submission import submission_of
+from muster_coordinator.auth import issuing
+from muster_coordinator.auth.credentials import Identity
+
+FILES, FILE_BYTES, ROUNDS = 5000, 10_000, 5
+
+
+def measure() -> list[Row]:
+    times: list[list[float]] = []
+    for _ in range(ROUNDS):
+        with workplace() as folder, _coordinator(folder) as (_, database):
+            token = issuing.token_for(database, Identity("user", getpass.getuser())).encode()
+            with Client(token) as client:
+                times.append(_round(client, folder))
+    snapshot = f"Submitting a snapshot of {FILES:,} files and {FILES * FILE_BYTES // 10**6} MB"
+    measures = [
+        (snapshot, "under 2 s"),
+        ("The same, unchanged", "under 0.5 s"),
+        ("Submitting a sweep of 1,000 jobs", "under 1 s"),
+        ("Refusing a sweep of 10,000 more", "before it is expanded"),
+    ]
+    columns = zip(measures, zip(*times, strict=True), strict=True)
+    return [(name, target, spread(values, digits=3)) for (name, target), values in columns]
+
+
+def _round(client: Client, folder: Path) -> list[float]:
+    large, small = _project(folder / "large", FILES - 1), _project(folder / "small", 20)
+    client.submit("train.py", workdir=small, snapshot=True)  # connects, and imports what it needs
+    sweep = {"a": range(10), "b": range(100)}
+    too_many = submission_of(
+        ["train.py", "{a}"], {"workdir": str(small), "sweep": {"a": range(10_000)}}
+    )
+
+    def refused() -> None:
+        try:
+            client.send(too_many)
+        except Rejected:
+            return
+        raise RuntimeError("a sweep past the limit was accepted")
+
+    return [
+        _timed(lambda: client.submit("train.py", workdir=large, snapshot=True)),
+        _timed(lambda: client.submit("train.py", workdir=large, snapshot=True)),
+        _timed(lambda: client.submit("train.py", "{a}", "{b}", workdir=small, sweep=sweep)),
+        _timed(refused),
+    ]
+
+
+def _project(root: Path, files: int) -> Path:
+    """A repository whose files all differ, and cannot be compressed."""
+    for number in range(files):
+        (root / f"package{number // 50}").mkdir(parents=True, exist_ok=True)
+        (root / f"package{number // 50}/module{number}.py").write_bytes(os.urandom(FILE_BYTES))
+    write(root / "train.py", "print('hello')")
+    who = "-c", "user.name=a", "-c", "user.email=a@example.org", "-c", "core.compression=0"
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
+        subprocess.run(["git", "-C", root, *who, *arguments], check=True)
+    # git reads a file again for as long as it is as new as the index.
+    time.sleep(1.1)
+    subprocess.run(["git", "-C", root, "status", "--short"], check=True)
+    return root
+
+
+def _timed(call: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
