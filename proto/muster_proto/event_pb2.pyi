@@ -38,6 +38,9 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_KIND_JOB_REQUEUED: _EventKind.ValueType  # 6
     """It waits for nodes again: to restart, to look for a cause, or since its preflight was cut short."""
     EVENT_KIND_JOB_ENDED: _EventKind.ValueType  # 7
+    EVENT_KIND_JOB_HELD: _EventKind.ValueType  # 14
+    EVENT_KIND_JOB_RELEASED: _EventKind.ValueType  # 15
+    EVENT_KIND_JOB_REPRIORITISED: _EventKind.ValueType  # 16
     EVENT_KIND_NODE_JOINED: _EventKind.ValueType  # 20
     EVENT_KIND_NODE_UP: _EventKind.ValueType  # 21
     EVENT_KIND_NODE_DOWN: _EventKind.ValueType  # 22
@@ -66,6 +69,9 @@ EVENT_KIND_JOB_STOPPING: EventKind.ValueType  # 5
 EVENT_KIND_JOB_REQUEUED: EventKind.ValueType  # 6
 """It waits for nodes again: to restart, to look for a cause, or since its preflight was cut short."""
 EVENT_KIND_JOB_ENDED: EventKind.ValueType  # 7
+EVENT_KIND_JOB_HELD: EventKind.ValueType  # 14
+EVENT_KIND_JOB_RELEASED: EventKind.ValueType  # 15
+EVENT_KIND_JOB_REPRIORITISED: EventKind.ValueType  # 16
 EVENT_KIND_NODE_JOINED: EventKind.ValueType  # 20
 EVENT_KIND_NODE_UP: EventKind.ValueType  # 21
 EVENT_KIND_NODE_DOWN: EventKind.ValueType  # 22

@@ -227,6 +227,8 @@ class JobSpec(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     PROVENANCE_FIELD_NUMBER: builtins.int
     RECIPE_FIELD_NUMBER: builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: builtins.int
+    GPU_SHARE_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     purpose: global___Purpose.ValueType
     workdir: builtins.bytes
@@ -277,6 +279,10 @@ class JobSpec(google.protobuf.message.Message):
     memory_bytes: builtins.int
     recipe: builtins.str
     """For `muster rerun`: the options as the client read them. Only a client knows its format."""
+    preemptible: builtins.bool
+    """It is stopped and queued again for a job of higher priority."""
+    gpu_share_bytes: builtins.int
+    """This much of one GPU's memory, beside its contexts. Zero means whole GPUs."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Bytes, because paths, arguments and variables need not be UTF-8."""
@@ -372,9 +378,11 @@ class JobSpec(google.protobuf.message.Message):
         code: muster_proto.snapshot_pb2.Code | None = ...,
         provenance: muster_proto.snapshot_pb2.Provenance | None = ...,
         recipe: builtins.str = ...,
+        preemptible: builtins.bool = ...,
+        gpu_share_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "provenance", b"provenance", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "command", b"command", "cpus", b"cpus", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "memory_bytes", b"memory_bytes", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preferred_port", b"preferred_port", "priority", b"priority", "provenance", b"provenance", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "recipe", b"recipe", "retest", b"retest", "share_gpus", b"share_gpus", "shell", b"shell", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "command", b"command", "cpus", b"cpus", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpu_share_bytes", b"gpu_share_bytes", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "memory_bytes", b"memory_bytes", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preemptible", b"preemptible", "preferred_port", b"preferred_port", "priority", b"priority", "provenance", b"provenance", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "recipe", b"recipe", "retest", b"retest", "share_gpus", b"share_gpus", "shell", b"shell", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
@@ -495,6 +503,8 @@ class JobInfo(google.protobuf.message.Message):
     SWEEP_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
     COUNTS_FIELD_NUMBER: builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: builtins.int
+    HELD_BY_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     state: global___JobState.ValueType
@@ -525,6 +535,9 @@ class JobInfo(google.protobuf.message.Message):
     """With ranks launched, in the attempts that have ended."""
     sweep: builtins.str
     """Of a sweep's job: the sweep's id, and the job's values."""
+    preemptible: builtins.bool
+    held_by: builtins.str
+    """Who keeps it from starting, if anyone does."""
     @property
     def last(self) -> global___LastFigures:
         """Once it has ended, if it took a step or followed a metric."""
@@ -560,13 +573,19 @@ class JobInfo(google.protobuf.message.Message):
         sweep: builtins.str | None = ...,
         parameters: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         counts: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        preemptible: builtins.bool | None = ...,
+        held_by: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "activity_kind", b"activity_kind", "ended_at", b"ended_at", "last", b"last", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "started_at", b"started_at", "sweep", b"sweep"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "activity", b"activity", "activity_kind", b"activity_kind", "cause", b"cause", "command", b"command", "counts", b"counts", "ended_at", b"ended_at", "id", b"id", "last", b"last", "name", b"name", "owner", b"owner", "parameters", b"parameters", "place", b"place", "priority", b"priority", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "sweep", b"sweep"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_held_by", b"_held_by", "_preemptible", b"_preemptible", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "activity_kind", b"activity_kind", "ended_at", b"ended_at", "held_by", b"held_by", "last", b"last", "preemptible", b"preemptible", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "started_at", b"started_at", "sweep", b"sweep"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_held_by", b"_held_by", "_preemptible", b"_preemptible", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "activity", b"activity", "activity_kind", b"activity_kind", "cause", b"cause", "command", b"command", "counts", b"counts", "ended_at", b"ended_at", "held_by", b"held_by", "id", b"id", "last", b"last", "name", b"name", "owner", b"owner", "parameters", b"parameters", "place", b"place", "preemptible", b"preemptible", "priority", b"priority", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "sweep", b"sweep"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activity_kind", b"_activity_kind"]) -> typing.Literal["activity_kind"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_held_by", b"_held_by"]) -> typing.Literal["held_by"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_preemptible", b"_preemptible"]) -> typing.Literal["preemptible"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_queue_place", b"_queue_place"]) -> typing.Literal["queue_place"] | None: ...
     @typing.overload
@@ -640,10 +659,16 @@ class AttemptNode(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     MACHINE_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
+    IDLE_S_FIELD_NUMBER: builtins.int
+    SHARE_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     ranks: builtins.int
     reason: builtins.str
     """Why these GPUs and variables."""
+    idle_s: builtins.float
+    """Once the attempt has ended: for how long its GPUs here were seen unused."""
+    share_bytes: builtins.int
+    """The memory that it was promised on a GPU that others may share, with its contexts."""
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -666,9 +691,15 @@ class AttemptNode(google.protobuf.message.Message):
         reason: builtins.str = ...,
         machine: muster_proto.hardware_pb2.Machine | None = ...,
         command: collections.abc.Iterable[builtins.str] | None = ...,
+        idle_s: builtins.float | None = ...,
+        share_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["machine", b"machine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "env", b"env", "gpus", b"gpus", "machine", b"machine", "name", b"name", "ranks", b"ranks", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_idle_s", b"_idle_s", "_share_bytes", b"_share_bytes", "idle_s", b"idle_s", "machine", b"machine", "share_bytes", b"share_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_idle_s", b"_idle_s", "_share_bytes", b"_share_bytes", "command", b"command", "env", b"env", "gpus", b"gpus", "idle_s", b"idle_s", "machine", b"machine", "name", b"name", "ranks", b"ranks", "reason", b"reason", "share_bytes", b"share_bytes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_idle_s", b"_idle_s"]) -> typing.Literal["idle_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_share_bytes", b"_share_bytes"]) -> typing.Literal["share_bytes"] | None: ...
 
 global___AttemptNode = AttemptNode
 
@@ -686,6 +717,7 @@ class Attempt(google.protobuf.message.Message):
     OUTCOME_FIELD_NUMBER: builtins.int
     TRAINING_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
+    PREEMPTED_BY_FIELD_NUMBER: builtins.int
     number: builtins.int
     """From 1."""
     id: builtins.str
@@ -696,6 +728,8 @@ class Attempt(google.protobuf.message.Message):
     ended_at: builtins.float
     outcome: global___JobState.ValueType
     """How it ended, or is about to."""
+    preempted_by: builtins.str
+    """The job that it gave way to. Its outcome is then "queued", unless it was cancelled meanwhile."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AttemptNode]: ...
     @property
@@ -723,15 +757,18 @@ class Attempt(google.protobuf.message.Message):
         outcome: global___JobState.ValueType | None = ...,
         training: muster_proto.audit_pb2.Training | None = ...,
         metrics: collections.abc.Iterable[muster_proto.metric_pb2.Metric] | None = ...,
+        preempted_by: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "ended_at", b"ended_at", "launched_at", b"launched_at", "outcome", b"outcome", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "began_at", b"began_at", "ended_at", b"ended_at", "id", b"id", "launched_at", b"launched_at", "metrics", b"metrics", "nodes", b"nodes", "number", b"number", "outcome", b"outcome", "rehearsals", b"rehearsals", "training", b"training"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "_preempted_by", b"_preempted_by", "ended_at", b"ended_at", "launched_at", b"launched_at", "outcome", b"outcome", "preempted_by", b"preempted_by", "training", b"training"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_launched_at", b"_launched_at", "_outcome", b"_outcome", "_preempted_by", b"_preempted_by", "began_at", b"began_at", "ended_at", b"ended_at", "id", b"id", "launched_at", b"launched_at", "metrics", b"metrics", "nodes", b"nodes", "number", b"number", "outcome", b"outcome", "preempted_by", b"preempted_by", "rehearsals", b"rehearsals", "training", b"training"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_launched_at", b"_launched_at"]) -> typing.Literal["launched_at"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_outcome", b"_outcome"]) -> typing.Literal["outcome"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_preempted_by", b"_preempted_by"]) -> typing.Literal["preempted_by"] | None: ...
 
 global___Attempt = Attempt
 

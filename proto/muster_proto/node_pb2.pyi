@@ -277,11 +277,14 @@ class LaunchOrder(google.protobuf.message.Message):
     DRY_RUN_FIELD_NUMBER: builtins.int
     RENDEZVOUS_FIELD_NUMBER: builtins.int
     CONFIRMED_FIELD_NUMBER: builtins.int
+    SHARE_BYTES_FIELD_NUMBER: builtins.int
     ranks: builtins.int
     dry_run: builtins.bool
     """Only say what the command would be."""
     confirmed: builtins.bool
     """The worker has confirmed this launch before. If it has no record of it, it must not start it."""
+    share_bytes: builtins.int
+    """As in AttemptNode. Zero means whole GPUs."""
     @property
     def placement(self) -> global___Placement: ...
     @property
@@ -294,9 +297,10 @@ class LaunchOrder(google.protobuf.message.Message):
         dry_run: builtins.bool = ...,
         rendezvous: global___Rendezvous | None = ...,
         confirmed: builtins.bool = ...,
+        share_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["placement", b"placement", "rendezvous", b"rendezvous"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "dry_run", b"dry_run", "placement", b"placement", "ranks", b"ranks", "rendezvous", b"rendezvous"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["confirmed", b"confirmed", "dry_run", b"dry_run", "placement", b"placement", "ranks", b"ranks", "rendezvous", b"rendezvous", "share_bytes", b"share_bytes"]) -> None: ...
 
 global___LaunchOrder = LaunchOrder
 
@@ -436,6 +440,7 @@ class AttemptStatus(google.protobuf.message.Message):
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: builtins.int
     GPUS_IDLE_S_FIELD_NUMBER: builtins.int
     GPUS_IDLE_TOTAL_S_FIELD_NUMBER: builtins.int
+    SHARE_USED_BYTES_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     step: builtins.int
     """The order that this answers."""
@@ -464,6 +469,8 @@ class AttemptStatus(google.protobuf.message.Message):
     """For how long all of the attempt's GPUs have been seen unused, without a break."""
     gpus_idle_total_s: builtins.float
     """The sum of all such stretches, less the short ones that any training has."""
+    share_used_bytes: builtins.int
+    """Of a launch with a share: the most GPU memory that its processes have been seen to hold."""
     @property
     def machine(self) -> muster_proto.hardware_pb2.Machine:
         """After a survey or a probe."""
@@ -531,9 +538,10 @@ class AttemptStatus(google.protobuf.message.Message):
         memory_limit_bytes: builtins.int = ...,
         gpus_idle_s: builtins.float = ...,
         gpus_idle_total_s: builtins.float = ...,
+        share_used_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["code", b"code", "contact", b"contact", "exit", b"exit", "machine", b"machine", "measures", b"measures"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "code", b"code", "command", b"command", "contact", b"contact", "cores", b"cores", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "gpus_idle_s", b"gpus_idle_s", "gpus_idle_total_s", b"gpus_idle_total_s", "machine", b"machine", "measures", b"measures", "memory_limit_bytes", b"memory_limit_bytes", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "code", b"code", "command", b"command", "contact", b"contact", "cores", b"cores", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "gpus_idle_s", b"gpus_idle_s", "gpus_idle_total_s", b"gpus_idle_total_s", "machine", b"machine", "measures", b"measures", "memory_limit_bytes", b"memory_limit_bytes", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "share_used_bytes", b"share_used_bytes", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

@@ -173,6 +173,10 @@ class Job(google.protobuf.message.Message):
     VERDICT_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
+    HELD_BY_ADMIN_FIELD_NUMBER: builtins.int
+    PROMISED_NODES_FIELD_NUMBER: builtins.int
+    PROMISED_UNTIL_FIELD_NUMBER: builtins.int
+    PROMISES_FIELD_NUMBER: builtins.int
     uid: builtins.str
     """Random. Attempt ids begin with it."""
     preflights: builtins.int
@@ -188,6 +192,11 @@ class Job(google.protobuf.message.Message):
     """Time spent with ranks launched, over all attempts, for the time limit."""
     restarts: builtins.int
     """How much of --max-restarts is spent. Absent in a job that an older release stored."""
+    held_by_admin: builtins.bool
+    """An administrator holds it, so its owner cannot release it."""
+    promised_until: builtins.float
+    promises: builtins.int
+    """How often jobs have been preempted for it since its last launch."""
     @property
     def info(self) -> muster_proto.job_pb2.JobInfo: ...
     @property
@@ -232,6 +241,10 @@ class Job(google.protobuf.message.Message):
 
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[muster_proto.event_pb2.Event]: ...
+    @property
+    def promised_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The nodes on which jobs were preempted for it, and the Unix time until which they are kept."""
+
     def __init__(
         self,
         *,
@@ -257,9 +270,13 @@ class Job(google.protobuf.message.Message):
         verdict: muster_proto.finding_pb2.Finding | None = ...,
         restarts: builtins.int | None = ...,
         events: collections.abc.Iterable[muster_proto.event_pb2.Event] | None = ...,
+        held_by_admin: builtins.bool = ...,
+        promised_nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        promised_until: builtins.float = ...,
+        promises: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_restarts", b"_restarts", "granted", b"granted", "info", b"info", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_restarts", b"_restarts", "attempts", b"attempts", "events", b"events", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "shared_env", b"shared_env", "spanning", b"spanning", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_restarts", b"_restarts", "attempts", b"attempts", "events", b"events", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "held_by_admin", b"held_by_admin", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "promised_nodes", b"promised_nodes", "promised_until", b"promised_until", "promises", b"promises", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "shared_env", b"shared_env", "spanning", b"spanning", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_restarts", b"_restarts"]) -> typing.Literal["restarts"] | None: ...
 
 global___Job = Job
