@@ -3,7 +3,18 @@
 import importlib
 import sys
 
-NAMES = ("versus", "slurm", "preflight", "watch", "audit", "diagnose", "cluster", "follow", "live")
+NAMES = (
+    "versus",
+    "slurm",
+    "preflight",
+    "watch",
+    "audit",
+    "diagnose",
+    "cluster",
+    "follow",
+    "live",
+    "shell",
+)
 
 print("| Measure | Target | Measured: median (range) |\n|---|---|---|")
 for name in sys.argv[1:] or NAMES:

@@ -77,5 +77,5 @@ class Terminal:
 
     def _read(self):
         with contextlib.suppress(BlockingIOError):
-            while True:
+            for _ in range(100):
                 self._unread += os.read(self._master, 1 << 16).decode(errors="replace")

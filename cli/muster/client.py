@@ -195,7 +195,7 @@ class Client:
         tell: Callable[[Report], None] = lambda _: None,
     ) -> int:
         """If the shell is a job, `tell` gets its reports up to its start, and its last."""
-        from muster.console.terminal import LocalTerminal
+        from muster.console.terminal import LocalTerminal, apart_from_signals
 
         if request.ByteSize() > specs.MAX_SPEC_BYTES:
             raise BadInput("the job, with its environment, is larger than 1 MiB")
@@ -205,17 +205,21 @@ class Client:
             request.job_id = newest.id
         terminal, is_job = LocalTerminal(), request.HasField("spec")
         request.terminal.CopyFrom(terminal.options(command))
+
+        def converse() -> tuple[str, int | None]:
+            job_id = next(call).job_id
+            for report in self.follow(job_id) if is_job else ():
+                if not specs.has_ended(report.job):
+                    tell(report)
+                if report.job.HasField("started_at"):
+                    break
+            return job_id, terminal.show(call)
+
         with self._connected(), contextlib.closing(terminal):
             assert self._channel
             call = shell_pb2_grpc.ShellsStub(self._channel).Open(terminal.requests(request))
             try:
-                job_id = next(call).job_id
-                for report in self.follow(job_id) if is_job else ():
-                    if not specs.has_ended(report.job):
-                        tell(report)
-                    if report.job.HasField("started_at"):
-                        break
-                code = terminal.show(call)
+                job_id, code = apart_from_signals(converse)
             finally:
                 call.cancel()
         if is_job:

@@ -1,12 +1,23 @@
 """`muster shell` through a real coordinator and worker."""
 
+import getpass
 import os
 import signal
 import subprocess
 import sys
 
+import pytest
+
 from harness import wait_for
 from lab import is_alive, kill
+from muster import BadInput, Client
+from muster.spec.shell import shell_request
+from muster_proto.job_pb2 import JOB_STATE_CANCELLED
+from muster_proto.rpc.channels import grpc
+from muster_proto.rpc.tokens import Token, find_route
+from muster_proto.shell_pb2 import OpenRequest, ServeRequest
+from muster_proto.shell_pb2_grpc import ShellsStub
+from muster_worker.service.daemon import read_membership
 from terminal import Terminal
 
 QUICK = "--no-preflight"
@@ -119,6 +130,8 @@ def test_the_gpus_are_freed_however_the_connection_goes(lab, muster):
         assert user.exit_code() == 7
 
     def terminate(user):
+        user.type("yes\r")
+        user.expect("(y\r\n){1000}")
         user.process.terminate()
         assert user.exit_code() == 143
 
@@ -170,3 +183,33 @@ def test_a_shell_beside_a_job_has_its_surroundings_and_ends_with_it(lab, muster)
         assert user.exit_code() == 129
     wait_for(lambda: not is_alive(shell), "the shell to go")
     assert lab.wait(job).code == 0
+
+
+def test_a_terminal_needs_its_user_and_its_own_node(lab, muster):
+    lab.start_worker("a")
+    spec = shell_request("", [], {}).spec
+    spec.shell = True
+    with pytest.raises(BadInput, match="needs a terminal"):
+        lab.client.submit_spec(spec)
+
+    # A shell that waits, because its node is drained.
+    lab.client.drain("a")
+    waiting = muster.start("shell", "--", "sh", "-c", "echo up; exec sleep 1000")
+    wait_for(lab.client.jobs, "the shell to queue")
+    node = read_membership(muster.folder / "node-a").token
+    for token, call, request, code in (
+        (node, "Serve", ServeRequest(key="1"), grpc.StatusCode.NOT_FOUND),
+        (node, "Open", OpenRequest(request={"job_id": "1"}), grpc.StatusCode.UNAUTHENTICATED),
+        (Token.decode(lab.token, "user"), "Serve", ServeRequest(), grpc.StatusCode.UNAUTHENTICATED),
+    ):
+        route = find_route(token)
+        with grpc.secure_channel(route.target, route.credentials, route.options) as channel:
+            assert getattr(ShellsStub(channel), call)(iter([request])).code() == code
+    lab.client.resume("a")
+    wait_for(lambda: waiting.out, "the shell")
+
+    admin = lab.make_token("user", "boss", "--admin")
+    assert lab("token", "revoke", f"user:{getpass.getuser()}", "--state-dir", lab.state).code == 0
+    assert waiting.result().code == 6 and "revoked" in waiting.err
+    lab.client = Client(admin)
+    assert lab.client.wait(1).job.state == JOB_STATE_CANCELLED

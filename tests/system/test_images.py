@@ -12,6 +12,7 @@ from harness import JOBS, wait_for
 from lab import is_alive
 from system import image_bed
 from system.test_accounts import host, lab, logged_in, muster  # noqa: F401
+from terminal import Terminal
 
 # ruff: noqa: F811 (the fixtures)
 pytestmark = pytest.mark.system
@@ -129,6 +130,12 @@ def test_a_queued_job_runs_in_the_image_as_its_owner(lab, muster, host, image):
     )
     assert "rehearsal: passed" in ran.err and (muster.folder / "ann/result").stat().st_uid == 2001
 
+    assert lab("drain", "a").code == 0
+    job = ann("submit", "--snapshot", "--no-preflight", *options, "job.yaml").out.strip()
+    muster.write("ann/train.py", "raise SystemExit('edited')")
+    assert lab("resume", "a").code == 0
+    assert ann("logs", "-f", job).out == ran.out.removeprefix("1\n")
+
 
 def test_what_is_wrong_with_an_image_is_said_before_anything_starts(muster, image):
     script = muster.write("train.py", "")
@@ -141,3 +148,19 @@ def test_what_is_wrong_with_an_image_is_said_before_anything_starts(muster, imag
         assert refused.code == 2 and words in refused.err and "\x1b" not in refused.err
     in_image = f"{image_bed.PREFIX}/extra/only_in_image.py"
     assert muster("run", "--gpus", 0, "--dry-run", "--image", image, in_image).code == 0
+
+
+def test_a_shell_and_one_beside_it_are_in_the_image(lab, muster, image):
+    lab.start_worker("a", muster.machine(1), prefix=lab.prefix)
+    with Terminal(muster, "--no-preflight", "--image", image, prefix=lab.prefix) as user:
+        user.wait_until_open()
+        assert user.ask("$FROM_IMAGE $CUDA_VISIBLE_DEVICES") == "image 0"
+        user.type("sh -c 'echo pid $$; exec sleep 1000'\r")
+        sleeper = int(user.expect(r"pid (\d+)")[1])
+        user.type("\x03")
+        wait_for(lambda: not is_alive(sleeper), "Ctrl-C to end it")
+        beside = lab("shell", 1, "--", "python3", "-c", "import sys; print(sys.executable)")
+        assert beside.out == f"{image_bed.PYTHON}\n", beside.err
+        user.type("exit 4\r")
+        assert user.exit_code() == 4
+    assert not users_of(image)
