@@ -4,11 +4,13 @@ import getpass
 import os
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import psutil
+
 from cluster import _coordinator
-from common import Row, spread, workplace, write
+from common import Row, cpu_s, spread, workplace, write
 from muster import Client, Rejected
 from muster.spec.submission import submission_of
 from muster_coordinator.auth import issuing
@@ -18,7 +20,7 @@ FILES, FILE_BYTES, ROUNDS = 5000, 10_000, 5
 
 
 def measure() -> list[Row]:
-    times: list[list[float]] = []
+    times: list[list[tuple[float, float]]] = []
     for _ in range(ROUNDS):
         with workplace() as folder, _coordinator(folder) as (_, database):
             token = issuing.token_for(database, Identity("user", getpass.getuser())).encode()
@@ -32,10 +34,16 @@ def measure() -> list[Row]:
         ("Refusing a sweep of 10,000 more", "before it is expanded"),
     ]
     columns = zip(measures, zip(*times, strict=True), strict=True)
-    return [(name, target, spread(values, digits=3)) for (name, target), values in columns]
+    return [
+        (name, target, _in_words(*zip(*pairs, strict=True))) for (name, target), pairs in columns
+    ]
 
 
-def _round(client: Client, folder: Path) -> list[float]:
+def _in_words(wall_s: Sequence[float], processor_s: Sequence[float]) -> str:
+    return f"{spread(wall_s)}; CPU {spread(processor_s)}"
+
+
+def _round(client: Client, folder: Path) -> list[tuple[float, float]]:
     large, small = _project(folder / "large", FILES - 1), _project(folder / "small", 20)
     client.submit("train.py", workdir=small, snapshot=True)  # connects, and imports what it needs
     sweep = {"a": range(10), "b": range(100)}
@@ -73,7 +81,8 @@ def _project(root: Path, files: int) -> Path:
     return root
 
 
-def _timed(call: Callable[[], object]) -> float:
-    began = time.perf_counter()
+def _timed(call: Callable[[], object]) -> tuple[float, float]:
+    """By the clock, and in CPU time of the client, of what it starts and of the coordinator."""
+    used, began = cpu_s(psutil.Process()), time.perf_counter()
     call()
-    return time.perf_counter() - began
+    return time.perf_counter() - began, cpu_s(psutil.Process()) - used

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+from dashboard import Visitor, serving
 from harness import wait_for
+from lab import Lab
 from muster import Client, Denied
 
 TRAIN = """
@@ -108,15 +110,32 @@ def test_a_sweep_is_followed_ranked_and_run_again_as_one(lab, muster):
     assert [(job["name"], job["metrics"]) for job in lab.wait(again).json["sweep"]["jobs"]] == [
         ("score n=2 k=7", {"score": 14})
     ]
+    with serving(muster) as url:
+        (visitor := Visitor(url)).enter()
+        assert f'href="/sweeps/{again}"' in visitor.ask("/jobs").text
+        page = visitor.ask(f"/sweeps/{again}").text
+        assert "lowest final score" in page and "<td>14</td>" in page and 'class="curve ' in page
     one = lab("rerun", "--follow", 3, "--", "{n}")
     assert (one.code, one.out.splitlines()[1:]) == (0, ["score = 21 {n}"])
 
 
-def test_a_sweep_whose_first_jobs_all_crash_is_held_until_it_is_released(lab, muster):
+@pytest.fixture
+def telling_lab(muster, inbox):
+    cluster = Lab(muster)
+    cluster.options = *cluster.options, "--notify-allow", inbox.service
+    cluster.start_coordinator()
+    yield cluster
+    cluster.close()
+
+
+def test_a_sweep_whose_first_jobs_all_crash_is_held_until_released(telling_lab, muster, inbox):
+    lab = telling_lab
     lab.start_worker("cpu")
     muster.script("import sys\n{}[sys.argv[1]]", "p/bad.py", prelude="")
     options = {"workdir": muster.folder / "p", "no_preflight": True, "exec": True, "max_running": 2}
-    sweep = lab.client.submit("python", "bad.py", "{n}", sweep={"n": range(40)}, **options)
+    sweep = lab.client.submit(
+        "python", "bad.py", "{n}", sweep={"n": range(40)}, notify=inbox.url, **options
+    )
     waited = lab.wait(sweep)
     assert waited.code == 1 and "KeyError" in waited.err and "muster release" in waited.err
     queued = waited.json["job"]["counts"]["queued"]
@@ -125,6 +144,8 @@ def test_a_sweep_whose_first_jobs_all_crash_is_held_until_it_is_released(lab, mu
     wait_for(lambda: lab.info(sweep)["counts"]["queued"] < queued, "more to start")
     assert lab("cancel", sweep).code == 0
     assert lab.info(sweep)["counts"].keys() == {"failed", "cancelled"}
+    assert "sweep-held" in inbox.wait(1)["title"] and "40 jobs" in inbox.wait(2)["title"]
+    assert len(inbox.taken) == 2
 
 
 def test_a_run_records_its_origins_and_runs_again_in_its_folder(muster):

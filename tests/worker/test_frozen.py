@@ -15,12 +15,14 @@ from muster_worker.attempt import unpacking
 from muster_worker.programs import unpack
 
 TRAIN = """
-    import inspect, multiprocessing, os, pathlib, pickle, sys
+    import inspect, multiprocessing, os, pathlib, pickle, sys, tempfile
     import helper, pkg.moved, space.part
     def child(queue):
         queue.put(helper.VALUE + " child")
     if __name__ == "__main__":
         here = pathlib.Path(__file__).parent
+        with tempfile.TemporaryDirectory() as other:  # removing a namesake changes nothing
+            open(other + "/a.yaml", "w").close()
         context = multiprocessing.get_context("spawn")
         context.Process(target=child, args=(queue := context.Queue(),)).start()
         print("old", queue.get(), pkg.moved.VALUE, space.part.VALUE, inspect.getsource(helper))

@@ -57,6 +57,11 @@ class Ranking:
     def order(self) -> str:
         return f"{'highest' if self.highest else 'lowest'} final {self.metric} first"
 
+    def best(self, count: int) -> list[Member]:
+        """Those worth drawing. One whose loss has blown up would flatten the others' curves."""
+        valued = [member for member in self.members if self.metric in member.metrics]
+        return (valued or self.members)[:count]
+
     def place_of(self, index: int) -> str:
         """Only a job that has succeeded has a final value."""
         member = self.members[index]

@@ -113,7 +113,7 @@ def _write(path: Path, title: str, ranked: ranking.Ranking, contenders: Contende
     if path.suffix.lower() == ".html":
         from muster_analysis.report.html import curves, overlays
 
-        best = contenders.reports(ranked.members[: curves.MOST_LINES])
+        best = contenders.reports(ranked.best(curves.MOST_LINES))
         content = overlays.ranking_page(title, ranked, best)
     elif path.suffix.lower() == ".csv":
         content = ranking.ranking_csv(ranked)

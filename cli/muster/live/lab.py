@@ -11,6 +11,7 @@ from muster.live.polled import Polled
 from muster.live.this_machine import ThisMachine
 from muster.runs import history, lookup
 from muster_analysis.live import merging
+from muster_proto import sweeps
 from muster_proto.job_pb2 import JobInfo, Report
 from muster_proto.live_pb2 import LiveJob, LookResponse, SearchRequest
 
@@ -51,7 +52,7 @@ class Lab:
 
     def job(self, job_id: str) -> lookup.Job:
         """Raises BadInput."""
-        if self.cluster and job_id.isdecimal():
+        if self.cluster and (job_id.isdecimal() or sweeps.is_sweep(job_id)):
             return lookup.ClusterJob(self.cluster, job_id)
         if not self.own:
             raise BadInput(f"there is no job {job_id[:40]}")

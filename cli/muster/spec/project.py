@@ -1,5 +1,6 @@
 """Which folder is a job's project, and which of its files a snapshot takes."""
 
+import contextlib
 import os
 import stat
 from collections.abc import Iterator
@@ -75,8 +76,8 @@ def _listed_by_git(
         path = f"{root}/{name}".rstrip("/")
         try:
             found = os.lstat(path)
-        except (FileNotFoundError, NotADirectoryError):
-            continue  # it is tracked, and has been removed
+        except OSError:
+            continue  # it is tracked, and has been removed or is out of reach
         if not stat.S_ISDIR(found.st_mode):
             yield path, found
         elif os.path.exists(f"{path}/.git") and not rules.match_file(f"{name.rstrip('/')}/"):
@@ -107,12 +108,13 @@ def _code_and_configuration(
             is_folder = entry.is_dir(follow_symlinks=False)
             relative = os.path.relpath(entry.path, root) if rules.patterns else ""
             ignored = rules.check_file(relative + "/" * is_folder).include if relative else None
-            if ignored is None:
-                ignored = not _is_the_projects(entry, is_folder)
-            if is_folder and not ignored:
-                pending.append(entry.path)
-            elif not ignored:
-                yield entry.path, entry.stat(follow_symlinks=False)
+            with contextlib.suppress(OSError):  # it has gone meanwhile, or is out of reach
+                if ignored or (ignored is None and not _is_the_projects(entry, is_folder)):
+                    continue
+                if is_folder:
+                    pending.append(entry.path)
+                else:
+                    yield entry.path, entry.stat(follow_symlinks=False)
 
 
 def _is_the_projects(entry: os.DirEntry[str], is_folder: bool) -> bool:

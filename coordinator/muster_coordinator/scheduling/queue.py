@@ -62,9 +62,14 @@ class Queue:
                 sorting.ready.append(entry)
         # Oldest first, so that one pass cancels a whole chain of jobs that wait for each other.
         ended: dict[str, JobInfo] = {}
+
+        def look_up(other: str) -> JobInfo | None:
+            queued = self._jobs.get(other)  # in a long chain most are, and need no reading
+            return ended.get(other) or (queued.info if queued else info_of(other))
+
         for job_id, entry in sorted(special, key=lambda item: item[1].order):
             job, why = self._jobs[job_id], unfit.get(entry.need)
-            pending, failed = _dependency(job, lambda other: ended.get(other) or info_of(other))
+            pending, failed = _dependency(job, look_up)
             if job.post_mortem:
                 sorting.post_mortems += [job] if now >= job.not_before else []
             elif failed:

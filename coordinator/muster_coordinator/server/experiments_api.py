@@ -12,8 +12,9 @@ from muster_coordinator.scheduling.admission import NotFound, Refused, TooMany
 from muster_coordinator.server.coordinator import Context, Coordinator
 from muster_coordinator.server.jobs_api import JOBS_PAGE, JobsApi
 from muster_coordinator.storage.snapshots import USER_BYTES, NoRoom
+from muster_proto import job_pb2, service_pb2_grpc, snapshots, specs, sweeps
 from muster_proto import service_pb2 as api
-from muster_proto import service_pb2_grpc, snapshots, specs, sweeps
+from muster_proto.job_pb2 import JobInfo
 from muster_proto.rpc.channels import grpc
 from muster_proto.snapshot_pb2 import Manifest
 from muster_proto.state_pb2 import Job, Sweep
@@ -105,7 +106,7 @@ class ExperimentsApi(JobsApi, service_pb2_grpc.ExperimentsServicer):
                 before=int(before) if sweeps.is_sweep(f"s{before}") else 2**62,
                 limit=min(request.limit, JOBS_PAGE) if request.limit > 0 else JOBS_PAGE,
             )
-            infos = filter(None, map(self._queue.info_of, ids))
+            infos = map(self._explained, filter(None, map(self._queue.info_of, ids)))
             return api.ListResponse(jobs=[self._board.info_for(user, info) for info in infos])
 
     async def Follow(
@@ -120,6 +121,7 @@ class ExperimentsApi(JobsApi, service_pb2_grpc.ExperimentsServicer):
             sent = None
             async for _ in self._coordinator.wakings(f"job {sweep_id}", context, "user"):
                 began, report = self._now(), self._sweeps.report(sweep_id)
+                self._explained(report.job)
                 rest_s = (self._now() - began) * REST_FACTOR
                 if report != sent:
                     yield api.FollowResponse(report=(sent := report))
@@ -137,6 +139,14 @@ class ExperimentsApi(JobsApi, service_pb2_grpc.ExperimentsServicer):
                 for job_id in ids:
                     lifecycle.cancel(self._queue.jobs[job_id], None, self._now())
         return api.CancelResponse()
+
+    def _explained(self, info: JobInfo) -> JobInfo:
+        """A sweep of which nothing runs has the place and the reason of its first job."""
+        if (going := self._sweeps.open.get(info.id)) and info.state == job_pb2.JOB_STATE_QUEUED:
+            self._coordinator.explain(first := JobInfo(id=min(going, key=int)))
+            info.MergeFrom(JobInfo(queue_place=first.queue_place or None))
+            info.activity = info.activity or first.activity
+        return info
 
     def _add(self, owner: str, manifest: Manifest) -> list[bytes]:
         """The blocks that must come first."""

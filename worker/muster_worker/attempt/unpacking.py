@@ -19,7 +19,7 @@ from muster_proto.snapshot_pb2 import Manifest
 from muster_worker import accounts
 from muster_worker.preflight.deadlines import timed_events
 from muster_worker.programs.messages import PackedFile, UnpackOrder, UnpackResult
-from muster_worker.programs.unpack import UNPACKED_AT
+from muster_worker.programs.unpack import PARTIAL, UNPACKED_AT
 from muster_worker.sentinel.muster_sentinel.frozen import SNAPSHOT
 from muster_worker.shim_client import Context, Supervised
 
@@ -92,6 +92,8 @@ def clear(attempt_folder: Path) -> None:
     except (OSError, ValueError):
         return
     copy, paths = listed["copy"], set(listed["paths"])
+    with contextlib.suppress(OSError):
+        os.unlink(copy + PARTIAL)
     with contextlib.suppress(OSError):
         for folder, folders, files, fd in os.fwalk(copy, topdown=False):
             for name in (*files, *folders):

@@ -11,6 +11,8 @@ from .messages import UnpackOrder, UnpackResult
 
 # Every unpacked file's time, which tells it from one that the job has written.
 UNPACKED_AT = 946_684_800
+# In the copy. Half a file under its own name would pass for an output in the next attempt.
+PARTIAL = "/.partial"
 
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _MAX_ARGUMENT = 100_000
@@ -26,19 +28,23 @@ def unpack(order: UnpackOrder) -> None:
         if not folder.startswith("/") or os.path.realpath(inside) != inside:
             raise OSError(f"{folder} leads out of {copy}")
         os.makedirs(inside, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(partial := copy + PARTIAL)
     with open(order["pack"], "rb") as pack:
         for file in order["files"]:
             path, mode = copy + file["path"], 0o777 if file["executable"] else 0o666
-            with contextlib.suppress(FileExistsError):
-                if file["link"]:
-                    os.symlink(file["link"], path)
-                else:
-                    with open(
-                        os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb"
-                    ) as out:
-                        for offset, size in file["blocks"]:
-                            out.write(os.pread(pack.fileno(), size, offset))
-                os.utime(path, (UNPACKED_AT, UNPACKED_AT), follow_symlinks=False)
+            if os.path.lexists(path):
+                continue
+            if file["link"]:
+                os.symlink(file["link"], partial)
+            else:
+                with open(
+                    os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb"
+                ) as out:
+                    for offset, size in file["blocks"]:
+                        out.write(os.pread(pack.fileno(), size, offset))
+            os.utime(partial, (UNPACKED_AT, UNPACKED_AT), follow_symlinks=False)
+            os.rename(partial, path)
 
 
 def frozen_command(command: list[str], workdir: str, copy: str) -> list[str]:

@@ -24,7 +24,7 @@ class SweepPage(Page):
         metric, highest = self.query.get("metric", usual), "highest" in self.query
         ranked = ranking.rank(report.sweep.jobs, metric, highest=highest)
         known = {one.job.id: one for one in self._best if specs.has_ended(one.job)}
-        first = ranked.members[: curves.MOST_LINES]
+        first = ranked.best(curves.MOST_LINES)
         self._best = tuple(known.get(one.id) or self.lab.report(one.id) for one in first)
         values = overlays.ranking_parts(ranked, self._best) | {
             "job": report.job,

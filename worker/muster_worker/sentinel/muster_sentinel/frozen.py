@@ -180,6 +180,9 @@ class _Builtin:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         return self._call(self.__wrapped__, *arguments, **options)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
     def __reduce__(self) -> str:
         return str(self.__name__)
 
@@ -208,11 +211,13 @@ def _looking(original: Any, path: Any, **options: Any) -> Any:
 
 def _renaming(original: Any, src: Any, dst: Any, **options: Any) -> None:
     original(src, dst, **options)
-    _note_writing(dst)
+    if options.get("dst_dir_fd") is None:
+        _note_writing(dst)
 
 
 def _removing(original: Any, path: Any, **options: Any) -> None:
-    _note_writing(path)
+    if options.get("dir_fd") is None:  # rmtree's names are not in the working folder
+        _note_writing(path)
     original(path, **options)
 
 
