@@ -62,6 +62,10 @@ mount --bind -o ro /usr usr
 mount --bind local usr/local
 mount --bind -o ro "$PACKAGES" borrowed
 echo 0 > "$CGROUP/cgroup.procs"
+if [ "$ID" = 0 ]; then
+    echo unmapped; read mapped
+    exec unshare --mount --pid --net --uts --ipc --cgroup --kill-child sh -ec "$BOOT"
+fi
 exec setpriv --reuid "$ID" --regid "$ID" --clear-groups unshare --user sh -ec '
     echo unmapped; read mapped
     exec unshare --mount --pid --net --uts --ipc --cgroup --kill-child sh -ec "$BOOT"'
@@ -71,6 +75,11 @@ _BOOT = """
 mount --rbind "$ROOT" "$ROOT"
 cd "$ROOT"
 mount -t proc proc proc
+if [ "$ID" = 0 ]; then
+    mount --bind -o ro proc/sys proc/sys
+    fewer="setpriv --bounding-set -sys_module,-sys_boot,-sys_time,-sys_rawio,-sys_tty_config"
+    fewer="$fewer,-syslog,-audit_control,-audit_read,-mac_admin"
+fi
 mount -t sysfs -o ro sys sys
 mount -t cgroup2 cgroup sys/fs/cgroup
 mount -t devpts -o ptmxmode=666 pts dev/pts
@@ -78,15 +87,17 @@ pivot_root . host
 cd /
 umount --lazy /host
 mount --make-rshared /
-exec env -i container=test SYSTEMD_UNIT_PATH=/etc/systemd/system:/run/systemd/system:/units \
+exec $fewer env -i container=test \
+    SYSTEMD_UNIT_PATH=/etc/systemd/system:/run/systemd/transient:/run/systemd/system:/units \
     SYSTEMD_GENERATOR_PATH=/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none \
     /lib/systemd/systemd --system --unit=multi-user.target --log-target=journal
 """
 
 
 class Bed:
-    def __init__(self, pid):
-        self._enter = ["nsenter", "--target", str(pid), "-U", "-m", "-p", "-n", "-u", "-i", "-r"]
+    def __init__(self, pid, real_root):
+        self._enter = ["nsenter", "--target", str(pid), "-m", "-p", "-n", "-u", "-i", "-r"]
+        self._enter += [] if real_root else ["-U"]
 
     def run(self, script, user="root", stdin=""):
         """Root starts in the source tree, and any other user at home."""
@@ -128,8 +139,12 @@ def _write_files(folder):
 
 
 @contextlib.contextmanager
-def booted(folder):
-    """The packages of the tests' own environment are at /borrowed."""
+def booted(folder, *, real_root=False):
+    """The packages of the tests' own environment are at /borrowed.
+
+    Only the `real_root` may make device files and load a device policy. It gets the kernel's
+    settings read-only, and sees no cgroup but the bed's.
+    """
     _write_files(folder)
     with contextlib.ExitStack() as stack:
         # Not in `folder`, which the bed's root may not pass through.
@@ -142,7 +157,7 @@ def booted(folder):
         places = {"ROOT": root, "FILES": folder, "CGROUP": cgroup, "PACKAGES": packages}
         holder = subprocess.Popen(
             ["unshare", "--mount", "--propagation", "private", "sh", "-ec", _FURNISH],
-            env={"PATH": PATH, "ID": str(FIRST_UID), "BOOT": _BOOT, **places},
+            env={"PATH": PATH, "ID": "0" if real_root else str(FIRST_UID), "BOOT": _BOOT, **places},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=sys.stderr,
@@ -151,7 +166,7 @@ def booted(folder):
         stack.enter_context(holder)
         stack.callback(holder.kill)
         assert holder.stdout.readline() == b"unmapped\n"
-        for name in ("uid_map", "gid_map"):
+        for name in () if real_root else ("uid_map", "gid_map"):
             Path(f"/proc/{holder.pid}/{name}").write_text(f"0 {FIRST_UID} 65536")
         os.write(holder.stdin.fileno(), b"\n")
 
@@ -159,7 +174,7 @@ def booted(folder):
             assert holder.poll() is None, "systemd did not boot"
             for child in psutil.Process(holder.pid).children():
                 if child.name() == "systemd":
-                    bed = Bed(child.pid)
+                    bed = Bed(child.pid, real_root)
                     return bed.run("systemctl is-active systemd-journald").returncode == 0 and bed
             return None
 

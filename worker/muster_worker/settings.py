@@ -7,6 +7,7 @@ from pathlib import Path
 
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.visibility import Allotment
+from muster_worker.isolation import Isolator
 from muster_worker.shim_client import Context
 
 
@@ -20,6 +21,8 @@ class Settings:
     allow_root: bool = False
     # Set inside a scheduler's allocation.
     allotment: Allotment | None = None
+    # Set for a service.
+    isolator: Isolator | None = None
 
     def own_context(self, scratch: Path) -> Context:
         """A service probes with its own interpreter, since the results are everyone's."""

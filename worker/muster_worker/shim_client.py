@@ -6,6 +6,7 @@ import fcntl
 import json
 import logging
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -19,9 +20,11 @@ from muster_proto.util.timeouts import within
 from muster_worker import shim
 from muster_worker.programs.channel import Channel
 from muster_worker.programs.messages import Order
+from muster_worker.sentinel.muster_sentinel import GPU_NUMBERS
 from muster_worker.shim import logfile, processes
 from muster_worker.shim.messages import (
     Account,
+    Bounds,
     Container,
     Ended,
     Event,
@@ -40,6 +43,24 @@ _BOOT = "import sys; sys.path.append(sys.argv[1]); from muster_worker.shim.main 
 
 
 @dataclass(frozen=True)
+class Confinement:
+    bounds: Bounds | None = None
+    # The command that puts the shim in a systemd scope.
+    scope: Sequence[str] = ()
+    # If the scope hides all other GPUs: nvidia-smi's numbers for these, in order.
+    gpus: Sequence[int] = ()
+
+    def renumber(self, env: Mapping[str, str | None]) -> dict[str, str | None]:
+        """CUDA counts only the GPUs that it can open. Those named by UUID stay as they are."""
+        if not self.gpus:
+            return dict(env)
+        places = {str(gpu): str(place) for place, gpu in enumerate(self.gpus)}
+        names = (env.get("CUDA_VISIBLE_DEVICES") or "").split(",")
+        visible = ",".join(places.get(name, name) for name in names)
+        return {**env, "CUDA_VISIBLE_DEVICES": visible, GPU_NUMBERS: ",".join(places)}
+
+
+@dataclass(frozen=True)
 class Context:
     """As whom, and where, a program runs."""
 
@@ -52,6 +73,7 @@ class Context:
     account: Account | None = None
     umask: int | None = None
     container: Container | None = None
+    confinement: Confinement = Confinement()  # it is frozen
 
 
 class Supervised:
@@ -65,6 +87,7 @@ class Supervised:
         self._gone = False
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
+        self._confinement = Confinement()
         self.pid = _living_shim(folder)
         # The shim's last event, once every process is gone.
         self.end: Ended | None = None
@@ -93,9 +116,11 @@ class Supervised:
         self = cls(folder)
         ours, theirs = socket.socketpair()
         root = Path(shim.__file__).parents[2]
+        self._confinement, scope = context.confinement, context.confinement.scope
+        unit = [*scope, f"--unit=muster-{program}-{secrets.token_hex(6)}"] if scope else []
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _BOOT, root, str(theirs.fileno())],
+                [*unit, sys.executable, "-I", "-S", "-c", _BOOT, root, str(theirs.fileno())],
                 cwd="/",
                 env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                 stdin=None if echo else subprocess.DEVNULL,
@@ -114,6 +139,7 @@ class Supervised:
                 account=context.account,
                 umask=context.umask,
                 container=context.container,
+                bounds=context.confinement.bounds,
                 scratch=str(context.scratch),
                 folder=str(folder),
                 logs=str(folder),
@@ -131,6 +157,7 @@ class Supervised:
 
     def order(self, order: Order, claims: Sequence[int] = ()) -> None:
         assert self._channel, "an adopted shim has had its order"
+        order["env"] = self._confinement.renumber(order["env"])
         with contextlib.suppress(OSError):  # the shim has ended, and its last event says why
             self._channel.send(order, claims)
 
@@ -171,6 +198,8 @@ class Supervised:
                 if self._channel
                 else "its processes went while the worker was away"
             )
+            if self._confinement.scope and not (self.folder / shim.LOCK).exists():
+                how = "systemd gave it no scope to run in; the node's journal may say why"
             self.end = Ended(event="ended", error=how, lost=not self._channel)
             events.append(self.end)
         return events

@@ -111,7 +111,7 @@ def make_plan(spec: JobSpec, machine: hw.Machine, ceiling: int | None = None) ->
 
 
 def _cpu_plan(spec: JobSpec, machine: hw.Machine) -> Plan:
-    ranks = spec.ranks_per_node or (machine.cpus if spec.rank_per_cpu else 1)
+    ranks = spec.ranks_per_node or (spec.cpus or machine.cpus if spec.rank_per_cpu else 1)
     if spec.gpus.kind == GpuRequest.KIND_COUNT:
         notes = [finding("cpu-job", NOTE)] if machine.gpus else []
         return Plan([], {}, ranks, "the job asks for no GPU", notes)

@@ -17,6 +17,7 @@ from muster.spec.job_spec import build_spec
 from muster.spec.options import JobOptions
 from muster_analysis.findings import ERROR
 from muster_analysis.planning import health
+from muster_analysis.report import isolation
 from muster_analysis.report.checkup import checkup_json
 from muster_analysis.report.terminal.findings import findings_lines
 from muster_analysis.report.terminal.machine import gpu_lines, host_lines, matrix_lines, plan_lines
@@ -26,6 +27,7 @@ from muster_proto.contract_json import to_json
 from muster_proto.job_pb2 import Report
 from muster_proto.node_pb2 import Placement
 from muster_proto.specs import placement_env
+from muster_worker.preflight import survey
 
 
 @click.command()
@@ -72,6 +74,8 @@ def doctor(
         sys.exit(specs.exit_code(report.job))
 
     node = report.plan.nodes[0]
+    if (service := survey.service_isolation(hardware.identity)) is not None:
+        node.machine.isolation.CopyFrom(service)
     planned = report.job.state == job_pb2.JOB_STATE_SUCCEEDED
     if reason:
         if fault := health.reason_to_drain(report):
@@ -119,6 +123,9 @@ def _lines(report: Report, planned: bool) -> Iterator[str]:
     sections = [
         [*host_lines(node.name, node.machine), *gpu_lines(node.machine)],
         list(matrix_lines(node.machine)),
+        [styled(f"For the queue's jobs here, {isolation.in_full(node.machine.isolation)}.")]
+        if node.machine.HasField("isolation")
+        else [],
         list(findings_lines(report.findings, view(), full=True))
         or [styled("No fault found.", "green")],
         list(plan_lines(report.plan)) if planned else [styled("No plan works.", "red")],

@@ -4,7 +4,9 @@ import click
 
 from muster.client import Client
 from muster.console.output import say, show, show_json, show_table, view
+from muster_analysis.report import isolation
 from muster_analysis.report.terminal.findings import findings_lines
+from muster_analysis.report.terminal.style import styled
 from muster_analysis.report.terminal.table import Cell
 from muster_proto import finding_pb2
 from muster_proto.contract_json import SCHEMA, to_json
@@ -15,7 +17,7 @@ _COLOURS = {"idle": "green", "busy": "cyan", "drained": "yellow", "unfit": "red"
 
 
 @click.command()
-@click.option("-v", "--verbose", is_flag=True, help="Show each node's findings in full.")
+@click.option("-v", "--verbose", is_flag=True, help="Show each node's isolation and findings.")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 def nodes(verbose: bool, as_json: bool) -> None:
     """List the cluster's nodes."""
@@ -25,8 +27,9 @@ def nodes(verbose: bool, as_json: bool) -> None:
     elif not found:
         say("no node has joined yet")
     else:
-        show_table(("NODE", "STATE", "GPUS", "FREE", "JOBS", "NOTES"), map(_row, found))
+        show_table(("NODE", "STATE", "GPUS", "FREE", "JOBS", "ENFORCED", "NOTES"), map(_row, found))
         for node in found if verbose else ():
+            show(["", styled(f"{node.name}: {isolation.in_full(node.machine.isolation)}")])
             for each in node.findings:
                 each.node = node.name
             if node.findings:
@@ -48,5 +51,6 @@ def _row(node: NodeInfo) -> list[Cell]:
         gpus + (" (simulated)" if node.machine.simulated else ""),
         text.spans(node.free_gpus),
         ", ".join(node.jobs),
+        isolation.enforced(node.machine.isolation),
         "; ".join(filter(None, [node.reason, *out_of_use, ", ".join(sorted(codes))])),
     ]

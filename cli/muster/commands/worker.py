@@ -11,10 +11,13 @@ from muster.runtime.hosting import hardware_for
 from muster_proto.rpc.tokens import BadToken, NoAnswer, Token
 from muster_proto.util import text
 from muster_worker.hardware import Hardware
+from muster_worker.isolation import Isolator, scopes
 from muster_worker.preflight import claims
 from muster_worker.service import daemon
 from muster_worker.service.modes import ServiceWorker
 from muster_worker.settings import Settings
+
+_NOT_ASKED = "the worker runs without --isolate"
 
 
 @click.command()
@@ -24,6 +27,15 @@ from muster_worker.settings import Settings
 @click.option("--name", help="The node's name. Default: the host's.")
 @click.option("--simulate", type=Path, metavar="FILE", help="Use the GPUs of a machine file.")
 @click.option("--allow-root", is_flag=True, help="Run jobs of root and of system accounts too.")
+@click.option(
+    "--isolate/--no-isolate",
+    help="Have systemd hold each job to its GPUs, cores and memory. It needs root.",
+)
+@click.option(
+    "--split-by-gpu",
+    is_flag=True,
+    help="Give a job without --cpus or --memory its GPUs' part of this node's.",
+)
 def worker(
     state_dir: Path,
     token: str | None,
@@ -31,6 +43,8 @@ def worker(
     name: str | None,
     simulate: Path | None,
     allow_root: bool,
+    isolate: bool,
+    split_by_gpu: bool,
 ) -> None:
     """Run a node's worker. Its jobs outlive it, and the next worker adopts them."""
     # Jobs' owners must pass through it to their own attempt's folder.
@@ -41,8 +55,14 @@ def worker(
         for folder, mode in (("attempts", 0o711), ("cache", 0o700)):
             daemons.make_folder(state / folder, mode)
         hardware = _hardware(simulate, state, member.name)
+        abilities = scopes.try_out() if isolate else scopes.Abilities.none(_NOT_ASKED)
         settings = Settings(
-            member.name, hardware, state / "attempts", state / "cache", allow_root=allow_root
+            member.name,
+            hardware,
+            state / "attempts",
+            state / "cache",
+            allow_root=allow_root,
+            isolator=Isolator(abilities, split_by_gpu),
         )
         asyncio.run(_serve(settings, member.token))
     except BadToken as error:

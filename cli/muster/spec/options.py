@@ -81,6 +81,12 @@ def parse_size(value: object) -> int:
     return int(float(match[1]) * (2**20 if match[2] == "m" else 2**30))
 
 
+def _enough_memory(size: int) -> int:
+    if size < 16 << 20:
+        raise ValueError("no job can start in less than 16M")
+    return size
+
+
 def _listed(value: object) -> object:
     """One, or several with commas between them, or a list of either."""
     items = value if isinstance(value, list | tuple) else [value]
@@ -295,6 +301,10 @@ class QueueOptions(JobOptions):
     gpu_model: str | None = _option("Only GPUs whose model's name holds this.", "TEXT")
     gpu_memory: Annotated[int, BeforeValidator(parse_size)] | None = _option(
         "Only GPUs with this much memory, such as 24G.", "SIZE"
+    )
+    cpus: Annotated[int, Field(ge=1, le=10_000)] | None = _option("Cores on each node.", "N")
+    memory: Annotated[int, BeforeValidator(parse_size), AfterValidator(_enough_memory)] | None = (
+        _option("Host memory on each node, such as 64G.", "SIZE")
     )
     node: Names = _option("Only these nodes.", "NAME", [])
     output: str | None = _option(

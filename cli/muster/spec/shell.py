@@ -20,7 +20,7 @@ DEFAULT_TIME = "2h"
 # Those of a queued job's options that say where it runs, and with what.
 OPTIONS = (
     "gpus", "gpu_model", "gpu_memory", "node", "time", "priority", "name", "env", "workdir",
-    "image", "python", "no_preflight",
+    "image", "python", "no_preflight", "cpus", "memory",
 )  # fmt: skip
 
 

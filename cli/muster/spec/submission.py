@@ -127,6 +127,7 @@ def _spec(
     spec.node_names.extend(map(text.printable, options.node))
     spec.gpu_model = text.printable(options.gpu_model or "")
     spec.gpu_memory_bytes = options.gpu_memory or 0
+    spec.cpus, spec.memory_bytes = options.cpus or 0, options.memory or 0
     spec.output = os.fsencode(os.path.expanduser(options.output or ""))
     # Read, not set and restored, since the Python client's caller may have threads.
     if umask := re.search(

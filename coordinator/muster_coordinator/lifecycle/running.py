@@ -9,7 +9,7 @@ from muster_analysis.findings.kinds import Kind
 from muster_analysis.findings.lost_output import output_incomplete
 from muster_analysis.findings.xids import FATAL_XIDS
 from muster_analysis.planning import health
-from muster_analysis.watch import blind_spots, crashes, hangs, verdicts
+from muster_analysis.watch import blind_spots, crashes, hangs, over_memory, verdicts
 from muster_coordinator.lifecycle.preflight_failures import start_again
 from muster_coordinator.lifecycle.records import (
     end,
@@ -242,6 +242,10 @@ def _explain_failure(job: Job, ranks: list[RankObservation], watch: hangs.Watch)
         remedy = "Nothing, if that is intended. A shell's output is not kept."
         record(job, [finding("rank-crashed", ERROR, f"the shell {ended}", remedy=remedy)])
         return
+    for index, part in enumerate(job.parts):
+        if part.answer.exit.HasField("over_memory"):
+            record(job, [over_memory.explain(part.answer.exit.over_memory)], index)
+            return
     # The node that failed of itself says more than those that were then stopped.
     exits = sorted(
         (p.answer.exit for p in job.parts), key=lambda e: (not e.error, e.stopped, _succeeded(e))

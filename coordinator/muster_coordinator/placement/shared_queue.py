@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from muster_coordinator import lifecycle
 from muster_coordinator.lifecycle import lost_nodes
 from muster_coordinator.scheduling import admission, fair_share, forecast, scheduler
+from muster_coordinator.scheduling.host_room import HostRoom
 from muster_coordinator.scheduling.queue import Queue
 from muster_coordinator.state.cluster import NODE_TIMEOUT_S, Cluster, describe
 from muster_coordinator.state.nodes import LiveNode
@@ -48,7 +49,8 @@ class SharedQueue(Cluster):
                 "the snapshot is no longer kept; `muster rerun --current-code` takes a new one"
             )
         sizes = {
-            n: scheduler.Room(n, 0, node.record.machine.gpus) for n, node in self.nodes.items()
+            n: scheduler.Room(n, 0, node.record.machine.gpus, host=HostRoom.of(node.record.machine))
+            for n, node in self.nodes.items()
         }
         if why := scheduler.why_never(scheduler.need_of(spec, (), self.nodes.have_gpus), sizes):
             raise admission.NeverFits(why)

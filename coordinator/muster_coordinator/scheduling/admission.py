@@ -65,6 +65,8 @@ def check(spec: JobSpec, quota: Quota) -> None:
     unasked = spec.gpus.kind == job_pb2.GpuRequest.KIND_DEFAULT and spec.gpus.min < 1
     if not all(0 <= count <= 10_000 for count in counts) or reversed_range or unasked:
         raise Refused("a count of GPUs, ranks or nodes is out of range")
+    if min(spec.cpus, spec.memory_bytes) < 0:
+        raise Refused("--cpus and --memory cannot be negative")
     times = spec.hang_timeout_s, spec.busy_timeout_s, spec.time_limit_s, spec.shutdown_timeout_s
     if not all(seconds >= 0 for seconds in times) or spec.max_restarts < 0 or len(spec.after) > 100:
         raise Refused("a duration, --max-restarts or the number of --after jobs is out of range")

@@ -21,7 +21,10 @@ from muster_coordinator.scheduling.scheduler import (
 def expected_starts(
     in_turn: Iterable[Waiting], rooms: Sequence[Room], now: float
 ) -> dict[str, float]:
-    """Without the jobs that wait for one with no time limit, or for a node that is out of use."""
+    """Without the jobs that wait for one with no time limit, or for a node that is out of use.
+
+    Promised cores and memory are not foreseen, so a job that waits only for those is left out too.
+    """
     rooms = [room for room in rooms if room.open]
     # For each node, and for its GPUs and its cores apart: when each becomes free, soonest first.
     free_at = {(room.name, gpus): _free_at(room, gpus, now) for room in rooms for gpus in (0, 1)}
@@ -39,7 +42,7 @@ def expected_starts(
         start = max(times[count - 1] for times, count in chosen)
         for times, count in chosen:
             times[:] = sorted([start + job.time_limit_s] * count + times[count:])
-        if start < math.inf:
+        if start < math.inf and not (any(need.host) and start <= now):
             starts[job.id] = start
     return starts
 

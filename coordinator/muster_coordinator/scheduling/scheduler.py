@@ -18,7 +18,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from muster_coordinator.scheduling import host_room
+from muster_coordinator.scheduling.host_room import NOTHING, HostRoom
 from muster_proto import hardware_pb2 as hw
+from muster_proto.host_share import HostShare, asked_by
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.util import text
 
@@ -40,6 +43,8 @@ class Need(NamedTuple):
     shares: bool = False
     only: frozenset[str] = frozenset()
     excluded: frozenset[str] = frozenset()
+    # What --cpus and --memory ask for.
+    host: HostShare = NOTHING
 
 
 class Waiting(NamedTuple):
@@ -68,6 +73,7 @@ class Tenant(NamedTuple):
     since: float
     ends_by: float
     cpus: int = 0
+    host: HostShare = NOTHING
 
 
 @dataclass
@@ -85,6 +91,7 @@ class Room:
     # Up, fit and not drained.
     open: bool = True
     preparing: bool = False
+    host: HostRoom = field(default_factory=HostRoom)
 
 
 class Start(NamedTuple):
@@ -110,12 +117,13 @@ def need_of(spec: JobSpec, excluded: Iterable[str], cluster_has_gpus: bool) -> N
         *gpus,
         min_nodes=max(spec.min_nodes, 1),
         max_nodes=max(spec.max_nodes, spec.min_nodes, 1),
-        cpus=0 if gpus[1] else spec.ranks_per_node or 1,
+        cpus=0 if gpus[1] else spec.cpus or spec.ranks_per_node or 1,
         model=spec.gpu_model.lower(),
         memory_bytes=spec.gpu_memory_bytes,
         shares=spec.share_gpus,
         only=frozenset(spec.node_names),
         excluded=frozenset(excluded),
+        host=asked_by(spec),
     )
     return _shared(need)
 
@@ -151,6 +159,7 @@ def capable(need: Need, rooms: Iterable[Room]) -> list[Room]:
         if (not need.only or room.name in need.only)
         and room.name not in need.excluded
         and _count(need, room.gpus) >= _fewest(need, room)
+        and room.host.could_hold(need.host)
     ]
 
 
@@ -174,6 +183,9 @@ def why_never(need: Need, rooms: Mapping[str, Room]) -> str | None:
     have = {0: "no node qualifies", 1: "only one node qualifies"}.get(able, f"only {able} qualify")
     if need.excluded:
         have += f" after skipping {', '.join(sorted(need.excluded))}"
+    elif not able and not any(rooms[n].host.could_hold(need.host) for n in need.only or rooms):
+        largest = HostShare(*map(max, NOTHING, *(rooms[n].host.whole for n in need.only or rooms)))
+        have += f" (none has more than {host_room.describe(largest)})"
     elif not able and need.max_gpus:
         most = max(_count(need, rooms[name].gpus) for name in need.only or rooms)
         have += f" (the most on one is {most}{'' if most else '; --gpus 0 needs none'})"
@@ -185,6 +197,8 @@ def describe(need: Need) -> str:
     wanted = gpus if need.max_gpus else text.counted(need.cpus, "core")
     wanted += f" matching '{need.model}'" if need.model else ""
     wanted += f" with {need.memory_bytes / 2**30:.0f} GiB" if need.memory_bytes else ""
+    host = need.host if need.max_gpus else need.host._replace(cpus=0)
+    wanted += f" plus {host_room.describe(host)}" if any(host) else ""
     wanted += f" on each of {need.min_nodes} nodes" if need.min_nodes > 1 else ""
     return wanted + (f" on {' or '.join(sorted(need.only))}" if need.only else "")
 
@@ -262,13 +276,33 @@ def _lane(need: Need, room: Room) -> tuple[str, bool]:
 
 
 def _has_room(need: Need, room: Room) -> bool:
+    if not room.host.holds(need.host, _fewest(need, room)):
+        return False
     if need.max_gpus:
         return room.open and _free(need, room) >= _fewest(need, room)
     # Ranks may outnumber cores, but then the job has the node's CPU share to itself.
     return room.open and (not room.cpus_taken or room.cpus_taken + need.cpus <= room.cpus)
 
 
+def _given(need: Need, room: Room) -> int:
+    most = math.inf if need.max_gpus == ALL else need.max_gpus
+    return int(min(_free(need, room), most, room.host.most_gpus(need.host)))
+
+
+def _waits_for_host(job: Waiting, reserved: Reserved, room: Room) -> Waiting | None:
+    """The job, of either lane, whose cores or memory this one would take."""
+    for gpus in (True, False):
+        ahead = reserved.get((room.name, gpus))
+        if ahead and not room.host.may_pass(
+            job.need.host, _given(job.need, room), ahead.need.host, _fewest(ahead.need, room)
+        ):
+            return ahead
+    return None
+
+
 def _may_pass(job: Waiting, reserved: Reserved, room: Room, now: float) -> bool:
+    if _waits_for_host(job, reserved, room):
+        return False
     ahead = reserved.get(_lane(job.need, room))
     if ahead is None:
         return True
@@ -302,15 +336,14 @@ def _start(job: Waiting, able: list[Room], reserved: Reserved, now: float) -> St
     if len(fitting) < need.min_nodes:
         return None
 
-    def given(room: Room) -> int:
-        return _free(need, room) if need.max_gpus == ALL else min(_free(need, room), need.max_gpus)
-
+    given = functools.partial(_given, need)
     # The most that the job can use, then the tightest fit, which keeps whole nodes for large jobs.
     fitting.sort(key=lambda room: (-given(room), len(room.idle), room.cpus_taken, room.name))
     chosen = fitting[: need.max_nodes]
     count = min(map(given, chosen))
     for room in chosen:
         room.cpus_taken += need.cpus
+        room.host = room.host.less(room.host.share(need.host, count))
         room.preparing |= bool(count)
     fewest = count if len(chosen) > 1 or need.min_gpus == ALL else need.min_gpus
     return Start(job.id, sorted(room.name for room in chosen), GpuRequest(min=fewest, max=count))
@@ -346,9 +379,13 @@ def _why_waiting(
     if len(alike(need, roomy)) < need.min_nodes:
         most = max((_free(need, room) for room in able if room.open), default=0)
         free = f"; the most free on a node is {most}" if need.max_gpus else ""
+        if need.max_gpus and most >= max(need.min_gpus, 1):
+            spare = (r for r in able if r.open and _free(need, r) >= _fewest(need, r))
+            if short := [r.name for r in spare if not _has_room(need, r)]:
+                free = f"; {short[0]} has the GPUs, but too few cores or too little memory left"
         return f"waiting for {describe(need)}{free}", False
     for room in roomy:
         if not _may_pass(job, reserved, room, now):
-            ahead = reserved[_lane(need, room)]
+            ahead = _waits_for_host(job, reserved, room) or reserved[_lane(need, room)]
             return f"waiting behind job {ahead.id}, for which room is being kept", True
     return "waiting for another job's preflight", False

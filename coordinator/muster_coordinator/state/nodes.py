@@ -8,7 +8,9 @@ from muster_analysis.planning import health
 from muster_analysis.planning.subset import links_among
 from muster_coordinator.lifecycle.lost_nodes import Beacon
 from muster_coordinator.scheduling import scheduler
+from muster_coordinator.scheduling.host_room import HostRoom
 from muster_proto import hardware_pb2 as hw
+from muster_proto.host_share import asked_by
 from muster_proto.job_pb2 import AttemptNode
 from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.service_pb2 import NodeInfo
@@ -93,17 +95,22 @@ class LiveNode:
             unassigned=unassigned,
             idle=[gpu for gpu in unassigned if not gpu.holders],
             open=not (self.record.HasField("drained") or machine.unfit),
+            host=HostRoom.of(machine),
         )
         for job in self.jobs.values():
             share, attempt = self.share_of(job), job.attempts[-1]
             room.preparing |= bool(job.granted.max) and not share.gpus
-            cpus = 0 if job.granted.max else job.spec.ranks_per_node or 1
+            cpus = 0 if job.granted.max else job.spec.cpus or job.spec.ranks_per_node or 1
             room.cpus_taken += cpus
+            host = room.host.share(asked_by(job.spec), len(share.gpus) or job.granted.max)
+            room.host = room.host.less(host)
             limit_s = (
                 job.spec.time_limit_s - job.ran_s if job.spec.HasField("time_limit_s") else math.inf
             )
             ends_by = (attempt.launched_at or attempt.began_at) + limit_s
-            room.tenants.append(scheduler.Tenant(len(share.gpus), attempt.began_at, ends_by, cpus))
+            room.tenants.append(
+                scheduler.Tenant(len(share.gpus), attempt.began_at, ends_by, cpus, host)
+            )
         return room
 
     def offer(self, machine: hw.Machine, job: Job, need: scheduler.Need) -> None:

@@ -26,3 +26,7 @@ def read(folder: Path) -> LaunchRecord | None:
     except (OSError, DecodeError):
         return None
     return record if record.shim else None
+
+
+def read_all(scratch: Path) -> list[LaunchRecord]:
+    return [record for folder in scratch.iterdir() if (record := read(folder))]

@@ -85,8 +85,9 @@ class Preparation:
         attempt, order = self._attempt, self._attempt.assignment.rehearse
         if not self.claim(order.placement):
             return
+        context = self._workspace.confined_to(order.placement.gpus)
         rehearsal = asyncio.create_task(
-            rehearse(self.machine, order, self._settings.hardware, self._workspace.job)
+            rehearse(self.machine, order, self._settings.hardware, context)
         )
         try:
             while not rehearsal.done() and not attempt.assignment.HasField("stop"):

@@ -139,7 +139,8 @@ class AttemptRunner:
         if not self._is_set_up:
             await self._workspace.set_up(self.attempt.assignment)
             self._is_set_up = True
-        if self.attempt.assignment.spec.purpose == job_pb2.PURPOSE_RUN:
+        spec = self.attempt.assignment.spec
+        if spec.purpose == job_pb2.PURPOSE_RUN and self._workspace.may_stand_by(spec):
             self._stand_by()
         await self._preparation.survey()
 
@@ -160,6 +161,7 @@ class AttemptRunner:
             self.attempt.status.command.extend(map(text.printable, shown))
         if order.dry_run:
             return
+        self._workspace.confine(self.attempt)
         shim = self._stand_by()
         if spec.shell:
             await self._launch_shell(shim)

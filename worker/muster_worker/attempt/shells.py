@@ -84,7 +84,7 @@ class Shells:
         workspace = ServiceWorkspace(self._settings)
         try:
             # The owner is the one that this node launched the job as.
-            await workspace.set_up_beside(assignment.owner, start.spec)
+            await workspace.set_up_beside(assignment, start.spec)
             log.info("job %s: %s opens a shell beside it", assignment.job_id, assignment.owner)
             env = self._settings.hardware.shell_env
             await self._run(Terminal(call, start, workspace.job.account, env), workspace, unwanted)

@@ -8,9 +8,10 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from muster_proto import job_pb2
+from muster_proto import host_share, job_pb2
 from muster_proto.hardware_pb2 import Machine
 from muster_proto.node_pb2 import Assignment
 from muster_proto.snapshot_pb2 import CodeOnNode
@@ -21,6 +22,7 @@ from muster_worker.attempt import launch_records, unpacking
 from muster_worker.attempt.launching import container_of
 from muster_worker.attempt.owners import Software, as_owner, look_around
 from muster_worker.attempt.state import Attempt
+from muster_worker.isolation import cores
 from muster_worker.preflight import network, survey
 from muster_worker.programs import nccl_conf
 from muster_worker.programs.messages import LaunchOrder
@@ -67,6 +69,17 @@ class Workspace(abc.ABC):
     def as_run_here(self, assignment: Assignment) -> Assignment:
         """With the command, the folder and the variables that its snapshot calls for."""
         return assignment
+
+    def may_stand_by(self, spec: job_pb2.JobSpec) -> bool:
+        """Whether the job's program may start before its GPUs and cores are known."""
+        return True
+
+    def confined_to(self, gpus: Collection[int]) -> Context:
+        """The job's context for a rehearsal."""
+        return self.job
+
+    def confine(self, attempt: Attempt) -> None:  # noqa: B027  # a run confines nothing
+        """Hold the job to what its launch order gives it."""
 
     def has_room(self) -> bool:
         """Whether an attempt can start. If not, it is placed again, so only a service says no."""
@@ -168,15 +181,57 @@ class ServiceWorkspace(Workspace):
             await asyncio.to_thread(unpacking.clear, self._folder)
         await super().remove()
 
-    async def set_up_beside(self, owner: str, spec: job_pb2.JobSpec) -> None:
+    async def set_up_beside(self, assignment: Assignment, spec: job_pb2.JobSpec) -> None:
         """For a shell beside a running job. Raises NotAllowed."""
-        allow_root = self._settings.allow_root
+        allow_root, owner = self._settings.allow_root, assignment.owner
         account = await asyncio.to_thread(accounts.account_for, owner, allow_root=allow_root)
         self._folder = Path(tempfile.mkdtemp(dir=self._settings.scratch))
         self._folder.chmod(0o711)
         umask = spec.umask if spec.HasField("umask") else None
         context = self._context(spec, self._folder)
-        self.job = dataclasses.replace(context, account=account, umask=umask)
+        context = dataclasses.replace(context, account=account, umask=umask)
+        launched = launch_records.read_all(self._settings.scratch)
+        ours = (r.status for r in launched if r.assignment.attempt_id == assignment.attempt_id)
+        if (status := next(ours, None)) is None:
+            raise accounts.NotAllowed("the job has ended")
+        gpus = assignment.launch.placement.gpus
+        self.job = self._confined(context, gpus, status.cores, status.memory_limit_bytes)
+
+    def may_stand_by(self, spec: job_pb2.JobSpec) -> bool:
+        isolator = self._settings.isolator
+        return not isolator or not (
+            isolator.machine.isolation.gpus.enforced
+            or isolator.split_by_gpu
+            or any(host_share.asked_by(spec))
+        )
+
+    def confined_to(self, gpus: Collection[int]) -> Context:
+        return self._confined(self.job, gpus)
+
+    def confine(self, attempt: Attempt) -> None:
+        if not (isolator := self._settings.isolator):
+            return
+        gpus, status = attempt.assignment.launch.placement.gpus, attempt.status
+        share = host_share.share_of(attempt.assignment.spec, isolator.machine, len(gpus))
+        if share.cpus:
+            own = [gpu for gpu in isolator.machine.gpus if gpu.index in gpus]
+            near = [gpu.numa_node for gpu in own if gpu.HasField("numa_node")]
+            others = launch_records.read_all(self._settings.scratch)
+            taken = [core for record in others for core in record.status.cores]
+            status.cores[:] = cores.choose(share.cpus, cores.usable(), near, taken)
+        status.memory_limit_bytes = share.memory_bytes
+        self.job = self._confined(self.job, gpus, status.cores, share.memory_bytes)
+
+    def _context(self, spec: job_pb2.JobSpec, scratch: Path) -> Context:
+        # The first check already runs the owner's interpreter, which could keep a GPU's file open.
+        return self._confined(super()._context(spec, scratch), ())
+
+    def _confined(
+        self, context: Context, gpus: Collection[int], on: Sequence[int] = (), memory_bytes: int = 0
+    ) -> Context:
+        if not (isolator := self._settings.isolator):
+            return context
+        return dataclasses.replace(context, confinement=isolator.confine(gpus, on, memory_bytes))
 
     def mark_drained(self, machine: Machine) -> None:
         pass  # it was this coordinator that drained them

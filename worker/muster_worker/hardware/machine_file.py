@@ -59,6 +59,8 @@ class MachineFile(_Strict):
         min_length=1, max_length=MAX_GPUS
     )
     p2p: Literal["all", "none", "nvlink"] = "all"
+    # It is left out of the machine's identity.
+    device_files: list[Annotated[str, Field(pattern=r"^/[^\x00]*$")]] = Field([], exclude=True)
     faults: list[
         Annotated[PairFault | GpuFault | CollectiveFault, Field(discriminator="kind")]
     ] = []
@@ -82,6 +84,8 @@ def read_machine_file(path: Path) -> MachineFile:
         if len(row) != count:
             problem = f"GPU {a}'s row has {len(row)} cells, but the matrix has {count} rows"
             raise file.error(("links", a), f"{problem}; give it without labels")
+    if len(machine.device_files) not in (0, count):
+        raise file.error(("device_files",), f"give one for each of the {count} GPUs")
     for a, b in itertools.product(range(count), repeat=2):
         cell, mirror = machine.links[a][b], machine.links[b][a]
         place = f"the cell of GPUs {a} and {b} is '{cell}'"

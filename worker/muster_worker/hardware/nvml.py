@@ -186,6 +186,8 @@ def _read_gpu(gpu: Fields) -> None:
     gpu["model"] = _ask("nvmlDeviceGetName", handle)
     if pci := _ask("nvmlDeviceGetPciInfo", handle):
         gpu["bus_id"] = _bus_id(pci)
+    if (minor := _ask("nvmlDeviceGetMinorNumber", handle)) is not None:
+        gpu["device_file"] = f"/dev/nvidia{minor}"
     gpu.update(_health(handle))
     mig = _ask("nvmlDeviceGetMigMode", handle)
     gpu["mig"] = mig and bool(mig[0])

@@ -33,6 +33,7 @@ class Simulated:
             fault.when_exists = fault.when_exists and os.path.abspath(fault.when_exists)
         self.simulation: dict[str, Any] | None = {
             "uuids": self._uuids,
+            "device_files": self._file.device_files,
             "faults": [fault.model_dump() for fault in self._file.faults],
             "links": [
                 {
@@ -53,6 +54,8 @@ class Simulated:
         memory = int(self._file.memory_gib * 2**30)
         for index, name in enumerate(self._uuids):
             machine.gpus.add(index=index, uuid=name, model=self._file.model, memory_bytes=memory)
+        for gpu, file in zip(machine.gpus, self._file.device_files, strict=False):
+            gpu.device_file = file
         for fault in self._file.faults:
             begun = not fault.when_exists or os.path.exists(fault.when_exists)
             for index in fault.gpus if begun and isinstance(fault, GpuFault) else ():

@@ -12,7 +12,14 @@ from pathlib import Path
 from muster_proto import watch_pb2
 from muster_proto.finding_pb2 import Stack
 from muster_proto.util import text
-from muster_proto.watch_pb2 import BlindSpot, Exit, Heartbeat, LostOutput, RankObservation
+from muster_proto.watch_pb2 import (
+    BlindSpot,
+    Exit,
+    Heartbeat,
+    LostOutput,
+    OverMemory,
+    RankObservation,
+)
 from muster_worker.observe import dumps
 from muster_worker.observe.activity import ActivityMeter
 from muster_worker.observe.clock import RunningClock
@@ -163,6 +170,7 @@ class RankObserver:
             error=text.printable(end.get("error", "")),
             output_tail=tails.get(-1, ""),
             oom_kills=self._oom_kills,
+            over_memory=OverMemory(**over) if (over := end.get("over_memory")) else None,
             lost=end.get("lost", False),
             unkillable_pids=end.get("survivors", ()),
             lost_output=[

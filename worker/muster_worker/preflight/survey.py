@@ -13,6 +13,7 @@ from muster_worker.settings import Settings
 
 # A suspended or stuck job must not keep the turn from everyone else for ever.
 LONGEST_TURN_S = 300.0
+_BOUNDS = ("gpus", "cpus", "memory")
 
 
 async def look(
@@ -23,6 +24,8 @@ async def look(
     for gpu in machine.gpus:
         if rival := own.rival(gpu.uuid):
             gpu.holders.insert(0, rival)
+    if settings.isolator:
+        settings.isolator.describe(machine)
     return machine, Cache(settings.cache, settings.hardware.identity, machine)
 
 
@@ -31,6 +34,22 @@ def honour_service(machine: hw.Machine) -> None:
     for gpu in machine.gpus:
         if not gpu.quarantine and claims.holder_of(f"quarantine/{gpu.uuid}"):
             gpu.quarantine = "this node's Muster service keeps it out of use (see `muster nodes`)"
+
+
+def isolation_notices(identity: str, isolation: hw.Isolation) -> list[str]:
+    """The claims by which a service tells every user of its node what it enforces."""
+    held = [name for name in _BOUNDS if getattr(isolation, name).enforced]
+    return [f"{identity}/{name}" for name in ("service", *held)]
+
+
+def service_isolation(identity: str) -> hw.Isolation | None:
+    """None where no service runs."""
+    if not claims.holder_of(f"isolation/{identity}/service"):
+        return None
+    isolation = hw.Isolation()
+    for name in _BOUNDS:
+        getattr(isolation, name).enforced = bool(claims.holder_of(f"isolation/{identity}/{name}"))
+    return isolation
 
 
 class Turn:

@@ -21,6 +21,14 @@ _LEVELS = {"LOC": 0, "NVL": 1, "PIX": 2, "PXB": 3, "PHB": 5, "SYS": 6}
 _LEVELS.update({"NVB": 1, "C2C": 1, "P2C": 3, "PXN": 3, "0": 0, "1": 2, "2": 3, "3": 5, "4": 6})
 
 
+def _is_denied(file: str) -> bool:
+    try:
+        os.close(os.open(file, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 class SimulatedDevices(HostDevices):
     def __init__(
         self, simulation: dict[str, Any], gpus: list[dict[str, Any]], world_size: int
@@ -29,7 +37,12 @@ class SimulatedDevices(HostDevices):
 
     def uuid(self, gpu: int) -> str | None:
         name = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[gpu]
-        return str(self._simulation["uuids"][int(name)]) if name.isdigit() else name
+        if not name.isdigit():
+            return name
+        # CUDA counts only the GPUs that it may open.
+        hidden = [n for n, file in enumerate(self._simulation["device_files"]) if _is_denied(file)]
+        uuids = [uuid for n, uuid in enumerate(self._simulation["uuids"]) if n not in hidden]
+        return str(uuids[int(name)]) if int(name) < len(uuids) else "missing"
 
     def offers_p2p(self, a: int, b: int) -> bool:
         return bool(self._link(a, b)["advertised"])

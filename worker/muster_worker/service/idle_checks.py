@@ -39,6 +39,7 @@ class IdleChecks:
         self.machine = hw.Machine()
         self._settings, self._is_idle, self._changed = settings, is_idle, changed
         self._notices = claims.GpuClaims("quarantine")
+        self._isolation = claims.GpuClaims("isolation")
         self._orders = SyncResponse()
         self._resumes_file = settings.cache / "resumes.json"
         try:
@@ -83,6 +84,8 @@ class IdleChecks:
         self._notices.hold(
             gpu.uuid for gpu in machine.gpus if gpu.quarantine or gpu.index in drained
         )
+        identity = self._settings.hardware.identity
+        self._isolation.hold(survey.isolation_notices(identity, machine.isolation))
         if machine.shm_free_bytes > 1 << 30:
             machine.shm_free_bytes &= -(1 << 30)  # or every inventory would be news
         self._publish(machine, try_writing=True)

@@ -33,6 +33,7 @@ from muster_worker.shim import (
     STOPPING,
     WORK,
     apptainer,
+    bounds,
     cgroup,
     logfile,
     processes,
@@ -71,6 +72,7 @@ class Shim:
         self._cgroup = None
         with self._warning_that("the job has no cgroup"):
             self._cgroup = cgroup.create(f"muster-{os.getpid()}")
+        self._bounds = start.get("bounds")
         self._signals = Signals(scheduled=start["scheduled"])
         self._leaders: list[int] = []
         # In a container: the program, and the processes that keep the container up.
@@ -86,6 +88,12 @@ class Shim:
     def run(self) -> None:
         self._handle_signals()
         system.adopt_orphans()
+        try:
+            if self._bounds:
+                bounds.impose(self._cgroup, self._bounds)
+        except OSError as error:
+            self._end(Ended(event="ended", error=f"cannot limit its cores and memory: {error}"))
+            return
         try:
             self._spawn()
         except (OSError, ValueError, subprocess.SubprocessError) as error:
@@ -126,6 +134,9 @@ class Shim:
             shutil.rmtree(self._start["scratch"], ignore_errors=True)
 
     def _end(self, event: Ended) -> None:
+        if self._cgroup and self._bounds:
+            with self._warning_that("it is not known whether the job passed its memory limit"):
+                event["over_memory"] = bounds.over_memory(self._cgroup, self._bounds)
         if self._cgroup:
             with self._warning_that("the job's cgroup stays behind"):
                 self._cgroup.rmdir()
@@ -211,6 +222,8 @@ class Shim:
                 cgroup.join(self._cgroup)
         except OSError as error:  # this is the child, which can speak only in the job's output
             os.write(2, os.fsencode(f"muster: the job runs outside {self._cgroup}: {error}\n"))
+        if self._bounds and self._bounds["cores"]:
+            os.sched_setaffinity(0, self._bounds["cores"])
         system.block_job_signals()
         self._become_the_owner()
 

@@ -22,6 +22,15 @@ class Container(TypedDict):
     gpus: bool
 
 
+class Bounds(TypedDict):
+    # Empty means every core.
+    cores: list[int]
+    # Without a cpuset the job starts on its cores, and could leave them.
+    cpuset: bool
+    # Zero means no limit.
+    memory_bytes: int
+
+
 class _Start(TypedDict):
     program: str
     python: str
@@ -52,6 +61,7 @@ class Start(_Start, total=False):
     rescue: str
     # Then `python` is a path inside it.
     container: Container | None
+    bounds: Bounds | None
 
 
 # Requests, through the control pipe.
@@ -104,6 +114,11 @@ class Lost(TypedDict):
     reason: str
 
 
+class OverMemory(TypedDict):
+    limit_bytes: int
+    peak_bytes: int | None
+
+
 class _Ended(TypedDict):
     event: Literal["ended"]
 
@@ -118,6 +133,7 @@ class Ended(_Ended, total=False):
     error: str
     lost: bool
     lost_output: list[Lost]
+    over_memory: OverMemory | None
     # For the worker's log.
     warnings: list[str]
 

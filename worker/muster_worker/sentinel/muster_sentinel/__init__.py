@@ -18,6 +18,8 @@ OWNER = "MUSTER_RANK_OWNER"
 # Under --exec: "device:inode" of the two streams that the shim reads, and its socket for more.
 STREAMS = "MUSTER_STREAMS"
 STREAMS_SOCKET = "streams"
+# Where other GPUs are hidden from the job: nvidia-smi's numbers, outside it, of its own.
+GPU_NUMBERS = "MUSTER_GPU_NUMBERS"
 # Set by --no-audit.
 NO_AUDIT = "MUSTER_NO_AUDIT"
 # SIGRTMIN + 7 makes a process write its stacks. Scripts and libraries leave it alone.

@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterable
 from typing import Any, Callable
 
+from .. import GPU_NUMBERS
+
 MAX_WAITING = 256
 
 
@@ -115,11 +117,13 @@ def checksum(samples: list[float]) -> dict[str, float] | None:
 
 def gpu_number(index: int) -> int | None:
     """nvidia-smi's number for CUDA's. Muster lists a job's GPUs by those numbers."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return index
-    names = [name.strip() for name in visible.split(",")]
-    return int(names[index]) if index < len(names) and names[index].isdigit() else None
+    for variable in ("CUDA_VISIBLE_DEVICES", GPU_NUMBERS):
+        if variable in os.environ:
+            names = [name.strip() for name in os.environ[variable].split(",")]
+            if index >= len(names) or not names[index].isdigit():
+                return None
+            index = int(names[index])
+    return index
 
 
 def gpu_numbers(indices: Iterable[int]) -> list[int]:
