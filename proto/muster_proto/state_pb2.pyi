@@ -173,6 +173,7 @@ class Job(google.protobuf.message.Message):
     VERDICT_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
+    IDLE_WARNED_AT_FIELD_NUMBER: builtins.int
     HELD_BY_ADMIN_FIELD_NUMBER: builtins.int
     PROMISED_NODES_FIELD_NUMBER: builtins.int
     PROMISED_UNTIL_FIELD_NUMBER: builtins.int
@@ -192,6 +193,8 @@ class Job(google.protobuf.message.Message):
     """Time spent with ranks launched, over all attempts, for the time limit."""
     restarts: builtins.int
     """How much of --max-restarts is spent. Absent in a job that an older release stored."""
+    idle_warned_at: builtins.float
+    """Unix time of the warning that its GPUs are idle. Zero again once they are used."""
     held_by_admin: builtins.bool
     """An administrator holds it, so its owner cannot release it."""
     promised_until: builtins.float
@@ -270,13 +273,14 @@ class Job(google.protobuf.message.Message):
         verdict: muster_proto.finding_pb2.Finding | None = ...,
         restarts: builtins.int | None = ...,
         events: collections.abc.Iterable[muster_proto.event_pb2.Event] | None = ...,
+        idle_warned_at: builtins.float = ...,
         held_by_admin: builtins.bool = ...,
         promised_nodes: collections.abc.Iterable[builtins.str] | None = ...,
         promised_until: builtins.float = ...,
         promises: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_restarts", b"_restarts", "granted", b"granted", "info", b"info", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_restarts", b"_restarts", "attempts", b"attempts", "events", b"events", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "held_by_admin", b"held_by_admin", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "promised_nodes", b"promised_nodes", "promised_until", b"promised_until", "promises", b"promises", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "shared_env", b"shared_env", "spanning", b"spanning", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_restarts", b"_restarts", "attempts", b"attempts", "events", b"events", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "held_by_admin", b"held_by_admin", "idle_warned_at", b"idle_warned_at", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "promised_nodes", b"promised_nodes", "promised_until", b"promised_until", "promises", b"promises", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "shared_env", b"shared_env", "spanning", b"spanning", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_restarts", b"_restarts"]) -> typing.Literal["restarts"] | None: ...
 
 global___Job = Job
