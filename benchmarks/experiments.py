@@ -9,23 +9,25 @@ from pathlib import Path
 
 import psutil
 
-from cluster import _coordinator
+from cluster import coordinator
 from common import Row, cpu_s, spread, workplace, write
 from muster import Client, Rejected
 from muster.spec.submission import submission_of
 from muster_coordinator.auth import issuing
 from muster_coordinator.auth.credentials import Identity
 
-FILES, FILE_BYTES, ROUNDS = 5000, 10_000, 5
+FILES, FILE_BYTES, ROUNDS = 5000, 10_000, 3
 
 
 def measure() -> list[Row]:
     times: list[list[tuple[float, float]]] = []
-    for _ in range(ROUNDS):
-        with workplace() as folder, _coordinator(folder) as (_, database):
-            token = issuing.token_for(database, Identity("user", getpass.getuser())).encode()
-            with Client(token) as client:
-                times.append(_round(client, folder))
+    with workplace() as code:
+        large, small = _project(code / "large", FILES - 1), _project(code / "small", 20)
+        for _ in range(ROUNDS):
+            with workplace() as folder, coordinator(folder) as (_, database):
+                token = issuing.token_for(database, Identity("user", getpass.getuser())).encode()
+                with Client(token) as client:
+                    times.append(_round(client, large, small))
     snapshot = f"Submitting a snapshot of {FILES:,} files and {FILES * FILE_BYTES // 10**6} MB"
     measures = [
         (snapshot, "under 2 s"),
@@ -43,8 +45,7 @@ def _in_words(wall_s: Sequence[float], processor_s: Sequence[float]) -> str:
     return f"{spread(wall_s)}; CPU {spread(processor_s)}"
 
 
-def _round(client: Client, folder: Path) -> list[tuple[float, float]]:
-    large, small = _project(folder / "large", FILES - 1), _project(folder / "small", 20)
+def _round(client: Client, large: Path, small: Path) -> list[tuple[float, float]]:
     client.submit("train.py", workdir=small, snapshot=True)  # connects, and imports what it needs
     sweep = {"a": range(10), "b": range(100)}
     too_many = submission_of(

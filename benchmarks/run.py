@@ -14,6 +14,7 @@ NAMES = (
     "follow",
     "live",
     "shell",
+    "experiments",
 )
 
 print("| Measure | Target | Measured: median (range) |\n|---|---|---|")

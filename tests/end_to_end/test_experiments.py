@@ -82,6 +82,7 @@ def test_a_sweep_is_followed_ranked_and_run_again_as_one(lab, muster):
     after = lab.submit("--workdir", "p", "--after", "last", *QUICK, "score.py", 1)
     (row,) = [line for line in lab("ps").out.splitlines() if "3 jobs: 3 queued" in line]
     assert row.startswith(f"{sweep} ") and len(lab("ps").out.splitlines()) == 3
+    wait_for(lambda: lab.info(sweep)["activity"] == "waiting for a node to join", "its reason")
     other = Client(lab.make_token("user", "bob"))
     assert not any(
         job.parameters or job.name for job in other.jobs() + other.jobs(fold_sweeps=True)
