@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import sys
 import pytest
 
 from harness import wait_for
-from lab import is_alive, kill
+from lab import HOLDER, is_alive, kill
 from muster import BadInput, Client
 from muster.spec.shell import shell_request
 from muster_proto.job_pb2 import JOB_STATE_CANCELLED
@@ -183,6 +184,16 @@ def test_a_shell_beside_a_job_has_its_surroundings_and_ends_with_it(lab, muster)
         assert user.exit_code() == 129
     wait_for(lambda: not is_alive(shell), "the shell to go")
     assert lab.wait(job).code == 0
+
+
+def test_beside_a_job_that_runs_in_its_snapshot_a_shell_is_there_too(lab, muster):
+    folder = muster.script(HOLDER, "p/hold.py", prelude="").parent
+    job = lab.submit("--workdir", folder, "--snapshot", QUICK, "--exec", "python", "hold.py")
+    shutil.rmtree(folder)
+    lab.start_worker("a")
+    wait_for(lambda: lab.info(job)["state"] == "running", "the job")
+    ran = muster("shell", job, "--", "cat", "hold.py")
+    assert (ran.code, ran.out) == (0, HOLDER), ran.err
 
 
 def test_a_terminal_needs_its_user_and_its_own_node(lab, muster):

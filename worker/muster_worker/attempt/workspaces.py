@@ -188,12 +188,13 @@ class ServiceWorkspace(Workspace):
         self._folder = Path(tempfile.mkdtemp(dir=self._settings.scratch))
         self._folder.chmod(0o711)
         umask = spec.umask if spec.HasField("umask") else None
-        context = self._context(spec, self._folder)
-        context = dataclasses.replace(context, account=account, umask=umask)
         launched = launch_records.read_all(self._settings.scratch)
         ours = (r.status for r in launched if r.assignment.attempt_id == assignment.attempt_id)
         if (status := next(ours, None)) is None:
             raise accounts.NotAllowed("the job has ended")
+        context = self._context(spec, self._folder)
+        workdir = status.code.runs_in or context.workdir
+        context = dataclasses.replace(context, account=account, umask=umask, workdir=workdir)
         gpus = assignment.launch.placement.gpus
         self.job = self._confined(context, gpus, status.cores, status.memory_limit_bytes)
 
@@ -244,6 +245,8 @@ class ServiceWorkspace(Workspace):
     ) -> None:
         with network.beacon() as beacon:
             attempt.status.beacon_port, order["beacon"] = beacon.getsockname()[1], True
+            if self.code:  # for a shell beside the job
+                attempt.status.code.runs_in = self.code.runs_in
             launch_records.write(
                 self.job.scratch, attempt.assignment, attempt.status, shim.folder.name
             )
