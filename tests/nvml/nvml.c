@@ -117,6 +117,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *gpu) {
 #if ERA >= 1
 int nvmlSystemGetDriverVersion(char *s, unsigned n) { return words(ALL, "driver", s, n); }
 int nvmlDeviceGetName(Handle gpu, char *s, unsigned n) { ENTER(gpu); return words(gpu, "name", s, n); }
+GETTER(nvmlDeviceGetMinorNumber, unsigned, "minor")
 GETTER(nvmlDeviceGetComputeMode, unsigned, "compute_mode")
 GETTER(nvmlDeviceGetCurrentClocksThrottleReasons, u64, "throttle")
 GETTER(nvmlDeviceGetMaxPcieLinkWidth, unsigned, "max_width")

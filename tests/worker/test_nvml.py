@@ -368,3 +368,8 @@ def test_uuids_replace_numbers_that_a_lost_gpu_has_shifted(muster, driver):
         # It got past the check, and as far as a stand-in allows.
         ({"CUDA_VISIBLE_DEVICES": gpus.uuids[1]}, "not-started"),
     ]
+
+
+def test_a_gpus_device_file_goes_by_its_minor_number(muster, driver):
+    driver(2).set(0, minor=3)
+    assert [gpu.get("device_file") for gpu in gpus_of(examine(muster))] == ["/dev/nvidia3", None]
