@@ -27,6 +27,7 @@ from muster_coordinator.auth.credentials import Identity
 from muster_proto import service_pb2 as api
 from muster_proto.rpc import tokens
 from muster_proto.service_pb2_grpc import JobsStub
+from muster_proto.util.timeouts import within
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -156,16 +157,22 @@ async def _filled(
     workers = [cluster.SyntheticWorker(route) for route in nodes]
     tasks = [asyncio.create_task(worker.serve()) for worker in workers]
     stubs = [JobsStub(cluster.channel_of(user)) for user in users]
-    for first in range(0, len(workers) + queued, 20):
-        numbers = range(first, min(first + 20, len(workers) + queued))
-        specs = (
-            cluster.spec_of(n, 8 if n < len(workers) else (1, 2, 4, 8)[n % 4]) for n in numbers
-        )
-        jobs = stubs[first // 20 % len(stubs)]
-        await asyncio.gather(*(jobs.Submit(api.SubmitRequest(spec=spec)) for spec in specs))
-    while not all(worker.job_id for worker in workers):
-        await asyncio.sleep(0.2)
+
+    async def submit(numbers: range, sizes: tuple[int, ...]) -> None:
+        for first in numbers[::20]:
+            batch = range(first, min(first + 20, numbers.stop))
+            requests = (cluster.spec_of(n, sizes[n % len(sizes)]) for n in batch)
+            jobs = stubs[first // 20 % len(stubs)]
+            await asyncio.gather(*(jobs.Submit(api.SubmitRequest(spec=spec)) for spec in requests))
+
+    async def fill() -> None:
+        await submit(range(len(workers)), (cluster.RANKS,))
+        while not all(worker.job_id for worker in workers):
+            await asyncio.sleep(0.2)
+        await submit(range(len(workers), len(workers) + queued), (1, 2, 4, 8))
+
     try:
+        await within(fill(), cluster.PATIENCE_S)
         return await asyncio.to_thread(look)
     finally:
         for task in tasks:

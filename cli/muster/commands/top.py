@@ -23,7 +23,7 @@ def top(name: str | None, once: bool, as_json: bool) -> None:
     """Watch GPUs, running jobs and the queue, or what each of JOB's ranks is doing."""
     lab, job_id = Lab(lookup.cluster()), lookup.find(name).id if name else ""
     job = lab.look_at(job_id) if job_id else None
-    if sys.stdin.isatty() and sys.stdout.isatty() and not (once or as_json or _is_dumb()):
+    if os.isatty(0) and sys.stdout.isatty() and not (once or as_json or _is_dumb()):
         Screen(lab, job_id).run()
         return
     scene = Scene(LookResponse(jobs=[job]), None) if job else _whole_scene(lab, ranks=as_json)

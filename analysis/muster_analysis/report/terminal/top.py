@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from muster_analysis.live import activity, nodes, words
+from muster_analysis.live.tracker import progress_of
 from muster_analysis.report.terminal.cut_table import Row, cut_line, cut_table
 from muster_analysis.report.terminal.table import Cell
 from muster_analysis.report.view import View
@@ -71,7 +72,8 @@ def gpu_lines(look: LookResponse, view: View) -> list[str]:
 
 
 def job_lines(job: LiveJob, view: View) -> list[str]:
-    info, figures = job.info, words.figures(job.progress)
+    info = job.info
+    figures = words.figures(progress_of(info.last) if info.HasField("last") else job.progress)
     title = f"job {info.id} ({info.name}) · {word(job_pb2.JobState, info.state)} · {info.place}"
     facts = [
         figures.step and f"step {figures.step}",

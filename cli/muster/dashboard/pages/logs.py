@@ -8,6 +8,7 @@ from muster.errors import BadInput
 from muster.live.lab import Lab
 from muster.runs import lookup
 from muster_analysis.live import words
+from muster_worker.shim.logfile import Chunk
 
 # A page opens as fast however much came before this.
 TAIL_BYTES = 256 << 10
@@ -52,4 +53,15 @@ class WholeLog(Download):
 
     def open(self, lab: Lab, name: str) -> tuple[str, Iterator[bytes]]:
         job_id = lab.look_at(name).info.id
-        return f"muster-{job_id}.txt", (chunk.data for chunk in lab.job(job_id).logs(False, None))
+        return f"muster-{job_id}.txt", _batches(lab.job(job_id).logs(False, None))
+
+
+def _batches(chunks: Iterator[Chunk]) -> Iterator[bytes]:
+    """Each is fetched by a thread and sent by another, which is slow for a line at a time."""
+    batch = bytearray()
+    for chunk in chunks:
+        batch += chunk.data
+        if len(batch) >= TAIL_BYTES:
+            yield bytes(batch)
+            batch.clear()
+    yield bytes(batch)
