@@ -18,7 +18,7 @@ from muster_proto.util import text
 
 # With more GPUs than this, a tile has room only for its colour.
 ROOMY_GPUS = 128
-RUNNING_SHOWN, QUEUED_SHOWN, FREE_SHOWN = 30, 15, 12
+RUNNING_SHOWN, QUEUED_SHOWN, FREE_SHOWN = 12, 15, 12
 INVENTORY_S = 5.0
 
 
