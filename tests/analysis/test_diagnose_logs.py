@@ -136,6 +136,10 @@ def banner(code, rank, local=None, pid=500):
     )
 
 
+def closing(*pids):
+    return "".join(f"Sending process {pid} closing signal SIGTERM\n" for pid in pids)
+
+
 def timeout(rank, number=700, name="ALLREDUCE"):
     return (
         f"[rank{rank}]:[E412 10:00:00.1 ProcessGroupNCCL.cpp:616] [Rank {rank}] Watchdog caught "
@@ -353,12 +357,13 @@ def test_sigkill_is_host_memory_only_with_the_kernels_record():
 
 
 def test_ranks_that_log_no_timeout_are_the_suspects():
-    assert blame(timeout(1) + timeout(3) + banner(-6, 1)) == [("watchdog-timeout", [0, 2])]
+    ended = closing(501, 502, 503) + banner(-6, 1)
+    assert blame(timeout(1) + timeout(3) + ended) == [("watchdog-timeout", [0, 2])]
     assert blame("nranks 3\n" + timeout(0), timeout(1)) == [("watchdog-timeout", [2])]
 
 
 def test_ranks_of_a_node_whose_log_is_missing_are_no_suspects():
-    (found,) = findings("".join(timeout(rank) for rank in (8, 9, 11)))
+    (found,) = findings("".join(timeout(rank) for rank in (8, 9, 11)) + "[rank10]: saving\n")
     assert list(found.ranks) == [10]
     assert "ranks 0-7" in found.evidence[-1]
     assert blame(timeout(2) + timeout(3) + banner(-6, 2, 0)) == [("watchdog-timeout", [])]

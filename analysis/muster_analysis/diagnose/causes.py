@@ -182,7 +182,8 @@ def _symptoms(logs: Sequence[Log], exits: list[Exit], own: list[Raised]) -> list
         for code, row in KNOWN_FAILURES.items()
         if row.symptom and any(code in log.failures for log in logs)
     ]
-    absent = members.unanswered([log.roll_call for log in logs], timed_out=bool(waits))
+    calls = [log.roll_call for log in logs if not log.trained_after(log.roll_call.last_line)]
+    absent = members.unanswered(calls, timed_out=bool(waits))
     if absent and (waits == ["node-missing"] or not (waits or exits)):
         return [absent]
     if waits:
@@ -202,7 +203,7 @@ def _symptoms(logs: Sequence[Log], exits: list[Exit], own: list[Raised]) -> list
         summary = f"{text.signal_name(number or 0)} stopped the launcher, and with it every rank"
         remedy = "Find who sent it: Ctrl-C, a scheduler's cancellation or preemption, or kill."
         return [finding("rank-killed", ERROR, summary, remedy=remedy, evidence=[str(seen)])]
-    if errors := [seen for log in logs for seen in log.cuda_errors]:
+    if errors := [s for log in logs for s in log.cuda_errors if not log.trained_after(s.line)]:
         ranks = known_ranks(seen.rank for seen in errors)
         remedy = recognising.advice(errors[0].text)
         return [finding("cuda-error", ERROR, remedy=remedy, ranks=ranks, evidence=quoted(errors))]
@@ -219,6 +220,11 @@ def _symptoms(logs: Sequence[Log], exits: list[Exit], own: list[Raised]) -> list
         return [
             finding("rank-crashed", ERROR, summary, remedy=remedy, ranks=ranks, evidence=evidence)
         ]
+    cancelled = [log.cancelled for log in logs if log.cancelled]
+    if cancelled and not any(log.unknown.fatal_before(log.cancelled) for log in logs):
+        summary = "the job was cancelled, or interrupted with Ctrl-C"
+        remedy = "If it had hung, give `muster diagnose` a `py-spy dump` of each rank next time."
+        return [finding("rank-killed", ERROR, summary, remedy=remedy, evidence=quoted(cancelled))]
     if consequences:
         return [finding("peer-lost", ERROR, evidence=quoted(consequences))]
     for log in logs:

@@ -16,6 +16,7 @@ _LAUNCHER = re.compile(
     r"[\w.]*(?:ChildFailedError|Process(?:Raised|Exited)Exception|SignalException"
     r"|KeyboardInterrupt)|subprocess\.CalledProcessError.*(?:torchrun|python|deepspeed)"
 )
+_OUTERMOST = {"<module>", "_run_module_as_main", "_bootstrap", "_wrap"}
 _RUNNING_ON = ("RuntimeError", "ImportError", "OSError", "torch.", "_pickle.", "ray.")
 
 
@@ -47,6 +48,7 @@ def own_exceptions(log: Log) -> Iterator[Raised]:
         secondhand = (
             id(traceback.context) in accounted
             or _LAUNCHER.match(traceback.message)
+            or _lost_its_parent(traceback)
             or recognising.is_consequence(message)
         )
         if secondhand or codes_of(traceback):
@@ -56,6 +58,12 @@ def own_exceptions(log: Log) -> Iterator[Raised]:
         if not secondhand:
             own.pop(id(traceback.context), None)
     return (Raised(log, traceback) for traceback in own.values())
+
+
+def _lost_its_parent(traceback: Traceback) -> bool:
+    """A spawned process reads its work from a pipe, which breaks off if the parent dies."""
+    cut = traceback.message.startswith("EOFError") or "data was truncated" in traceback.message
+    return cut and any("pickle.load(from_parent)" in line for line in traceback.lines)
 
 
 def survived(raised: Raised) -> bool:
@@ -71,7 +79,12 @@ def survived(raised: Raised) -> bool:
     for other in log.tracebacks:
         if start < other.first.number <= reached + SURVIVED_LINES:
             reached = max(reached, other.last_line)
-    return end - reached > SURVIVED_LINES
+    return end - reached > SURVIVED_LINES or (_was_caught(traceback) and log.trained_after(reached))
+
+
+def _was_caught(traceback: Traceback) -> bool:
+    """An exception that ends a process has come up through its outermost frame."""
+    return bool(traceback.frames) and _OUTERMOST.isdisjoint(f.function for f in traceback.frames)
 
 
 def rank_of(traceback: Traceback, exits: list[Exit]) -> int | None:

@@ -24,7 +24,9 @@ def known_causes(logs: Sequence[Log], exits: list[Exit], fatal: list[Raised]) ->
         code: known_failure(code, logs, exits) for code in shown if not KNOWN_FAILURES[code].symptom
     }
     for code, cause in found.items():
-        if KNOWN_FAILURES[code].survivable and all(_outlived(code, log, fatal) for log in logs):
+        # Saved logs hold launchers' lines too, and those that lose a port join its winner.
+        survivable = KNOWN_FAILURES[code].survivable or code == "address-in-use"
+        if survivable and all(_outlived(code, log, fatal) for log in logs):
             cause.severity = WARNING
             cause.evidence.append("The job went on after this.")
     ending = [code for code, cause in found.items() if cause.severity == ERROR]
@@ -72,10 +74,13 @@ def _outlived(code: str, log: Log, fatal: list[Raised]) -> bool:
         return True
     last = max(seen.line for seen in log.failures[code])
     if own := [traceback for traceback in log.tracebacks if code in codes_of(traceback)]:
-        return survived(Raised(log, own[-1])) and log.last_line - last > SURVIVED_LINES
+        went_on = log.last_line - last > SURVIVED_LINES or log.trained_after(last)
+        return went_on and survived(Raised(log, own[-1]))
     later = [r for r in fatal if r.log is log and r.traceback.first.number > last]
-    # A scheduler's signal can surface as any exception.
-    if code != "preempted" and any(raised.trace is Trace.OWN_ERROR for raised in later):
+    # A scheduler's signal can surface as any exception, and the job may train through its grace.
+    if code != "preempted" and (
+        log.trained_after(last) or any(raised.trace is Trace.OWN_ERROR for raised in later)
+    ):
         return True
     endings = [*(exit.seen.line for exit in log.exits), *(t.first.number for t in log.tracebacks)]
     end = min((line for line in endings if line > last), default=log.last_line)

@@ -41,6 +41,14 @@ _STOPS = (
     r"TERM_RUNLIMIT: job killed",
     r"PBS: job killed: walltime",
 )
+# Ctrl-C and scancel. People also use them on a job that has already failed or hung.
+_CANCELS = (r"\*\*\* JOB \d+ ON.{0,80}?CANCELLED AT [\dT:.-]+ \*\*\*", r"TERM_OWNER: job killed")
+# What the watchdog says after its first line, which a paste may have left out.
+_GIVING_UP = (
+    r"detected by watchdog at work",
+    r"Timeout at NCCL work",
+    r"Some NCCL operations have failed or timed out",
+)
 _CUDA_ERRORS = (r"Cuda failure", r"CUDA error(?::|at)")
 _XID = r"Xid \((?:PCI:)?[\da-fA-F:.]{1,20}\): (\d{1,3})"
 _WORK = r"WorkNCCL\((?:SeqNum=(\d{1,18}),)? OpType=(\w+)"
@@ -91,6 +99,9 @@ class Log:
     closed: set[int] = field(default_factory=set)
     # The launcher was told to stop: by which signal, or None for a scheduler's time limit.
     stops: dict[int | None, Seen] = field(default_factory=dict)
+    cancelled: Seen | None = None
+    # The ranks whose watchdog ended them.
+    gave_up: set[int | None] = field(default_factory=set)
     consequences: list[Seen] = field(default_factory=list)
     cuda_errors: list[Seen] = field(default_factory=list)
     # The number and the name of the collective that timed out, by line.
@@ -129,6 +140,24 @@ class Log:
         if _KERNEL.search(text.plain):
             self.kinds.add("kernel log")
 
+    def trained_after(self, line: int) -> bool:
+        """Whether training went on to the end of the log.
+
+        A failing job's buffered output can follow its error, so any later sign of an end denies it.
+        """
+        waits = [
+            seen
+            for code, lines in self.failures.items()
+            if KNOWN_FAILURES[code].symptom
+            for seen in lines
+        ]
+        endings = [*(exit.seen for exit in self.exits), *self.consequences, *waits]
+        return (
+            self.figures.follow(line)
+            and all(seen.line < line for seen in endings)
+            and all(traceback.first.number < line for traceback in self.tracebacks)
+        )
+
     def _known_lines(self) -> set[int]:
         kinds = (*self.failures.values(), *self.hints.values(), self.consequences, self.cuda_errors)
         return {seen.line for lines in kinds for seen in lines}
@@ -163,6 +192,9 @@ class Log:
 
     def _read_endings(self, text: Text) -> None:
         self.closed.update(int(found.match[1]) for found in _find_all(text, _CLOSED))
+        self.gave_up.update(found.line.rank for found in _find_all(text, _GIVING_UP))
+        for found in _find_all(text, _CANCELS):
+            self.cancelled = self._seen(text, found)
         for found in _find_all(text, _STOPS):
             name = found.match.groupdict().get("signal")
             self.stops.setdefault(_signal(name) if name else None, self._seen(text, found))
@@ -194,6 +226,9 @@ class Log:
                 words = traceback.message[:MAX_QUOTE]
                 if len(lines := self.failures.setdefault(code, [])) < MAX_KEPT:
                     lines.append(Seen(self.file, traceback.message_line, traceback.rank, words))
+            if traceback.message == "KeyboardInterrupt":
+                line = traceback.message_line
+                self.cancelled = Seen(self.file, line, traceback.rank, traceback.message)
         known = {(traceback.first.number, traceback.rank) for traceback in self.tracebacks}
         self.tracebacks += [
             traceback

@@ -1,6 +1,7 @@
 """Losses and gradient norms that turned NaN for good, and loss scales that only fell."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ from muster_proto.finding_pb2 import Finding
 
 # In float16, a few norms in a row overflow whenever the loss scale is being found.
 BAD_NORMS = 3
+# So many finite losses show that training went on.
+GOOD_LOSSES = 10
 LANDMARKS = dict.fromkeys(("loss': nan", "loss: nan", "loss=nan", "loss nan"), 1)
 
 _VALUE = re.compile(
@@ -32,6 +35,11 @@ class Losses:
     bad: dict[tuple[int | None, str], tuple[Seen, int]] = field(default_factory=dict)
     spent_scale: Seen | None = None
     _read_to: int = 0
+    _good_lines: deque[int] = field(default_factory=lambda: deque(maxlen=GOOD_LOSSES))
+
+    def follow(self, line: int) -> bool:
+        """Whether the log goes on with finite losses after this line."""
+        return len(self._good_lines) == GOOD_LOSSES and self._good_lines[0] > line
 
     def read(self, passage: Text, file: str) -> None:
         for line in passage.lines:
@@ -46,6 +54,8 @@ class Losses:
                 if not _NOT_TRAINING.search(line.body, max(match.start() - 24, 0), match.start()):
                     name = "loss" if match["name"].lower() == "loss" else "gradient norm"
                     values.setdefault(name, bool(match["bad"]))
+            if values.get("loss") is False:
+                self._good_lines.append(line.number)
             for name, is_bad in values.items():
                 if not is_bad:
                     self.bad.pop((line.rank, name), None)

@@ -29,6 +29,7 @@ class RollCall:
     # The last count of a barrier: the line, those expected and those who came.
     barrier: tuple[Seen, int, int] | None = None
     answered: bool = False
+    last_line: int = 0
     lines_since: int = 0
 
     def read(self, passage: Text, file: str) -> None:
@@ -42,7 +43,7 @@ class RollCall:
         last = max((seen.line for seen in calls), default=0)
         if calls and any(line.number > last for _, line in passage.find(_DEVICES)):
             self.answered = True
-        self.lines_since = passage.lines[-1].number - last
+        self.last_line, self.lines_since = last, passage.lines[-1].number - last
 
 
 def unanswered(calls: Sequence[RollCall], timed_out: bool) -> Finding | None:

@@ -64,13 +64,28 @@ def _silent_ranks(logs: Sequence[Log], waiting: set[int]) -> tuple[set[int], set
     elsewhere = {rank for rank in world if rank < lowest or rank // USUAL_NODE not in nodes} - heard
     # The watchdog aborts its own rank, so an aborted rank had waited too.
     aborted = {exit.rank for log in logs for exit in log.exits if exit.code == -signal.SIGABRT}
+    aborted.update(*(log.gave_up for log in logs))
     silent = {rank for rank in world if rank not in aborted} - waiting - elsewhere
-    # Silence tells only beside a majority that speaks. An excerpt leaves most ranks out, and a
-    # launcher ends the rest as soon as the first has timed out.
-    whole = any(log.exits or log.world_size for log in logs)
-    if len(silent) < len(waiting) or (whole and len(silent) == len(waiting)):
+    if _silence_tells(logs, len(waiting), silent, heard, len(world) - len(elsewhere)):
         return silent, elsewhere
     return set(), elsewhere | silent
+
+
+def _silence_tells(
+    logs: Sequence[Log], waiting: int, silent: set[int], heard: set[int], shown: int
+) -> bool:
+    """Only beside a majority that speaks, in logs that would have shown the silent ranks' timeouts.
+
+    An excerpt leaves ranks out, and a launcher ends the rest as soon as the first has timed out.
+    """
+    stated = any(log.world_size for log in logs)
+    ended = any(log.exits for log in logs)
+    # The launcher names each process that it ends, also those above the highest rank that spoke.
+    launched = sum(len(log.closed | {exit.pid for exit in log.exits if exit.pid}) for log in logs)
+    quiet = len(silent) + (0 if stated else max(launched - shown, 0))
+    if quiet == waiting:
+        return stated or launched == shown or (ended and silent <= heard)
+    return quiet < waiting and (stated or ended or silent <= heard)
 
 
 def _collectives(logs: Sequence[Log]) -> dict[str, set[int]]:

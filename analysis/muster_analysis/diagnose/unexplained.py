@@ -15,7 +15,9 @@ LANDMARKS = {"NCCL WARN": 2}
 
 # What a process says as it ends.
 _FATAL = re.compile(
-    r"^\W{0,4}(?:E\s+)?[\w.]*(?:Error|Exception) ?:(?!:)|^\s*what\(\):|Fatal Python error"
+    # An "error" that is only a number with a decimal point is a metric.
+    r"^\W{0,4}(?:E\s+)?[\w.]*(?:Error|Exception) ?:(?!:|(?<!KeyError:)\s*\d+\.\d\S*\s*$)"
+    r"|^\s*what\(\):|Fatal Python error|we are taking the entire process down"
     r"|[Ss]egmentation fault|\(core dumped\)|^Bus error|Caught signal \d"
     r"|(?:NCCL|Test CUDA) failure|NCCL error in|Test timeout \(\d"
     r"|^Killed\s*$|line \d+: +\d+ Killed|finished with exit code 13[79]"
@@ -27,6 +29,7 @@ _FATAL = re.compile(
 _WRAPPER = re.compile(r"Caught \w+ in (?:replica|DataLoader worker|pin memory)")
 _WORRYING = re.compile(
     rf"\b(?:ERROR|FATAL|CRITICAL)\b|\b(?:[Ee]rror|[Ff]atal): |^\[?E\d{{3,4}} \d|Bus Error|AER: "
+    r"|\[[EF]\d{0,4} \w+\.\w+:\d+\]"
     rf"|^\W{{0,4}}undefined symbol|{re.escape(HEADING)}"
 )
 _NCCL_PROCESS = re.compile(r"([\w.-]{1,80}:\d{1,9}):\d{1,9} \[(\d{1,3})\]")
@@ -70,6 +73,9 @@ class Unexplained:
                     self.fatal = _with_message(Seen.of(file, line), after)
             elif not self.worrying and _WORRYING.search(line.body):
                 self.worrying = Seen.of(file, line)
+
+    def fatal_before(self, seen: Seen | None) -> bool:
+        return self.fatal is not None and (seen is None or self.fatal.line < seen.line)
 
     def _warn(self, seen: Seen) -> None:
         process = _NCCL_PROCESS.search(seen.text)

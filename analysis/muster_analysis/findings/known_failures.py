@@ -52,6 +52,8 @@ CONSEQUENCES = (
     r"has failed to (?:send a keep-alive heartbeat to|shutdown) the rendezvous",
     r'Failed to check the "should dump" flag on TCPStore',
     r"RendezvousClosedError",
+    r"successfully reached monitoredBarrier, but received errors",
+    r"Application timeout caused pair closure",
     r"Got completion.*(?:with error 5\b|status=5\b|WR_FLUSH_ERR)",
     r"DataLoader worker \(pid \d+\) is killed by signal: Terminated",
 )
