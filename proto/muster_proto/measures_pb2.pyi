@@ -235,6 +235,8 @@ class Feed(google.protobuf.message.Message):
     EPOCH_BATCHES_FIELD_NUMBER: builtins.int
     LOADER_FIELD_NUMBER: builtins.int
     PASSES_FIELD_NUMBER: builtins.int
+    MEAN_LOADED_PER_STEP_FIELD_NUMBER: builtins.int
+    MEAN_GIVEN_PER_STEP_FIELD_NUMBER: builtins.int
     latest_shape: builtins.str
     latest_was_given: builtins.bool
     batches_per_step: builtins.float
@@ -242,6 +244,9 @@ class Feed(google.protobuf.message.Message):
     """Samples."""
     given_per_step: builtins.float
     epoch_batches: builtins.int
+    mean_loaded_per_step: builtins.float
+    """Samples, as the mean of the whole training. The two above are those of a usual recent step."""
+    mean_given_per_step: builtins.float
     @property
     def loaded(self) -> global___Shapes: ...
     @property
@@ -267,9 +272,11 @@ class Feed(google.protobuf.message.Message):
         epoch_batches: builtins.int = ...,
         loader: global___LoaderPass | None = ...,
         passes: collections.abc.Iterable[global___LoaderPass] | None = ...,
+        mean_loaded_per_step: builtins.float = ...,
+        mean_given_per_step: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["given", b"given", "loaded", b"loaded", "loader", b"loader"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches_per_step", b"batches_per_step", "epoch_batches", b"epoch_batches", "given", b"given", "given_per_step", b"given_per_step", "latest_shape", b"latest_shape", "latest_was_given", b"latest_was_given", "loaded", b"loaded", "loaded_per_step", b"loaded_per_step", "loader", b"loader", "passes", b"passes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches_per_step", b"batches_per_step", "epoch_batches", b"epoch_batches", "given", b"given", "given_per_step", b"given_per_step", "latest_shape", b"latest_shape", "latest_was_given", b"latest_was_given", "loaded", b"loaded", "loaded_per_step", b"loaded_per_step", "loader", b"loader", "mean_given_per_step", b"mean_given_per_step", "mean_loaded_per_step", b"mean_loaded_per_step", "passes", b"passes"]) -> None: ...
 
 global___Feed = Feed
 
@@ -653,12 +660,15 @@ class MemoryPoint(google.protobuf.message.Message):
     AT_S_FIELD_NUMBER: builtins.int
     HOST_BYTES_FIELD_NUMBER: builtins.int
     GPU_BYTES_FIELD_NUMBER: builtins.int
+    HOST_ALLOCATED_BYTES_FIELD_NUMBER: builtins.int
     step: builtins.int
     at_s: builtins.float
     host_bytes: builtins.int
     """Resident, without mapped files and what malloc holds free."""
     gpu_bytes: builtins.int
     """In tensors."""
+    host_allocated_bytes: builtins.int
+    """Allocated on the host, whether or not it has been touched, without what malloc holds free."""
     def __init__(
         self,
         *,
@@ -666,8 +676,9 @@ class MemoryPoint(google.protobuf.message.Message):
         at_s: builtins.float = ...,
         host_bytes: builtins.int = ...,
         gpu_bytes: builtins.int = ...,
+        host_allocated_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["at_s", b"at_s", "gpu_bytes", b"gpu_bytes", "host_bytes", b"host_bytes", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at_s", b"at_s", "gpu_bytes", b"gpu_bytes", "host_allocated_bytes", b"host_allocated_bytes", "host_bytes", b"host_bytes", "step", b"step"]) -> None: ...
 
 global___MemoryPoint = MemoryPoint
 

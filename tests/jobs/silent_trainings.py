@@ -303,6 +303,12 @@ def replay_buffer_that_fills():
 
 
 @training
+def replay_buffer_allocated_beforehand():
+    ring = torch.empty(1000, MIB)
+    keeping(lambda number: ring[number].fill_(1))
+
+
+@training
 def growth_that_slows():
     kept = []
     keeping(lambda number: kept.append(torch.ones(int(4 * MIB * 0.98**number))))
@@ -470,6 +476,22 @@ def second_stage_with_a_new_optimizer():
         optimizer = torch.optim.SGD(model.parameters(), lr=rate)
         for _ in range(40):
             step(model, optimizer)
+
+
+@training
+def batch_that_grows():
+    model, optimizer = start()
+    for size in (1, 4):
+        for batch in DataLoader(points(200 * size, seed=RANK), size):
+            step(model, optimizer, batch)
+
+
+@training
+def steps_of_two_sizes_in_turn():
+    model, optimizer = start()
+    batches = [range(4 * number, 4 * number + 2 + number % 2 * 2) for number in range(100)]
+    for batch in DataLoader(points(400, seed=RANK), batch_sampler=batches):
+        step(model, optimizer, batch)
 
 
 class SlowAtTheEnd(Dataset):

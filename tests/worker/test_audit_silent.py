@@ -21,6 +21,7 @@ CORRECT = (
     "tokens_at_own_offsets",
     "one_grid_and_sharded_targets",
     "replay_buffer_that_fills",
+    "replay_buffer_allocated_beforehand",
     "growth_that_slows",
     "outputs_kept_for_an_epoch",
     "one_large_allocation_late",
@@ -119,3 +120,9 @@ def test_a_new_model_begins_a_new_training_and_a_new_optimizer_does_not(folder):
     assert [(one.steps, one.learning_rate) for one in sweep.earlier] == [(80, 0.1)]
     staged, _ = judged(folder, "second_stage_with_a_new_optimizer")
     assert (staged.steps, len(staged.earlier)) == (80, 0)
+
+
+def test_the_rate_follows_a_batch_that_changes(folder):
+    grown, _ = judged(folder, "batch_that_grows")
+    assert grown.steady_samples_per_s * grown.step.total_s == pytest.approx(5, rel=0.03)
+    assert judged(folder, "steps_of_two_sizes_in_turn")[0].global_batch == 6

@@ -23,6 +23,8 @@ PARTS, STEADY = 3, 0.6
 SLOWING = 0.7
 # Until so few of an epoch's samples are new to a rank, a cache of them looks like a leak.
 FRESH = 0.3
+# A leak allocates as it goes: at least this share of its growth.
+NEWLY_ALLOCATED = 0.25
 # A running job is given this long to level off, unless it would not last as long again.
 PATIENCE_S = 60.0
 HORIZON_S = 48 * 3600.0
@@ -93,6 +95,8 @@ def _is_leak(job: Measured, rank: RankMeasures, growth: _Growth, left: float | N
         return False
     if HORIZON_S < left * growth.seconds / growth.steps < math.inf:
         return False
+    if growth.field == "host_bytes" and _fills_an_array(rank, growth):
+        return False
     epoch, loader = steps_per_epoch(rank), rank.feed.loader
     if not epoch or growth.last.step + left <= epoch:
         return True
@@ -107,6 +111,13 @@ def _is_leak(job: Measured, rank: RankMeasures, growth: _Growth, left: float | N
     at_first = _Growth(first_epoch[0], first_epoch[-1], growth.field).each_step
     latest = _Growth(rank.growth[len(rank.growth) * 3 // 4], growth.last, growth.field).each_step
     return fresh <= FRESH and latest >= (1 + fresh) / 2 * at_first
+
+
+def _fills_an_array(rank: RankMeasures, growth: _Growth) -> bool:
+    """An array's pages become resident as they are first written, as in most replay buffers."""
+    first, last = growth.first.host_allocated_bytes, growth.last.host_allocated_bytes
+    fits = last - growth.last.host_bytes <= rank.host_room_bytes
+    return bool(first) and last - first < NEWLY_ALLOCATED * growth.bytes and fits
 
 
 def _finding(job: Measured, leaking: dict[int, _Growth], left: dict[int, float | None]) -> Finding:

@@ -32,6 +32,8 @@ MAX_LOSS_POINTS = 256
 MAX_CURVE_POINTS = 128
 # Of host memory, for all ranks together.
 MAX_MEMORY_POINTS = 2048
+# The mean batch is estimated from a sample of the steps, so it counts only beyond this difference.
+BATCH_NOISE = 0.1
 
 
 def training_of(job: Measured) -> Training:
@@ -60,9 +62,10 @@ def training_of(job: Measured) -> Training:
             if all(step.HasField(part) for step in timed):
                 setattr(training.step, part, mean(getattr(step, part) for step in timed))
         if batch:
-            training.steady_samples_per_s = batch / training.step.total_s
+            samples = batch * _mean_to_usual(first)
+            training.steady_samples_per_s = samples / training.step.total_s
             rate = wall_clock.steps_per_s(wall_clock.timekeeper(job) or first)
-            training.samples_per_s = batch * (rate or 1 / training.step.total_s)
+            training.samples_per_s = samples * (rate or 1 / training.step.total_s)
     training.collectives.extend(_collectives(ranks))
     if loss := _loss(ranks, batch):
         training.loss.CopyFrom(loss)
@@ -85,13 +88,31 @@ def _kept_share(rank: RankMeasures) -> float:
     return 1 - rank.discards.lost / rank.discards.backwards if discarding(rank) else 1.0
 
 
-def _samples_per_step(rank: RankMeasures) -> float:
+def _counts_loaded(rank: RankMeasures) -> bool:
+    """Whether a step's samples are those of its loader, and not the model's inputs."""
     feed = rank.feed
     # A script may read its loader once, and train on what it kept.
     reading = feed.batches_per_step >= 0.5 or not feed.given_per_step
-    if has_loader(feed) and reading and not takes_a_share(rank):
-        return feed.loaded_per_step * _kept_share(rank)
-    return feed.given_per_step * _kept_share(rank)
+    return has_loader(feed) and reading and not takes_a_share(rank)
+
+
+def _samples_per_step(rank: RankMeasures) -> float:
+    feed = rank.feed
+    return (feed.loaded_per_step if _counts_loaded(rank) else feed.given_per_step) * _kept_share(
+        rank
+    )
+
+
+def _mean_to_usual(rank: RankMeasures) -> float:
+    """Not 1 where the batch changes in the course of a training, which the rates must follow."""
+    feed = rank.feed
+    overall, usual = (
+        (feed.mean_loaded_per_step, feed.loaded_per_step)
+        if _counts_loaded(rank)
+        else (feed.mean_given_per_step, feed.given_per_step)
+    )
+    ratio = overall / usual if 0 < overall < MOST and usual > 1e-9 else 1.0
+    return ratio if abs(ratio - 1) > BATCH_NOISE else 1.0
 
 
 def _global_batch(ranks: Sequence[RankMeasures], world_size: int) -> int | None:
@@ -152,7 +173,7 @@ def _rank(job: Measured, rank: RankMeasures) -> RankTraining:
         host_memory_bytes=rank.host_memory_bytes or None,
         host_memory=rank.host_memory[::-every][::-1][:MAX_CURVE_POINTS],
     )
-    if one.HasField("step") and (samples := _samples_per_step(rank)):
+    if one.HasField("step") and (samples := _samples_per_step(rank) * _mean_to_usual(rank)):
         one.samples_per_s = samples * (wall_clock.steps_per_s(rank) or 1 / one.step.total_s)
     for context in rank.contexts:
         if context.gpu in rank.gpus[:1]:

@@ -72,6 +72,8 @@ class Feeding:
         self._input_rows = self._step_rows = 0
         # For recent steps: batches loaded, their samples, and the rows that the model was given.
         self._counts: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=64)
+        # The samples loaded and given in so many steps, up to the step that was last looked at.
+        self._totals, self._counted_at = (0, 0, 0), 0
 
     def loader_made(self, loader: Any) -> None:
         if isinstance(loader, Hashable):
@@ -164,9 +166,22 @@ class Feeding:
             if self._unfed_steps == _REPLAYED_AFTER:
                 previous.facts["replayed"] = True
         if whole:
-            self._counts.append((count, samples, self._step_rows))
+            self._count(step, count, samples)
         self._step_rows, self.step_batches = 0, count
         return pure
+
+    def _count(self, step: int, count: int, samples: int) -> None:
+        """The steps that the audit rested through are taken to be like the one before them."""
+        if self._counts:
+            (steps, loaded, given), unseen = self._totals, step - self._counted_at - 1
+            _, last_loaded, last_given = self._counts[-1]
+            self._totals = (
+                steps + unseen + 1,
+                loaded + unseen * last_loaded + samples,
+                given + unseen * last_given + self._step_rows,
+            )
+        self._counts.append((count, samples, self._step_rows))
+        self._counted_at = step
 
     def optimizer_changed(self) -> None:
         """Another training may rightly begin with the same order."""
@@ -185,6 +200,9 @@ class Feeding:
         if counts := list(self._counts):
             names = "batches_per_step", "loaded_per_step", "given_per_step"
             fields.update(zip(names, map(_usual, zip(*counts))))
+        steps, loaded, given = self._totals
+        if steps > 0:
+            fields.update(mean_loaded_per_step=loaded / steps, mean_given_per_step=given / steps)
         if main := self._main:
             fields["loader"] = {**main.facts, "workers": self._workers}
             fields["epoch_batches"] = self._epoch_batches or main.length
@@ -194,4 +212,5 @@ class Feeding:
 def _usual(values: tuple[int, ...]) -> float:
     """The value that most steps have, which an epoch's short end does not change, or the mean."""
     value, count = collections.Counter(values).most_common(1)[0]
-    return value if value and 2 * count >= len(values) else sum(values) / len(values)
+    # Well over half, or steps of two sizes in turn would give whichever came first.
+    return value if value and 5 * count >= 3 * len(values) else sum(values) / len(values)

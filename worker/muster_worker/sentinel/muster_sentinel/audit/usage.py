@@ -77,11 +77,12 @@ class Growth:
     def add(self, step: int, gpu_bytes: int) -> None:
         # Without mapped files, which the kernel takes back when it needs to.
         pages = read("/proc/self/statm").split()
-        host = (int(pages[1]) - int(pages[2])) * os.sysconf("SC_PAGE_SIZE") if pages else 0
-        host = max(host - _free_in_heap(), 0)
+        counts = (int(pages[1]) - int(pages[2]), int(pages[5])) if pages else (0, 0)
+        page, free = os.sysconf("SC_PAGE_SIZE"), _free_in_heap()
+        host, allocated = (max(count * page - free, 0) for count in counts)
         at_s = round(time.monotonic() - self._born, 3)
         point = {"step": step, "at_s": at_s, "host_bytes": host, "gpu_bytes": gpu_bytes}
-        points = [*self._points, point]
+        points = [*self._points, dict(point, host_allocated_bytes=allocated)]
         if len(points) > MAX_POINTS:
             points, self._gap = points[::2], (step - int(points[0]["step"])) * 2 // MAX_POINTS
         self._points, self.next_step = points, step + self._gap
