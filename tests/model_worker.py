@@ -12,8 +12,11 @@ from muster_proto.node_pb2 import Assignment, AttemptStatus, Contact, Reached
 from muster_proto.service_pb2 import SyncRequest
 from muster_proto.watch_pb2 import Exit
 from muster_worker.attempt import reconcile
+from sharing_rules import GPU_BYTES
 
 FATAL_XID = 79
+# A program with this code takes more memory than its share, if it has one.
+OUTGROWS = 99
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Shim:
     code: int
     seconds: int
     exit: Exit | None = None
+    # Once it has been told to stop.
+    saved_at: float | None = None
 
 
 @dataclass
@@ -41,6 +46,8 @@ class Runner:
 class ModelNode:
     def __init__(self, name, gpus, world):
         self.name, self.world, self.hardware = name, world, machine(gpus)
+        for gpu in self.hardware.gpus:
+            gpu.memory_bytes = GPU_BYTES
         self.shims: dict[str, Shim] = {}
         self.foreign: set[int] = set()
         self.rehearsals = []
@@ -136,6 +143,7 @@ class ModelNode:
             )
         elif kind == "rehearse":
             placement = assignment.rehearse.placement
+            self.world.tested(self, placement.gpus)
             passed = hw.Rehearsal(
                 gpus=placement.gpus, env=placement.env, outcome=hw.REHEARSAL_OUTCOME_PASSED
             )
@@ -166,8 +174,9 @@ class ModelNode:
     def _claim(self, runner, placement):
         job_id = runner.assignment.job_id
         taken = set(placement.gpus) & self._claimed(but=job_id)
-        self.claims[job_id] = set(placement.gpus) - taken
-        return all(runner.surveyed.gpus[index].holders for index in taken)
+        lost = {index for index in taken if not runner.surveyed.gpus[index].holders}
+        self.claims[job_id] = set(placement.gpus) - lost
+        return not lost
 
     def _launched(self, assignment):
         return AttemptStatus(
@@ -177,7 +186,12 @@ class ModelNode:
     def _watch(self, runner, shim, now):
         status = runner.status
         if shim.exit is None and runner.assignment.HasField("stop"):
-            shim.exit, status.dumped = Exit(code=-15, stopped=True), True
+            saves = shim.assignment.spec.preemptible and not shim.code
+            shim.saved_at, status.dumped = shim.saved_at or now + 2 * saves, True
+            if now >= shim.saved_at:
+                shim.exit = Exit(code=0 if saves else -15, stopped=True)
+        if share := shim.assignment.launch.share_bytes:
+            status.share_used_bytes = share + (shim.code == OUTGROWS)
         status.sample += 1
         printed = shim.seconds - max(int(shim.ends_at - now), 0)
         runner.lines_sent = self.world.push(self.name, shim.assignment, runner.lines_sent, printed)

@@ -2,6 +2,7 @@
 
 A seed decides everything, so `python tests/simulation.py SEED` replays a failure, with its story.
 The rules are checked after each step, and once the faults cease every job must end.
+Odd seeds also have limits, shared GPUs and preemption, whose rules are in `sharing_rules`.
 """
 
 import collections
@@ -11,16 +12,19 @@ import random
 import sys
 from dataclasses import dataclass, field
 
-from model_worker import FATAL_XID, ModelNode
+from model_worker import FATAL_XID, OUTGROWS, ModelNode
 from muster_coordinator import lifecycle
+from muster_coordinator.lifecycle import queued
 from muster_coordinator.lifecycle.lost_nodes import Beacon
 from muster_coordinator.placement.shared_queue import SharedQueue
-from muster_coordinator.scheduling.admission import NeverFits
+from muster_coordinator.scheduling.admission import NeverFits, OverLimit
 from muster_coordinator.storage.logs import Logs
 from muster_coordinator.storage.store import Store, StoreError
 from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.service_pb2 import PushLogsRequest
+from muster_proto.sharing_pb2 import Limits
+from sharing_rules import SharingRules, Violation, check_cards
 
 NODE_TIMEOUT_S = 4.0
 STORM_S = 40
@@ -29,10 +33,7 @@ FAULTS = (
     "crash_coordinator", "crash_worker", "reboot", "partition", "hang_up", "fill_disk", "cancel",
     "drain", "intrude", "protect_disk", "fail_writes", "fill_node",
 )  # fmt: skip
-
-
-class Violation(AssertionError):
-    pass
+SHARING_FAULTS = ("hold", "prioritise", "book")
 
 
 class FailingDisk:
@@ -86,11 +87,18 @@ class Simulation:
         self.sizes = {}
         self.unsent, self.acknowledged, self.starts = {}, {}, collections.Counter()
         self.specs, self.ended = {}, {}
+        self.is_shared, limits = seed % 2, Limits()
+        if self.is_shared:
+            pick = self.random.choice
+            limits = Limits(max_gpus=pick((None, 1, 2, 4)), max_time_s=pick((None, None, 20)))
+            self.cluster.set_limits("", limits)
+            self.faults += self.random.sample(SHARING_FAULTS, self.random.randint(0, 2))
+        self.rules = SharingRules(limits)
 
     def run(self):
         with contextlib.closing(self.store), contextlib.closing(self.logs):
             for _ in range(STORM_S):
-                if len(self.specs) < 5 and self.random.random() < 0.3:
+                if len(self.specs) < 5 + 4 * self.is_shared and self.random.random() < 0.3:
                     self._want_job()
                 if self.random.random() < self.fault_rate:
                     getattr(self, f"_{self.random.choice(self.faults)}")(self._any(self.nodes))
@@ -121,6 +129,10 @@ class Simulation:
             return self.logs.append(name, request).offset
         except StoreError:
             return taken
+
+    def tested(self, node, gpus):
+        if any(shim.gpus & set(gpus) for shim in node.running()):
+            raise Violation(f"a GPU of {node.name} was tested while a job used it")
 
     def started(self, name, assignment):
         self._note(f"{name} starts {assignment.attempt_id}")
@@ -162,7 +174,7 @@ class Simulation:
             cluster.pass_time(self.now)
         if cluster.changes.needs_scheduling or self.now % 2 == 0:
             with contextlib.suppress(StoreError):
-                cluster.schedule(self.now)
+                self.rules.schedule(cluster, self.now)
 
     def _exchange(self, node, call):
         if self.now % 5 == 0:
@@ -211,10 +223,26 @@ class Simulation:
             share_gpus=pick((False, False, True)),
             time_limit_s=pick((None, None, None, 6)),
         )
+        if self.is_shared:
+            self._want_to_share(spec)
         if self.acknowledged and self.random.random() < 0.2:
             spec.after.append(self.acknowledged[self._any(self.acknowledged)])
         key = f"key{next(self.numbers)}"
         self.specs[key], self.unsent[key] = spec, pick(("a", "b"))
+
+    def _want_to_share(self, spec):
+        pick = self.random.choice
+        spec.preemptible = pick((False, True))
+        spec.priority = pick((0, 0, 0, 1) if spec.preemptible else (0, 1, 2))
+        if spec.preemptible:
+            spec.name = f"{pick((12, 25))} {spec.name.split()[1]}"
+        if spec.gpus.max == 1 and pick((False, True, True)):
+            spec.gpu_share_bytes, spec.min_nodes, spec.share_gpus = (
+                pick((5, 11, 15)) << 30,
+                1,
+                False,
+            )
+            spec.name = pick((spec.name, spec.name, f"12 {OUTGROWS}"))
 
     def _submit(self):
         for key, owner in list(self.unsent.items()):
@@ -223,7 +251,7 @@ class Simulation:
                 job_id = self.cluster.submit(self.specs[key], owner, key, uid, self.now)
             except StoreError:
                 continue
-            except NeverFits:
+            except (NeverFits, OverLimit):
                 del self.unsent[key]
                 continue
             if self.acknowledged.setdefault(key, job_id) != job_id:
@@ -292,6 +320,40 @@ class Simulation:
             with contextlib.suppress(StoreError), self.cluster.jobs.changing(self.now, job):
                 lifecycle.cancel(job, None, self.now)
 
+    def _hold(self, _):
+        def release():
+            with contextlib.suppress(StoreError):
+                if self.cluster:
+                    return self._change(job_id, queued.release)
+            return self.repairs.append((self.now + 1, release))
+
+        if job_id := self._any_queued():
+            with contextlib.suppress(StoreError):
+                self._change(job_id, lambda job: queued.hold(job, "root", admin=True))
+                self._until(release, f"job {job_id} is held")
+
+    def _prioritise(self, _):
+        if job_id := self._any_queued():
+            self._note(f"job {job_id} gets priority {(priority := self.random.randint(-1, 3))}")
+            with contextlib.suppress(StoreError):
+                self._change(job_id, lambda job: queued.prioritise(job, priority))
+
+    def _book(self, _):
+        if self.cluster:
+            with contextlib.suppress(StoreError):
+                self.cluster.ledger.book()
+
+    def _any_queued(self):
+        ids = (
+            [key for key, job in self.cluster.jobs.items() if not job.parts] if self.cluster else []
+        )
+        return ids and self._any(ids)
+
+    def _change(self, job_id, change):
+        if job := self.cluster.jobs.get(job_id):
+            with self.cluster.jobs.changing(self.now, job):
+                change(job)
+
     def _drain(self, name):
         def resume():
             with contextlib.suppress(StoreError):
@@ -330,16 +392,20 @@ class Simulation:
 
     def _check(self):
         for node in self.nodes.values():
-            _one_owner(node.name, [gpu for shim in node.running() for gpu in shim.gpus])
+            launches = [shim.assignment.launch for shim in node.running()]
+            check_cards(
+                node.name, [(g, one.share_bytes) for one in launches for g in one.placement.gpus]
+            )
+        self.rules.each_second(self.cluster)
         if not self.cluster:
             return
         # A node's claims would hide the coordinator's mistakes, so its books are checked too.
         given = collections.defaultdict(list)
         for job in self.cluster.jobs.values():
             for share in job.attempts[-1].nodes if job.parts and not job.post_mortem else ():
-                given[share.name] += share.gpus
+                given[share.name] += [(gpu, share.share_bytes) for gpu in share.gpus]
         for name, gpus in given.items():
-            _one_owner(name, gpus)
+            check_cards(name, gpus)
         for job_id in self.acknowledged.values():
             if job_id in self.ended and job_id not in self.cluster.jobs:
                 continue
@@ -359,8 +425,12 @@ class Simulation:
             # torchrun starts no rank until all of an attempt's nodes have come.
             nodes = collections.Counter(k for _, k in self.starts if k.startswith(f"{job.uid}-"))
             launched = [key for key, count in nodes.items() if count == self.sizes[key]]
-            if len(launched) > job.spec.max_restarts + 1:
+            preempted = sum(attempt.HasField("preempted_by") for attempt in job.attempts)
+            if len(launched) > job.spec.max_restarts + 1 + preempted:
                 raise Violation(f"job {job_id} ran {len(launched)} times")
+            stopped = any(found.code == "limit-exceeded" for found in job.findings)
+            if stopped and not job.spec.name.endswith(f" {OUTGROWS}"):
+                raise Violation(f"job {job_id} was stopped within its share")
             # Every job here fits, and no node stays broken.
             if job.info.state == job_pb2.JOB_STATE_REJECTED:
                 raise Violation(f"job {job_id} was rejected: {[f.summary for f in job.findings]}")
@@ -376,17 +446,13 @@ class Simulation:
                         f"{own}{n}" for n in lines
                     ]:
                         raise Violation(f"job {job_id} succeeded, and its log is not whole")
+        self.rules.check_accounts(self.cluster, self.ended.values(), self.now)
         return collections.Counter(job.info.state for job in self.ended.values())
 
 
 def reason(cluster, job_id, now):
     cluster.explain(info := job_pb2.JobInfo(id=job_id), now)
     return info.activity
-
-
-def _one_owner(name, gpus):
-    if len(gpus) != len(set(gpus)):
-        raise Violation(f"a GPU of {name} has two owners: {sorted(gpus)}")
 
 
 def simulate(seeds):

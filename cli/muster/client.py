@@ -19,8 +19,18 @@ from muster.errors import (
     Unauthenticated,
     Unreachable,
 )
-from muster_proto import job_pb2, report_changes, service_pb2_grpc, shell_pb2_grpc, snapshots, specs
+from muster_proto import (
+    job_pb2,
+    report_changes,
+    service_pb2_grpc,
+    sharing_pb2_grpc,
+    shell_pb2_grpc,
+    snapshots,
+    specs,
+    sweeps,
+)
 from muster_proto import service_pb2 as api
+from muster_proto import sharing_pb2 as sharing
 from muster_proto.event_pb2 import Event
 from muster_proto.finding_pb2 import Stack
 from muster_proto.job_pb2 import JobInfo, JobSpec, Member, Report
@@ -31,6 +41,7 @@ from muster_proto.rpc.tokens import BadToken, NoAnswer, Token, find_route
 from muster_proto.service_pb2 import LogChunk, NodeInfo
 from muster_proto.shell_pb2 import ShellRequest
 from muster_proto.snapshot_pb2 import Manifest
+from muster_proto.util import text
 
 if TYPE_CHECKING:
     from muster.spec.submission import Submission
@@ -56,7 +67,9 @@ _ERRORS: dict[grpc.StatusCode, type[MusterError]] = {
 }
 
 
-class Stub(service_pb2_grpc.JobsStub, service_pb2_grpc.ExperimentsStub):
+class Stub(
+    service_pb2_grpc.JobsStub, service_pb2_grpc.ExperimentsStub, sharing_pb2_grpc.SharingStub
+):
     def __init__(self, channel: grpc.Channel) -> None:
         for service in Stub.__bases__:
             vars(self).update(vars(service(channel)))
@@ -155,9 +168,55 @@ class Client:
         request = api.SubmitRequest(spec=self._checked(spec), request_key=uuid.uuid4().hex)
         return self._insist(lambda jobs: jobs.Submit(request, timeout=CALL_S)).job_id
 
-    def release(self, sweep_id: str) -> None:
-        """Let the jobs of a held sweep start."""
-        self._call(lambda jobs: jobs.Release(api.ReleaseRequest(sweep_id=sweep_id), timeout=CALL_S))
+    def named(self, job_id: str) -> str:
+        """The id itself, or for `last` that of your newest job or sweep."""
+        if job_id != "last":
+            return text.printable(job_id)
+        if not (newest := self.newest()):
+            raise BadInput("you have submitted no job to this cluster yet")
+        return newest.sweep or newest.id
+
+    def hold(self, job_id: str | int) -> int:
+        """Keep a queued job, or a sweep's, from starting. Returns how many that is."""
+        request = sharing.HoldRequest(job_id=str(job_id))
+        return self._call(lambda jobs: jobs.Hold(request, timeout=CALL_S)).jobs
+
+    def release(self, job_id: str | int) -> None:
+        """Undo `hold`, or else let a sweep go on whose first jobs all crashed."""
+        request = sharing.HoldRequest(job_id=str(job_id), release=True)
+        if self._call(lambda jobs: jobs.Hold(request, timeout=CALL_S)).jobs:
+            return
+        if not sweeps.is_sweep(request.job_id):
+            raise BadInput(f"job {job_id} is not held")
+        crashed = api.ReleaseRequest(sweep_id=request.job_id)
+        self._call(lambda jobs: jobs.Release(crashed, timeout=CALL_S))
+
+    def prioritise(self, job_id: str | int, priority: int) -> int:
+        request = sharing.PrioritiseRequest(job_id=str(job_id), priority=priority)
+        return self._call(lambda jobs: jobs.Prioritise(request, timeout=CALL_S)).jobs
+
+    def limits(self) -> sharing.LimitTable:
+        return self._call(lambda jobs: jobs.GetLimits(sharing.GetLimitsRequest(), timeout=CALL_S))
+
+    def set_limits(self, user: str = "", **values: float | None) -> sharing.LimitTable:
+        """With no user, the defaults. Infinity is no limit, and None forgets a value."""
+        request = sharing.SetLimitsRequest(
+            user=user,
+            limits=sharing.Limits(**values),
+            clear=[name for name, value in values.items() if value is None],
+        )
+        return self._call(lambda jobs: jobs.SetLimits(request, timeout=CALL_S))
+
+    def usage(self, since: float = 0) -> sharing.AccountsResponse:
+        """From this Unix time on. With none, `days` has only the latest."""
+        from muster.spec import period
+
+        days = period.days(since)
+        request = sharing.AccountsRequest(since=since, day_starts=days.values())
+        found = self._call(lambda jobs: jobs.Accounts(request, timeout=UPLOAD_S))
+        for account, date in zip(found.days, days, strict=True):
+            account.name = date
+        return found
 
     def compare(
         self, *job_ids: str | int, metric: str = "loss", highest: bool = False

@@ -15,6 +15,11 @@ MAX_JOBS = 10_000
 MAX_METRICS, MAX_METRIC_NAME = 16, 60
 MAX_NOTICE_URLS, MAX_NOTICE_URL = 8, 2000
 
+# Beside a job's share of a GPU, for each of its ranks' CUDA contexts.
+CONTEXT_BYTES = 512 << 20
+# On one GPU.
+MAX_SHARERS = 16
+
 HANG_TIMEOUT_S = 120.0
 BUSY_TIMEOUT_S = 1800.0
 # From the end of a shell to SIGKILL for what it has left.
@@ -54,6 +59,12 @@ def exit_code(job: job_pb2.JobInfo) -> int:
     if is_held(job):
         return EXIT_CODES[job_pb2.JOB_STATE_FAILED]
     return 128 + job.signal if job.HasField("signal") else EXIT_CODES[job.state]
+
+
+def share_bytes(spec: job_pb2.JobSpec) -> int:
+    """The memory that the job is promised on a shared GPU, or zero if it takes whole ones."""
+    contexts = max(spec.ranks_per_node, 1) * CONTEXT_BYTES
+    return spec.gpu_share_bytes + contexts if spec.gpu_share_bytes else 0
 
 
 def hang_timeout_s(spec: job_pb2.JobSpec) -> float:

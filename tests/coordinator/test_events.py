@@ -93,7 +93,8 @@ def test_every_jobs_history_agrees_with_its_attempts_whatever_fails(seed):
         )
         assert kinds.count(event_pb2.EVENT_KIND_JOB_ENDED) == 1
         assert kinds.count(event_pb2.EVENT_KIND_JOB_STARTED) >= len(launched)
-        assert len(launched) - 1 <= job.restarts <= job.spec.max_restarts
+        preempted = sum(attempt.HasField("preempted_by") for attempt in launched)
+        assert len(launched) - 1 - preempted <= job.restarts <= job.spec.max_restarts
         assert not job.info.HasField("running_since")
 
 

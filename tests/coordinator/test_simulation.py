@@ -4,7 +4,9 @@ import pytest
 
 from machines import machine, spec
 from muster_coordinator import lifecycle
+from muster_coordinator.lifecycle import queued
 from muster_coordinator.placement.shared_queue import SharedQueue
+from muster_coordinator.scheduling import accounts, limits, packing, preemption, scheduler
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.store import Store, StoreError
 from muster_proto import job_pb2
@@ -73,6 +75,38 @@ def _never_stop_old_attempts(patch):
     patch.setattr(reconcile, "unwanted", lambda attempts, assignments: [])
 
 
+def _overfill_cards(patch):
+    cards = packing.open_cards
+    patch.setattr(packing, "open_cards", lambda shares: cards((gpu, 1) for gpu, _ in shares))
+
+
+def _forget_what_owners_hold(patch):
+    patch.setattr(SharedQueue, "_holding", lambda *_: limits.Holding("", 0, False, 0, 0))
+
+
+def _stop_every_preemptible_job(patch):
+    plan = preemption.plan
+
+    def greedy(job, rooms, reserved, borrowed, now):
+        ids = {t.id for r in rooms for t in r.tenants if preemption.gives_way(t, job, borrowed)}
+        eviction = plan(job, rooms, reserved, borrowed, now)
+        return eviction and eviction._replace(victims=sorted(ids))
+
+    patch.setattr(preemption, "plan", greedy)
+
+
+def _keep_no_promise(patch):
+    patch.setattr(scheduler, "_promised_away", lambda job, room: None)
+
+
+def _never_release(patch):
+    patch.setattr(queued, "release", lambda job: None)
+
+
+def _count_a_share_as_a_gpu(patch):
+    patch.setattr(accounts, "gpus_of", lambda node: len(node.gpus))
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
@@ -83,6 +117,12 @@ def _never_stop_old_attempts(patch):
         (_ignore_request_keys, "made a second job"),
         (_acknowledge_unwritten_output, "its log is not whole"),
         (_never_stop_old_attempts, "never ended"),
+        (_overfill_cards, "beyond its memory"),
+        (_forget_what_owners_hold, "GPUs is passed"),
+        (_stop_every_preemptible_job, "preempted for nothing"),
+        (_keep_no_promise, "took the room"),
+        (_never_release, "never ended"),
+        (_count_a_share_as_a_gpu, "do not add up"),
     ],
 )
 def test_a_planted_bug_is_noticed(plant, complaint, monkeypatch):

@@ -55,6 +55,7 @@ def test_content_is_kept_once_and_only_while_a_kept_job_needs_it(tmp_path, monke
     page = queue.sweeps.stored.folded_page(ended=True, owner=None, before=99, limit=9)
     assert page == ["3", "1"]  # the first is from before the migration
     monkeypatch.setattr(store, "KEPT_JOBS", 0)
+    queue.ledger.book()
     queue.store.tidy()
     queue.snapshots.collect(LATER)
     assert contents(queue) == []

@@ -7,6 +7,7 @@ import pytest
 
 from muster_coordinator.auth import credentials
 from muster_coordinator.placement.shared_queue import SharedQueue
+from muster_coordinator.state.ledger import Ledger
 from muster_coordinator.storage import logs, state_folder, store
 from muster_proto import job_pb2
 from muster_proto.service_pb2 import LogChunk, LogPosition, PushLogsRequest
@@ -50,6 +51,7 @@ def test_history_is_bounded_and_ids_are_never_used_again(monkeypatch):
     for state in [job_pb2.JOB_STATE_QUEUED, *[job_pb2.JOB_STATE_FAILED] * 4]:
         database.add_job(job := Job(info={"state": state}), "")
         database.save_job(job)
+    Ledger(database).book()
     assert sorted(database.tidy()) == ["2", "3"]
     assert database.job("1") and not database.job("2") and database.add_job(Job(), "") == 6
 

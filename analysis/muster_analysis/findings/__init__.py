@@ -49,6 +49,11 @@ def is_hardware(found: Finding) -> bool:
     return CODES[found.code].kind is Kind.HARDWARE
 
 
+def gave_way(found: Finding) -> bool:
+    """A preemption in Muster's own queue ends an attempt, and never a job."""
+    return found.code == "preempted" and found.subject == "queue"
+
+
 def cause_first(findings: Iterable[Finding]) -> list[Finding]:
     """Errors first, and among them broken hardware before what it broke; otherwise as found."""
-    return sorted(findings, key=lambda f: (-f.severity, not is_hardware(f)))
+    return sorted(findings, key=lambda f: (-f.severity, gave_way(f), not is_hardware(f)))

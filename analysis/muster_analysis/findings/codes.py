@@ -137,6 +137,11 @@ CODES: dict[str, Code] = {
         "collectives failed on the chosen GPUs before the job began",
         "Run `muster doctor --retest`, and read the evidence. --no-preflight launches regardless.",
     ),
+    "limit-exceeded": Code(
+        Kind.CRASH,
+        "the job needed more of a GPU's memory than its share",
+        "Ask for a larger --gpu-share or a whole GPU, or use a smaller batch.",
+    ),
     "rank-crashed": Code(
         Kind.CRASH,
         "a rank raised an exception or exited with an error",

@@ -11,7 +11,7 @@ from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding, Severity
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.node_pb2 import Placement, ProbeOrder, RehearseOrder, SurveyOrder
-from muster_proto.specs import users_settings
+from muster_proto.specs import share_bytes, users_settings
 from muster_proto.state_pb2 import Job
 from muster_proto.util import text
 
@@ -76,6 +76,8 @@ def granted_spec(job: Job) -> JobSpec:
     spec = JobSpec()
     spec.CopyFrom(job.spec)
     spec.gpus.CopyFrom(job.granted)
+    # The queue offers such a job a busy GPU only if it has promised it room there.
+    spec.share_gpus |= bool(spec.gpu_share_bytes)
     return spec
 
 
@@ -114,6 +116,8 @@ def _rehearse(job: Job, index: int, plan: Plan, now: float) -> Next | Ready | Un
 
     node.gpus[:], node.ranks, node.reason = plan.gpus, plan.ranks, plan.reason
     node.env.update(env)
+    if job.spec.gpu_share_bytes:
+        node.share_bytes = share_bytes(job.spec)
     cure = {name: value for name, value in env.items() if plan.env.get(name) != value}
     if cure and attempt.rehearsals:
         node.reason += f"; the rehearsal passed only with {text.settings(cure)}"

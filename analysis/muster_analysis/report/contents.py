@@ -4,7 +4,7 @@ from typing import Any
 
 from muster_analysis.findings import cause_first
 from muster_proto import job_pb2
-from muster_proto.contract_json import SCHEMA
+from muster_proto.contract_json import SCHEMA, word
 from muster_proto.job_pb2 import Attempt, JobSpec, Report
 from muster_proto.snapshot_pb2 import Provenance
 from muster_proto.state_pb2 import Job
@@ -57,6 +57,11 @@ def origins(report: Report) -> dict[str, str | None]:
 def known_origins(report: Report) -> list[str]:
     facts = origins(report).items()
     return [f"{name} {value}" for name, value in facts if value not in (None, "none")]
+
+
+def outcome_of(attempt: Attempt) -> str:
+    preempted = attempt.outcome == job_pb2.JOB_STATE_QUEUED
+    return "preempted" if preempted else word(job_pb2.JobState, attempt.outcome)
 
 
 def trained_attempt(report: Report) -> Attempt:

@@ -21,5 +21,8 @@ def describe(event: Event, *, name_nodes: bool = True) -> str:
         event_pb2.EVENT_KIND_JOB_FINDING: f"found {codes}{on}",
         event_pb2.EVENT_KIND_JOB_STOPPING: f"attempt {event.attempt} is stopping: {event.outcome}",
         event_pb2.EVENT_KIND_JOB_REQUEUED: "queued again",
+        event_pb2.EVENT_KIND_JOB_HELD: "held",
+        event_pb2.EVENT_KIND_JOB_RELEASED: "released",
+        event_pb2.EVENT_KIND_JOB_REPRIORITISED: "given another priority",
         event_pb2.EVENT_KIND_JOB_ENDED: f"ended: {event.outcome}" + (codes and f" ({codes})"),
     }.get(event.kind) or word(EventKind, event.kind).removeprefix("node-") + gpu

@@ -1,4 +1,5 @@
 import asyncio
+import math
 import os
 from pathlib import Path
 
@@ -36,6 +37,13 @@ SHORTEST_NODE_TIMEOUT_S = 3
     help="The silence after which a node is down.",
 )
 @click.option(
+    "--login-expires",
+    default="off",
+    show_default=True,
+    metavar="TIME",
+    help="How long a token from `muster login` holds.",
+)
+@click.option(
     "--notify-allow",
     multiple=True,
     metavar="SERVICE",
@@ -56,6 +64,7 @@ def coordinator(
     advertise: tuple[str, ...],
     metrics: str | None,
     node_timeout: str,
+    login_expires: str,
     notify_allow: tuple[str, ...],
     notify: tuple[str, ...],
 ) -> None:
@@ -77,17 +86,23 @@ def coordinator(
             split_address(metrics) if metrics else None,
             parse_duration(node_timeout),
         )
+        login_s = parse_duration(login_expires)
     except ValueError as error:
         raise BadInput(str(error)) from error
     if timeout_s < SHORTEST_NODE_TIMEOUT_S:
         raise BadInput(f"--node-timeout must be at least {SHORTEST_NODE_TIMEOUT_S} s")
+    if login_s < 1:
+        raise BadInput("--login-expires must be at least 1 s, or off")
+    lasts_s = None if login_s == math.inf else login_s
     state = daemons.take_state_folder(state_dir, 0o700, "coordinator")
     os.umask(0o077)
     daemons.start_logging()
 
     async def serve() -> None:
         async with daemon.serving(
-            daemon.Options(state, host, port, advertise, metrics_at, timeout_s, allowed, urls)
+            daemon.Options(
+                state, host, port, advertise, metrics_at, timeout_s, allowed, urls, lasts_s
+            )
         ) as clock:
             await daemons.serve_until_stopped(clock)
 

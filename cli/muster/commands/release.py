@@ -6,9 +6,12 @@ from muster.runs import lookup
 
 
 @click.command()
-@click.argument("sweep", shell_complete=lookup.complete_job)
-def release(sweep: str) -> None:
-    """Let the jobs of a held SWEEP start, although its first ones all crashed."""
-    sweep = lookup.find(sweep).id if sweep == "last" else sweep
-    Client().release(sweep)
-    say(f"sweep {sweep} goes on, and will not be held again")
+@click.argument(
+    "jobs", nargs=-1, required=True, metavar="JOB...", shell_complete=lookup.complete_job
+)
+def release(jobs: tuple[str, ...]) -> None:
+    """Let held jobs start, or those of a sweep whose first ones all crashed."""
+    client = Client()
+    for job in map(client.named, jobs):
+        client.release(job)
+        say(f"{job} is released")

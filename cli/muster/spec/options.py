@@ -306,6 +306,15 @@ class QueueOptions(JobOptions):
     memory: Annotated[int, BeforeValidator(parse_size), AfterValidator(_enough_memory)] | None = (
         _option("Host memory on each node, such as 64G.", "SIZE")
     )
+    gpu_share: (
+        Annotated[int, BeforeValidator(parse_size), AfterValidator(_enough_memory)] | None
+    ) = _option(
+        "Only this much of one GPU's memory, such as 10G. Other such jobs may share the GPU.",
+        "SIZE",
+    )
+    preemptible: bool = _option(
+        "May be stopped and queued again for a job of higher priority.", default=False
+    )
     node: Names = _option("Only these nodes.", "NAME", [])
     output: str | None = _option(
         "Append the whole output to this file. %j is the job's id.", "FILE"
@@ -324,6 +333,14 @@ class QueueOptions(JobOptions):
     max_running: Annotated[int, Field(gt=0, lt=2**31)] | None = _option(
         "Run at most this many of the sweep's jobs at once.", "N"
     )
+
+    def check_together(self) -> None:
+        super().check_together()
+        several = self.nproc_per_node in ("gpu", "auto", "cpu") or self.nnodes not in ("1", "1:1")
+        if self.gpu_share and (several or self.gpus not in (None, "1", "1:1")):
+            raise ValueError("--gpu-share is a part of one GPU, on one node")
+        if self.gpu_share and self.share_gpus:
+            raise ValueError("--gpu-share and --share-gpus cannot be used together")
 
 
 class JobFile(QueueOptions):

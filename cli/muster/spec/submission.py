@@ -15,7 +15,7 @@ from muster.spec.job_spec import build_spec, portable_environment
 from muster.spec.notify import add_recipients
 from muster.spec.options import JobFile, QueueOptions, parse_range
 from muster_proto import snapshots, sweeps
-from muster_proto.job_pb2 import Grid, JobSpec
+from muster_proto.job_pb2 import GpuRequest, Grid, JobSpec
 from muster_proto.util import text
 from muster_proto.util.files import FileError
 from muster_proto.util.yaml_file import YamlFile
@@ -128,6 +128,9 @@ def _spec(
     spec.gpu_model = text.printable(options.gpu_model or "")
     spec.gpu_memory_bytes = options.gpu_memory or 0
     spec.cpus, spec.memory_bytes = options.cpus or 0, options.memory or 0
+    spec.preemptible, spec.gpu_share_bytes = options.preemptible, options.gpu_share or 0
+    if options.gpu_share:
+        spec.gpus.CopyFrom(GpuRequest(min=1, max=1))
     spec.output = os.fsencode(os.path.expanduser(options.output or ""))
     # Read, not set and restored, since the Python client's caller may have threads.
     if umask := re.search(

@@ -27,7 +27,7 @@ def runs_the_cluster(name: str, coordinator_uid: int) -> bool:
         return False
 
 
-def login_token(store: Store, uid: int) -> Token:
+def login_token(store: Store, uid: int, lasts_s: float | None = None) -> Token:
     """Raises KeyError if the account has no name."""
     name = pwd.getpwuid(uid).pw_name
-    return token_for(store, Identity("user", name, runs_the_cluster(name, os.getuid())))
+    return token_for(store, Identity("user", name, runs_the_cluster(name, os.getuid())), lasts_s)

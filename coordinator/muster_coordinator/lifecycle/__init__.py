@@ -4,13 +4,14 @@
       ▲  │        │  └─▶ rejected │
       │  └────────┼─────▶         │
       ├───────────┘               │   another node may do
-      └───────────────────────────┘   a restart, or a look for the cause with no restart left
+      └───────────────────────────┘   a restart, a preemption, or a look for the cause
 
 `records` holds the steps that all transitions are made of. `preparing` takes each node to its own
 plan, `launching` takes them all to the launch, and `running` from there to the end;
-`preflight_failures` ends a preflight early. A running attempt ends only when each worker has
-confirmed that its processes are gone, or has been given up. Why it is being stopped is recorded
-when the order is given, never guessed afterwards. `events` turns each change into events.
+`preflight_failures` ends a preflight early, and `queued` changes a job that waits. A running
+attempt ends only when each worker has confirmed that its processes are gone, or has been given up.
+Why it is being stopped is recorded when the order is given, never guessed afterwards. `events`
+turns each change into events.
 """
 
 from muster_analysis.watch.hangs import Watch
@@ -35,14 +36,15 @@ from muster_coordinator.lifecycle.running import (
     lose_node,
     pass_signal,
     pass_time,
+    preempt,
 )
 from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.state_pb2 import Job
 
 __all__ = [
     "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "discount", "end", "hear",
-    "is_launching", "judge", "lose_node", "may_restart", "pass_signal", "pass_time", "record",
-    "record_metrics", "refuse", "requeue", "set_activity",
+    "is_launching", "judge", "lose_node", "may_restart", "pass_signal", "pass_time", "preempt",
+    "record", "record_metrics", "refuse", "requeue", "set_activity",
 ]  # fmt: skip
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from muster_analysis.findings import ERROR, WARNING, cause_first
+from muster_analysis.report.contents import outcome_of
 from muster_proto import event_pb2, job_pb2, specs
 from muster_proto.contract_json import word
 from muster_proto.event_pb2 import Event, EventKind
@@ -27,13 +28,17 @@ class Mark(NamedTuple):
     # Code, node and severity of each warning or error. One may be withdrawn, or grow worse.
     alarms: tuple[tuple[str, str, int], ...] = ()
     stopping: bool = False
+    held: bool = False
+    priority: int = 0
 
 
 def mark(job: Job) -> Mark:
     launches = sum(attempt.HasField("launched_at") for attempt in job.attempts)
     stopping = bool(job.parts and job.attempts[-1].outcome)
     alarms = tuple((f.code, f.node, f.severity) for f in job.findings if f.severity >= WARNING)
-    return Mark(job.info.state, launches, alarms, stopping)
+    return Mark(
+        job.info.state, launches, alarms, stopping, bool(job.info.held_by), job.info.priority
+    )
 
 
 def note_events(job: Job, before: Mark, now: float) -> list[Event]:
@@ -62,7 +67,13 @@ def _events(job: Job, before: Mark, after: Mark, now: float) -> Iterator[Event]:
     for code, node, _ in (Counter(after.alarms) - Counter(before.alarms)).elements():
         yield event(event_pb2.EVENT_KIND_JOB_FINDING, codes=[code], nodes=[node] if node else [])
     if attempt and after.stopping and not before.stopping:
-        yield event(event_pb2.EVENT_KIND_JOB_STOPPING, outcome=word(JobState, attempt.outcome))
+        yield event(event_pb2.EVENT_KIND_JOB_STOPPING, outcome=outcome_of(attempt))
+    if after.held != before.held and not specs.has_ended(job.info):
+        yield event(
+            event_pb2.EVENT_KIND_JOB_HELD if after.held else event_pb2.EVENT_KIND_JOB_RELEASED
+        )
+    if after.priority != before.priority:
+        yield event(event_pb2.EVENT_KIND_JOB_REPRIORITISED)
     if after.state == before.state:
         return
     if specs.has_ended(job.info):

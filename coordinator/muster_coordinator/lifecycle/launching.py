@@ -191,6 +191,7 @@ def _launch(job: Job) -> None:
             LaunchOrder(
                 placement=_placement(node),
                 ranks=node.ranks,
+                share_bytes=node.share_bytes,
                 dry_run=not steps.will_launch(job),
                 rendezvous=_rendezvous(job, index),
             ),

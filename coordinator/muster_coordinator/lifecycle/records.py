@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from muster_analysis.audit import Audit
-from muster_analysis.findings import ERROR, cause_first, identity
+from muster_analysis.findings import ERROR, cause_first, gave_way, identity
 from muster_analysis.live.tracker import last_figures
+from muster_analysis.watch import gpu_share
 from muster_proto import job_pb2
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import ActivityKind, JobInfo, JobSpec, JobState
@@ -21,6 +22,8 @@ def create(info: JobInfo, uid: str, spec: JobSpec, rules: NodeRules, now: float)
     job = Job(info=info, spec=spec, uid=uid, rules=rules, queued_at=now, restarts=0)
     job.spec.ClearField("notify")  # secrets, which only JobNotices keeps
     job.info.state, job.info.submitted_at = job_pb2.JOB_STATE_QUEUED, now
+    if spec.preemptible:
+        job.info.preemptible = True
     return job
 
 
@@ -89,10 +92,10 @@ def record_audit(job: Job, audit: Audit, now: float) -> None:
 
 
 def is_stopped_by_finding(job: Job) -> bool:
-    """Whether the attempt has met a finding that --stop-on names."""
-    number = len(job.attempts)
+    """Whether the attempt has met a finding that --stop-on names, or has outgrown its share."""
+    number, codes = len(job.attempts), {*job.spec.stop_on, gpu_share.CODE}
     return any(
-        found.code in job.spec.stop_on and found.severity == ERROR and found.attempt == number
+        found.code in codes and found.severity == ERROR and found.attempt == number
         for found in job.findings
     )
 
@@ -121,7 +124,8 @@ def end(job: Job, state: JobState.ValueType, now: float) -> None:
     job.info.state, job.info.ended_at = state, now
     if state != job_pb2.JOB_STATE_CANCELLED:
         job.info.ClearField("signal")
-    errors = [found.code for found in cause_first(job.findings) if found.severity == ERROR]
+    job.info.ClearField("held_by")
+    errors = [f.code for f in cause_first(job.findings) if f.severity == ERROR and not gave_way(f)]
     job.info.cause = errors[0] if errors and state != job_pb2.JOB_STATE_SUCCEEDED else ""
     job.spec.ClearField("environment")
     if trained := [one for one in job.attempts if one.training.steps or one.metrics]:

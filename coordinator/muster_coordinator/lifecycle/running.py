@@ -3,14 +3,14 @@
 import signal
 from collections.abc import Iterable, Sequence
 
-from muster_analysis.findings import ERROR, WARNING, finding, identity, is_hardware
+from muster_analysis.findings import ERROR, WARNING, finding, gave_way, identity, is_hardware
 from muster_analysis.findings.codes import CODES
 from muster_analysis.findings.kinds import Kind
 from muster_analysis.findings.lost_output import output_incomplete
 from muster_analysis.findings.xids import FATAL_XIDS
 from muster_analysis.planning import health
-from muster_analysis.watch import blind_spots, crashes, hangs, over_memory, verdicts
-from muster_coordinator.lifecycle.preflight_failures import start_again
+from muster_analysis.watch import blind_spots, crashes, gpu_share, hangs, over_memory, verdicts
+from muster_coordinator.lifecycle.preflight_failures import requeue, start_again
 from muster_coordinator.lifecycle.records import (
     end,
     enqueue,
@@ -23,7 +23,7 @@ from muster_coordinator.lifecycle.records import (
 )
 from muster_proto import job_pb2, specs
 from muster_proto.finding_pb2 import Finding
-from muster_proto.job_pb2 import Attempt, JobState
+from muster_proto.job_pb2 import Attempt, JobInfo, JobState
 from muster_proto.node_pb2 import AttemptStatus, StopOrder
 from muster_proto.state_pb2 import Job
 from muster_proto.util import text
@@ -33,6 +33,8 @@ from muster_proto.watch_pb2 import Exit, RankObservation
 SHUTDOWN_GRACE_S = 30.0
 # A rank blocked in a collective cannot run its signal handler, so waiting longer gains nothing.
 BLOCKED_GRACE_S = 2.0
+# The most that --shutdown-timeout can keep an urgent job waiting.
+LONGEST_PREEMPTION_S = 300.0
 MAX_SIGNALS = 1000
 
 # Endings that a machine's links or settings can cause, and that a new preflight can therefore find.
@@ -54,6 +56,12 @@ def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: f
     if status.HasField("measures"):
         watch.audit.hear(index, status.measures)
     record_audit(job, watch.audit, now)
+    over = gpu_share.outgrown(attempt.nodes[index], status.share_used_bytes)
+    if over and not (attempt.outcome or status.done):
+        record(job, [over], index)
+        _stop(job, job_pb2.JOB_STATE_FAILED, BLOCKED_GRACE_S)
+        for each in job.parts:  # its neighbours cannot wait for a --shutdown-timeout
+            each.assignment.stop.grace_s = min(each.assignment.stop.grace_s, BLOCKED_GRACE_S)
     if not attempt.outcome and is_stopped_by_finding(job):
         _stop(job, job_pb2.JOB_STATE_FAILED, SHUTDOWN_GRACE_S)
     if not status.done:
@@ -140,6 +148,24 @@ def cancel(job: Job, by_signal: int | None, now: float) -> None:
         _stop(job, job_pb2.JOB_STATE_CANCELLED, SHUTDOWN_GRACE_S, by_signal)
 
 
+def preempt(job: Job, by: JobInfo, now: float) -> None:
+    if not is_launching(job):
+        requeue(job, now)
+        return
+    job.attempts[-1].preempted_by = by.id
+    summary = f"the job gave way to job {by.id}, of priority {by.priority}"
+    if by.priority == job.info.priority:
+        summary += ", since it ran beyond its owner's limit of GPUs"
+    remedy = (
+        "It goes back to its place in the queue, and spends no restart. To keep its work, save a "
+        "checkpoint on SIGTERM and resume from it."
+    )
+    record(job, [finding("preempted", ERROR, summary, remedy=remedy, subject="queue")])
+    _stop(job, job_pb2.JOB_STATE_QUEUED, SHUTDOWN_GRACE_S)
+    for part in job.parts:
+        part.assignment.stop.grace_s = min(part.assignment.stop.grace_s, LONGEST_PREEMPTION_S)
+
+
 def pass_signal(job: Job, number: int) -> None:
     for part in job.parts if job.info.state == job_pb2.JOB_STATE_RUNNING else ():
         if len(part.assignment.signals) < MAX_SIGNALS:
@@ -156,6 +182,8 @@ def _mark_launched(job: Job, now: float) -> None:
     if not attempt.HasField("launched_at"):
         attempt.launched_at, job.info.state = now, job_pb2.JOB_STATE_RUNNING
         job.info.started_at, job.info.running_since = job.info.started_at or now, now
+        job.promises = 0
+        job.ClearField("promised_nodes")
         places = [(node.name, text.spans(node.gpus) or "CPU") for node in attempt.nodes]
         job.info.place = "; ".join(
             gpus if job.rules.only_node else f"{name}:{gpus}" for name, gpus in places
@@ -195,11 +223,19 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
         # It had ended by itself, while a daemon was away.
         attempt.outcome = job_pb2.JOB_STATE_SUCCEEDED
         job.findings.remove(next(found for found in job.findings if found.code == "time-limit"))
+    if attempt.outcome == job_pb2.JOB_STATE_QUEUED and finished:
+        # It was done before the signal came. One that exits with 0 after saving is not.
+        attempt.outcome = job_pb2.JOB_STATE_SUCCEEDED
+        attempt.ClearField("preempted_by")
+        for found in [f for f in job.findings if gave_way(f) and f.attempt == attempt.number]:
+            job.findings.remove(found)
     ranks = [rank for answer in answers for rank in answer.ranks]
     attempt.ended_at, attempt.outcome = now, attempt.outcome or job_pb2.JOB_STATE_SUCCEEDED
     job.ran_s += now - attempt.launched_at
     job.info.ran_s += now - attempt.launched_at
     for index, answer in enumerate(answers):
+        if answer.gpus_idle_total_s:
+            attempt.nodes[index].idle_s = answer.gpus_idle_total_s
         if answer.HasField("measures"):  # a coordinator that has restarted knows them only here
             watch.audit.hear(index, answer.measures)
     record_audit(job, watch.audit, now)
@@ -220,7 +256,9 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
             remedy = "A wedged GPU or a dead network mount holds them. Only a reboot may free them."
             found = finding("launch-failed", WARNING, summary, remedy=remedy, subject="unkillable")
             record(job, [found], index)
-    if attempt.outcome in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG) and not stopped:
+    if attempt.outcome == job_pb2.JOB_STATE_QUEUED:
+        enqueue(job, job.queued_at)
+    elif attempt.outcome in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG) and not stopped:
         _restart_or_end(job, now)
     else:
         end(job, attempt.outcome, now)
@@ -260,7 +298,7 @@ def _explain_failure(job: Job, ranks: list[RankObservation], watch: hangs.Watch)
             found.gpus[:] = [gpus[rank] for rank in found.ranks if 0 <= rank < len(gpus)]
         watch.audit.explain(attempt, found)
         _name_nodes(job, found)
-    record(job, findings)
+    record(job, [*gpu_share.refused_by_torch(attempt.nodes[0], findings), *findings])
     if any(found.code == "watchdog-timeout" for found in findings):
         attempt.outcome = job_pb2.JOB_STATE_HUNG
 

@@ -3,14 +3,24 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from muster_coordinator import lifecycle
-from muster_coordinator.lifecycle import lost_nodes
-from muster_coordinator.scheduling import admission, fair_share, forecast, scheduler
+from muster_coordinator.lifecycle import lost_nodes, queued
+from muster_coordinator.scheduling import (
+    accounts,
+    admission,
+    fair_share,
+    forecast,
+    limits,
+    scheduler,
+)
 from muster_coordinator.scheduling.host_room import HostRoom
+from muster_coordinator.scheduling.policy import LabPolicy
+from muster_coordinator.scheduling.preemption import Eviction
 from muster_coordinator.scheduling.queue import Queue
 from muster_coordinator.state.cluster import NODE_TIMEOUT_S, Cluster, describe
+from muster_coordinator.state.ledger import Ledger
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.state.sweep_table import SweepTable
 from muster_coordinator.storage.snapshots import Snapshots
@@ -19,6 +29,7 @@ from muster_proto import job_pb2, specs, sweeps
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import JobInfo, JobSpec, Report
 from muster_proto.service_pb2 import SubmitSweepRequest, SyncRequest, SyncResponse
+from muster_proto.sharing_pb2 import Limits, LimitTable
 from muster_proto.state_pb2 import Job, NodeRules, Sweep, Usage
 
 QUEUE_HEAD = 50
@@ -37,6 +48,12 @@ class SharedQueue(Cluster):
         # Those of them that wait for more than room.
         self._held_back: set[str] = set()
         self.sweeps, self.snapshots = SweepTable(store, self.jobs, self.changes), Snapshots(store)
+        self.limits, self.ledger = (
+            LimitTable.FromString(store.setting("limits") or b""),
+            Ledger(store),
+        )
+        # The queued jobs for which others were preempted.
+        self._promised: set[str] = set()
         self.jobs.on_change = self._index
         self.jobs.load()
 
@@ -52,9 +69,16 @@ class SharedQueue(Cluster):
             n: scheduler.Room(n, 0, node.record.machine.gpus, host=HostRoom.of(node.record.machine))
             for n, node in self.nodes.items()
         }
-        if why := scheduler.why_never(scheduler.need_of(spec, (), self.nodes.have_gpus), sizes):
+        need = scheduler.need_of(spec, (), self.nodes.have_gpus)
+        if why := scheduler.why_never(need, sizes):
             raise admission.NeverFits(why)
+        limits.enforce(limits.of(self.limits, owner), spec, need, list(sizes.values()))
         return "", NodeRules()
+
+    def set_limits(self, user: str, given: Limits, clear: Sequence[str] = ()) -> None:
+        table = limits.changed(self.limits, user, given, clear)
+        self.store.save_setting("limits", table.SerializeToString())
+        self.limits, self.changes.needs_scheduling = table, True
 
     def submit_sweep(
         self, request: SubmitSweepRequest, owner: str, request_key: str, uid: str, now: float
@@ -99,16 +123,23 @@ class SharedQueue(Cluster):
             with self.jobs.changing(now, job):
                 self._look_for_cause(job, self.nodes, now)
         gates, usage = self.sweeps.gates(), self._usage.gpu_seconds
+        policy = self._policy(rooms, now)
         starts, reasons = scheduler.schedule(
-            sorting.ready, list(rooms.values()), self._in_use(), usage, now, gates
+            sorting.ready, list(rooms.values()), self._in_use(), usage, now, gates, policy
         )
         reasons |= sorting.reasons
         self.changes.jobs |= {key for key, why in reasons.items() if self._reasons.get(key) != why}
-        self._reasons, self._places, self._held_back = reasons, {}, set(sorting.reasons)
+        self._reasons, self._places, self._held_back = (
+            reasons,
+            {},
+            {*sorting.reasons, *policy.barred},
+        )
         self._held_back.update(*(self.sweeps.open[key] for key in gates if gates[key].places <= 0))
         for start in starts:
             with self.jobs.changing(now, job := self.jobs[start.id]):
                 self._begin_on(job, start.nodes, start.granted, now)
+        for eviction in policy.evictions:
+            self._evict(eviction, now)
 
     def explain(self, info: JobInfo, now: float) -> None:
         if info.id in self._reasons:
@@ -167,6 +198,35 @@ class SharedQueue(Cluster):
     def save_usage(self) -> None:
         self.store.save_setting("usage", self._usage.SerializeToString())
 
+    def _policy(self, rooms: Mapping[str, scheduler.Room], now: float) -> LabPolicy:
+        for job in (self.jobs[job_id] for job_id in sorted(self._promised)):
+            for name in job.promised_nodes if now < job.promised_until else ():
+                if name in rooms and name not in job.excluded:
+                    rooms[name].promised += (self._queue.entries[job.info.id],)
+        limited = any(
+            one.HasField("max_gpus") for one in (self.limits.defaults, *self.limits.users.values())
+        )
+        jobs = [p.job for p in self.jobs.placed.values() if limited and not p.job.post_mortem]
+        held = ((job.info.owner, self._holding(job, rooms)) for job in jobs)
+        every = list(rooms.values())
+        return LabPolicy(limits.Allowance(self.limits, held, every), every, now)
+
+    def _holding(self, job: Job, rooms: Mapping[str, scheduler.Room]) -> limits.Holding:
+        spec, attempt = job.spec, job.attempts[-1]
+        # Until preflight has picked its GPUs, it counts as the most that it may get.
+        most: float = job.granted.max
+        if spec.gpu_share_bytes:
+            most = limits.weight(scheduler.need_of(spec, (), True), rooms[attempt.nodes[0].name])
+        gpus = sum(accounts.gpus_of(node) or most for node in attempt.nodes)
+        return limits.Holding(job.info.id, gpus, spec.preemptible, spec.priority, attempt.began_at)
+
+    def _evict(self, eviction: Eviction, now: float) -> None:
+        job, victims = self.jobs[eviction.id], [self.jobs[key] for key in eviction.victims]
+        with self.jobs.changing(now, job, *victims):
+            for victim in victims:
+                lifecycle.preempt(victim, job.info, now)
+            queued.promise(job, eviction.nodes, victims, now)
+
     def _hear_job(self, job: Job, node: LiveNode, now: float) -> None:
         if (status := node.statuses[job.attempts[-1].id]).HasField("machine"):
             node.offer(status.machine, job, scheduler.need_of(job.spec, (), self.nodes.have_gpus))
@@ -175,10 +235,13 @@ class SharedQueue(Cluster):
     def _index(self, job: Job) -> None:
         self._quotas[job.info.owner].count(job)
         self._queue.remove(job.info.id)
+        self._promised.discard(job.info.id)
         if self._reasons.pop(job.info.id, None):
             self._places = {}
         if not job.parts and not specs.has_ended(job.info):
             self._queue.add(job, self.jobs.order[job.info.id], self.nodes.have_gpus)
+            if job.promised_nodes:
+                self._promised.add(job.info.id)
         self.sweeps.hear(job)
 
     def _in_use(self) -> dict[str, int]:

@@ -25,6 +25,10 @@ class TooMany(Refused):
     pass
 
 
+class OverLimit(Refused):
+    pass
+
+
 class NotFound(Refused):
     pass
 
@@ -67,6 +71,11 @@ def check(spec: JobSpec, quota: Quota) -> None:
         raise Refused("a count of GPUs, ranks or nodes is out of range")
     if min(spec.cpus, spec.memory_bytes) < 0:
         raise Refused("--cpus and --memory cannot be negative")
+    one_gpu = fixed and spec.gpus.max == 1 and max(spec.min_nodes, spec.max_nodes) <= 1
+    if spec.gpu_share_bytes and not (
+        0 < spec.gpu_share_bytes < 2**60 and one_gpu and not spec.share_gpus
+    ):
+        raise Refused("a share is of one GPU, on one node, that nobody outside the queue uses")
     times = spec.hang_timeout_s, spec.busy_timeout_s, spec.time_limit_s, spec.shutdown_timeout_s
     if not all(seconds >= 0 for seconds in times) or spec.max_restarts < 0 or len(spec.after) > 100:
         raise Refused("a duration, --max-restarts or the number of --after jobs is out of range")

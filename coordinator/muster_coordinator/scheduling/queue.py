@@ -12,6 +12,9 @@ from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import JobInfo, JobState
 from muster_proto.state_pb2 import Job
 
+# Each time, the job then failed to launch. After so many it waits like any other.
+MAX_PROMISES = 3
+
 
 @dataclass
 class Sorting:
@@ -37,7 +40,7 @@ class Queue:
         job_id = job.info.id
         self.entries[job_id] = _entry(job, order, cluster_has_gpus)
         self._jobs[job_id] = job
-        if job.post_mortem or job.spec.after or job.not_before:
+        if job.post_mortem or job.spec.after or job.not_before or job.info.held_by:
             self._conditional.add(job_id)
 
     def remove(self, job_id: str) -> None:
@@ -76,6 +79,8 @@ class Queue:
                 cause = finding("dependency-failed", ERROR, pending)
                 sorting.refused.append((job, job_pb2.JOB_STATE_CANCELLED, cause))
                 ended[job_id] = JobInfo(state=job_pb2.JOB_STATE_CANCELLED)
+            elif job.info.held_by:
+                sorting.reasons[job_id] = f"held by {job.info.held_by}"
             elif why and self._is_hopeless(entry.need, now):
                 cause = finding("never-fits", ERROR, why)
                 sorting.refused.append((job, job_pb2.JOB_STATE_REJECTED, cause))
@@ -106,6 +111,8 @@ def _entry(job: Job, order: int, cluster_has_gpus: bool) -> scheduler.Waiting:
         scheduler.need_of(spec, job.excluded, cluster_has_gpus),
         spec.time_limit_s - job.ran_s if spec.HasField("time_limit_s") else math.inf,
         job.info.sweep,
+        spec.preemptible,
+        spec.purpose == job_pb2.PURPOSE_RUN and job.promises < MAX_PROMISES,
     )
 
 

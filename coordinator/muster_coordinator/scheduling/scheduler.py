@@ -14,16 +14,18 @@ import collections
 import functools
 import heapq
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from muster_coordinator.scheduling import host_room
 from muster_coordinator.scheduling.host_room import NOTHING, HostRoom
+from muster_coordinator.scheduling.packing import Card
 from muster_proto import hardware_pb2 as hw
+from muster_proto import specs
 from muster_proto.host_share import HostShare, asked_by
 from muster_proto.job_pb2 import GpuRequest, JobSpec
-from muster_proto.util import text
+from muster_proto.util import quantities, text
 
 ALL = -1
 
@@ -45,6 +47,8 @@ class Need(NamedTuple):
     excluded: frozenset[str] = frozenset()
     # What --cpus and --memory ask for.
     host: HostShare = NOTHING
+    # Of one GPU that it shares, with its contexts.
+    share_bytes: int = 0
 
 
 class Waiting(NamedTuple):
@@ -57,6 +61,10 @@ class Waiting(NamedTuple):
     need: Need
     time_limit_s: float = math.inf
     sweep: str = ""
+    preemptible: bool = False
+    may_preempt: bool = True
+    # It would run beyond its owner's limit.
+    borrows: bool = False
 
 
 class Gate(NamedTuple):
@@ -69,11 +77,20 @@ class Gate(NamedTuple):
 class Tenant(NamedTuple):
     """A job on a node."""
 
+    # A shared GPU counts for the job that may stay on it longest.
     gpus: int
     since: float
     ends_by: float
     cpus: int = 0
     host: HostShare = NOTHING
+    id: str = ""
+    priority: int = 0
+    preemptible: bool = False
+    # It has been told to stop.
+    leaving: bool = False
+    # Those of its GPUs that another job could use.
+    cards: Sequence[hw.Gpu] = ()
+    share_bytes: int = 0
 
 
 @dataclass
@@ -92,6 +109,9 @@ class Room:
     open: bool = True
     preparing: bool = False
     host: HostRoom = field(default_factory=HostRoom)
+    shared: Sequence[Card] = ()
+    # The jobs for which others were preempted here.
+    promised: tuple[Waiting, ...] = ()
 
 
 class Start(NamedTuple):
@@ -102,6 +122,23 @@ class Start(NamedTuple):
 
 # The job for which room is kept, by `_lane`.
 Reserved = dict[tuple[str, bool], Waiting]
+
+
+class Policy:
+    """What a pass asks about limits and preemption. As it is, there are none."""
+
+    promised: Container[str] = ()
+
+    def vetted(self, in_turn: Iterable[Waiting]) -> Iterator[tuple[Waiting, str]]:
+        """Each job, with the reason if room alone may not start it."""
+        return ((job, "") for job in in_turn)
+
+    def count(self, job: Waiting, nodes: Sequence[str], gpus_each: int = 0) -> None:
+        """It starts on these nodes, or they are kept for it."""
+
+    def make_room(self, job: Waiting, reserved: Reserved) -> str:
+        """Its reason for waiting, if other jobs give way to it."""
+        return ""
 
 
 def need_of(spec: JobSpec, excluded: Iterable[str], cluster_has_gpus: bool) -> Need:
@@ -124,6 +161,7 @@ def need_of(spec: JobSpec, excluded: Iterable[str], cluster_has_gpus: bool) -> N
         only=frozenset(spec.node_names),
         excluded=frozenset(excluded),
         host=asked_by(spec),
+        share_bytes=specs.share_bytes(spec),
     )
     return _shared(need)
 
@@ -136,11 +174,13 @@ def _shared(need: Need) -> Need:
 
 def matches(need: Need, gpu: hw.Gpu) -> bool:
     # A "24 GB" card reports a little less than 24 GiB.
-    return need.model in gpu.model.lower() and gpu.memory_bytes >= 0.9 * need.memory_bytes
+    large = gpu.memory_bytes >= max(0.9 * need.memory_bytes, need.share_bytes)
+    return large and need.model in gpu.model.lower()
 
 
 def _count(need: Need, gpus: Sequence[hw.Gpu]) -> int:
-    return sum(matches(need, gpu) for gpu in gpus) if need.model or need.memory_bytes else len(gpus)
+    choosy = need.model or need.memory_bytes or need.share_bytes
+    return sum(matches(need, gpu) for gpu in gpus) if choosy else len(gpus)
 
 
 def _fewest(need: Need, room: Room) -> int:
@@ -148,7 +188,14 @@ def _fewest(need: Need, room: Room) -> int:
 
 
 def _free(need: Need, room: Room) -> int:
-    return _count(need, room.unassigned if need.shares else room.idle)
+    whole = _count(need, room.unassigned if need.shares else room.idle)
+    return whole + len(_gaps(need, room)) if need.share_bytes else whole
+
+
+def _gaps(need: Need, room: Room) -> list[int]:
+    """The spare memory of each shared GPU that the job could join."""
+    cards = (card for card in room.shared if 0 < need.share_bytes <= card.spare_bytes)
+    return [card.spare_bytes for card in cards if matches(need, card.gpu)]
 
 
 def capable(need: Need, rooms: Iterable[Room]) -> list[Room]:
@@ -186,6 +233,9 @@ def why_never(need: Need, rooms: Mapping[str, Room]) -> str | None:
     elif not able and not any(rooms[n].host.could_hold(need.host) for n in need.only or rooms):
         largest = HostShare(*map(max, NOTHING, *(rooms[n].host.whole for n in need.only or rooms)))
         have += f" (none has more than {host_room.describe(largest)})"
+    elif not able and need.share_bytes:
+        sizes = [gpu.memory_bytes for name in need.only or rooms for gpu in rooms[name].gpus]
+        have += f" (the largest GPU has {quantities.size(max(sizes))})" if sizes else ""
     elif not able and need.max_gpus:
         most = max(_count(need, rooms[name].gpus) for name in need.only or rooms)
         have += f" (the most on one is {most}{'' if most else '; --gpus 0 needs none'})"
@@ -195,6 +245,8 @@ def why_never(need: Need, rooms: Mapping[str, Room]) -> str | None:
 def describe(need: Need) -> str:
     gpus = "all GPUs" if need.min_gpus == ALL else text.counted(need.min_gpus, "GPU")
     wanted = gpus if need.max_gpus else text.counted(need.cpus, "core")
+    if need.share_bytes:
+        wanted = f"{quantities.size(need.share_bytes)}, contexts included, of a GPU"
     wanted += f" matching '{need.model}'" if need.model else ""
     wanted += f" with {need.memory_bytes / 2**30:.0f} GiB" if need.memory_bytes else ""
     host = need.host if need.max_gpus else need.host._replace(cpus=0)
@@ -240,6 +292,7 @@ def schedule(
     usage: Mapping[str, float],
     now: float,
     gates: Mapping[str, Gate] | None = None,
+    policy: Policy | None = None,
 ) -> tuple[list[Start], dict[str, str]]:
     """The starts, and each other job's reason for waiting. It fills `rooms` as it goes."""
     starts, reasons = [], {}
@@ -249,25 +302,37 @@ def schedule(
     # limit gets it into kept room. This holds the reason, and the limit that is worth trying below.
     failed: dict[Need, tuple[str, float]] = {}
     started: collections.Counter[str] = collections.Counter()
-    for job in in_turn(queue, in_use, usage):
+    policy = policy or Policy()
+    for job, barred in policy.vetted(in_turn(queue, in_use, usage)):
         # No room is kept for such a job, which could not use it.
         if gates and (gate := gates.get(job.sweep)) and started[job.sweep] >= gate.places:
             reasons[job.id] = gate.reason
             continue
+        if barred:
+            reasons[job.id] = barred
+            continue
         known = failed.get(job.need)
-        if known is None or job.time_limit_s < known[1]:
+        is_first = known is None
+        if known is None or job.time_limit_s < known[1] or job.id in policy.promised:
             able = capable(job.need, rooms)
             if start := _start(job, able, reserved, now):
                 starts.append(start)
                 started[job.sweep] += 1
                 in_use[job.owner] += max(start.granted.max, 1) * len(start.nodes)
+                policy.count(job, start.nodes, start.granted.max)
                 continue
             reason, kept = _why_waiting(job, able, reserved, now)
-            if known is None:
-                _reserve(job, able, reserved)
             known = failed[job.need] = reason, job.time_limit_s if kept else -math.inf
-        reasons[job.id] = known[0]
+        if making_room := policy.make_room(job, reserved):
+            started[job.sweep] += 1
+        elif is_first and not job.borrows:
+            policy.count(job, _reserve(job, able, reserved))
+        reasons[job.id] = making_room or known[0]
     return starts, reasons
+
+
+def fits(job: Waiting, room: Room, reserved: Reserved, now: float) -> bool:
+    return _has_room(job.need, room) and _may_pass(job, reserved, room, now)
 
 
 def _lane(need: Need, room: Room) -> tuple[str, bool]:
@@ -300,7 +365,22 @@ def _waits_for_host(job: Waiting, reserved: Reserved, room: Room) -> Waiting | N
     return None
 
 
+def _promised_away(job: Waiting, room: Room) -> Waiting | None:
+    """The job for which this one must leave what preemption frees."""
+    for other in room.promised:
+        rival = _lane(other.need, room) == _lane(job.need, room) or any(
+            job.need.host + other.need.host
+        )
+        if rival and other.id != job.id and (job.borrows or job.priority <= other.priority):
+            return other
+    return None
+
+
 def _may_pass(job: Waiting, reserved: Reserved, room: Room, now: float) -> bool:
+    if _promised_away(job, room):
+        return False
+    if any(other.id == job.id for other in room.promised):
+        return True
     if _waits_for_host(job, reserved, room):
         return False
     ahead = reserved.get(_lane(job.need, room))
@@ -328,9 +408,7 @@ def _start(job: Waiting, able: list[Room], reserved: Reserved, now: float) -> St
     fitting = [
         room
         for room in able
-        if _has_room(need, room)
-        and not (room.preparing and need.max_gpus)
-        and _may_pass(job, reserved, room, now)
+        if not (room.preparing and need.max_gpus) and fits(job, room, reserved, now)
     ]
     fitting = alike(need, fitting)
     if len(fitting) < need.min_nodes:
@@ -339,6 +417,8 @@ def _start(job: Waiting, able: list[Room], reserved: Reserved, now: float) -> St
     given = functools.partial(_given, need)
     # The most that the job can use, then the tightest fit, which keeps whole nodes for large jobs.
     fitting.sort(key=lambda room: (-given(room), len(room.idle), room.cpus_taken, room.name))
+    if need.share_bytes:
+        fitting.sort(key=lambda room: min(_gaps(need, room), default=math.inf))
     chosen = fitting[: need.max_nodes]
     count = min(map(given, chosen))
     for room in chosen:
@@ -349,7 +429,7 @@ def _start(job: Waiting, able: list[Room], reserved: Reserved, now: float) -> St
     return Start(job.id, sorted(room.name for room in chosen), GpuRequest(min=fewest, max=count))
 
 
-def _reserve(job: Waiting, able: list[Room], reserved: Reserved) -> None:
+def _reserve(job: Waiting, able: list[Room], reserved: Reserved) -> list[str]:
     """Nodes that would fit the job once the queue's own jobs had left them."""
     need = job.need
     hopeful = [
@@ -361,8 +441,9 @@ def _reserve(job: Waiting, able: list[Room], reserved: Reserved) -> None:
     ]
     hopeful = alike(need, hopeful)
     hopeful.sort(key=lambda room: (-_free(need, room), room.cpus_taken, room.name))
-    if len(hopeful) >= need.min_nodes:
-        reserved.update({_lane(need, room): job for room in hopeful[: need.min_nodes]})
+    kept = hopeful[: need.min_nodes] if len(hopeful) >= need.min_nodes else []
+    reserved.update({_lane(need, room): job for room in kept})
+    return [room.name for room in kept]
 
 
 def _why_waiting(
@@ -378,7 +459,9 @@ def _why_waiting(
     roomy = [room for room in able if _has_room(need, room)]
     if len(alike(need, roomy)) < need.min_nodes:
         most = max((_free(need, room) for room in able if room.open), default=0)
-        free = f"; the most free on a node is {most}" if need.max_gpus else ""
+        free = (
+            f"; the most free on a node is {most}" if need.max_gpus and not need.share_bytes else ""
+        )
         if need.max_gpus and most >= max(need.min_gpus, 1):
             spare = (r for r in able if r.open and _free(need, r) >= _fewest(need, r))
             if short := [r.name for r in spare if not _has_room(need, r)]:
@@ -386,6 +469,7 @@ def _why_waiting(
         return f"waiting for {describe(need)}{free}", False
     for room in roomy:
         if not _may_pass(job, reserved, room, now):
-            ahead = _waits_for_host(job, reserved, room) or reserved[_lane(need, room)]
+            ahead = _promised_away(job, room) or _waits_for_host(job, reserved, room)
+            ahead = ahead or reserved[_lane(need, room)]
             return f"waiting behind job {ahead.id}, for which room is being kept", True
     return "waiting for another job's preflight", False

@@ -13,7 +13,7 @@ from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.notices.allow_list import AllowList
 from muster_coordinator.notices.delivery import Courier
 from muster_coordinator.notices.job_notices import JobNotices
-from muster_coordinator.scheduling.admission import NeverFits, NotFound, Refused, TooMany
+from muster_coordinator.scheduling.admission import NeverFits, NotFound, OverLimit, Refused, TooMany
 from muster_coordinator.server.event_feed import EventFeed
 from muster_coordinator.state.cluster import Cluster
 from muster_coordinator.storage.logs import Logs
@@ -37,6 +37,7 @@ log = logging.getLogger("muster")
 _STATUS = {
     NeverFits: grpc.StatusCode.FAILED_PRECONDITION,
     TooMany: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    OverLimit: grpc.StatusCode.RESOURCE_EXHAUSTED,
     NotFound: grpc.StatusCode.NOT_FOUND,
     Refused: grpc.StatusCode.INVALID_ARGUMENT,
     StoreError: grpc.StatusCode.INTERNAL,

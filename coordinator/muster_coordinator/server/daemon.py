@@ -26,9 +26,17 @@ from muster_coordinator.server.coordinator import Clock, Coordinator, log
 from muster_coordinator.server.experiments_api import ExperimentsApi
 from muster_coordinator.server.nodes_api import NodesApi
 from muster_coordinator.server.service import Service
+from muster_coordinator.server.sharing_api import SharingApi
 from muster_coordinator.server.shells_api import ShellsApi
 from muster_coordinator.storage import state_folder, store
-from muster_proto import service_pb2, service_pb2_grpc, shell_pb2, shell_pb2_grpc
+from muster_proto import (
+    service_pb2,
+    service_pb2_grpc,
+    sharing_pb2,
+    sharing_pb2_grpc,
+    shell_pb2,
+    shell_pb2_grpc,
+)
 from muster_proto.rpc import tokens
 from muster_proto.rpc.channels import SERVER_OPTIONS, grpc
 from muster_proto.rpc.sockets import peer_of
@@ -46,6 +54,8 @@ class Options:
     # Where users' notices may go, and where the administrators' do.
     notify_allow: AllowList
     notify: list[str] = field(repr=False)
+    # How long a token from `muster login` holds. None is for ever.
+    login_lasts_s: float | None = None
 
 
 @contextlib.asynccontextmanager
@@ -66,7 +76,8 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
     service_pb2_grpc.add_ExperimentsServicer_to_server(for_users, server)
     service_pb2_grpc.add_NodesServicer_to_server(NodesApi(coordinator), server)
     shell_pb2_grpc.add_ShellsServicer_to_server(ShellsApi(coordinator), server)
-    files = service_pb2.DESCRIPTOR, shell_pb2.DESCRIPTOR
+    sharing_pb2_grpc.add_SharingServicer_to_server(SharingApi(coordinator, cluster), server)
+    files = service_pb2.DESCRIPTOR, shell_pb2.DESCRIPTOR, sharing_pb2.DESCRIPTOR
     names = [service.full_name for file in files for service in file.services_by_name.values()]
     checker = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
@@ -97,7 +108,9 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
         stack.push_async_callback(server.stop, 0)
         for name in (tokens.login_socket(None), tokens.login_socket(port)):
             try:
-                logins = await asyncio.start_unix_server(lambda _, w: _log_in(database, w), name)
+                logins = await asyncio.start_unix_server(
+                    lambda _, w: _log_in(database, w, options.login_lasts_s), name
+                )
                 stack.callback(logins.close)
             except OSError:
                 log.warning(
@@ -140,11 +153,11 @@ def _hosts(listening_on: str) -> list[str]:
     return [*outward[:6], socket.gethostname(), "127.0.0.1"]
 
 
-def _log_in(database: store.Store, writer: asyncio.StreamWriter) -> None:
+def _log_in(database: store.Store, writer: asyncio.StreamWriter, lasts_s: float | None) -> None:
     """The kernel says who is calling."""
     uid = peer_of(writer.get_extra_info("socket")).uid
     try:
-        answer = issuing.login_token(database, uid).encode()
+        answer = issuing.login_token(database, uid, lasts_s).encode()
     except KeyError:
         answer = f"error: uid {uid} has no account"
     except store.StoreError as error:

@@ -13,6 +13,7 @@ from muster_coordinator.lifecycle.lost_nodes import Beacon
 from muster_coordinator.notices.allow_list import AllowList
 from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.server.coordinator import Clock, Context, Coordinator, bearer_of, log
+from muster_coordinator.state import ledger
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.logs import Logs
 from muster_proto import event_pb2
@@ -82,6 +83,8 @@ class Service(Coordinator):
         store = self.cluster.store
         self._queue.save_usage()
         self._queue.snapshots.collect(now)
+        if self._queue.ledger.book() == ledger.JOBS:
+            self._tidy_soon()
         for job_id in store.tidy():
             self.logs.forget(job_id)
         self._queue.sweeps.stored.tidy()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from muster_analysis.planning import health
 from muster_analysis.planning.subset import links_among
 from muster_coordinator.lifecycle.lost_nodes import Beacon
-from muster_coordinator.scheduling import scheduler
+from muster_coordinator.scheduling import packing, scheduler
 from muster_coordinator.scheduling.host_room import HostRoom
 from muster_proto import hardware_pb2 as hw
 from muster_proto.host_share import asked_by
@@ -87,7 +87,8 @@ class LiveNode:
 
     def _room(self) -> scheduler.Room:
         machine, taken = self.machine(), self.taken()
-        unassigned = [g for g in machine.gpus if g.index not in taken and not health.fault_of(g)]
+        healthy = [gpu for gpu in machine.gpus if not health.fault_of(gpu)]
+        unassigned = [gpu for gpu in healthy if gpu.index not in taken]
         room = scheduler.Room(
             self.name,
             machine.cpus,
@@ -109,14 +110,50 @@ class LiveNode:
             )
             ends_by = (attempt.launched_at or attempt.began_at) + limit_s
             room.tenants.append(
-                scheduler.Tenant(len(share.gpus), attempt.began_at, ends_by, cpus, host)
+                scheduler.Tenant(
+                    *(len(share.gpus), attempt.began_at, ends_by, cpus, host),
+                    id=job.info.id,
+                    priority=job.spec.priority,
+                    preemptible=job.spec.preemptible and not job.post_mortem,
+                    leaving=bool(attempt.outcome),
+                    cards=[gpu for gpu in healthy if gpu.index in self._sole_gpus(job)],
+                    share_bytes=share.share_bytes,
+                )
             )
+        room.shared = packing.open_cards(self._shares(healthy))
+        room.tenants = _each_card_once(room.tenants)
         return room
+
+    def _sole_gpus(self, job: Job) -> set[int]:
+        """The job's, less those that it has joined an outsider on."""
+        share = self.share_of(job)
+        joined = {gpu.index for gpu in share.machine.gpus if gpu.holders and job.spec.share_gpus}
+        return set() if job.post_mortem else set(share.gpus) - joined
+
+    def _shares(self, gpus: Sequence[hw.Gpu], but: Job | None = None) -> list[tuple[hw.Gpu, int]]:
+        shares = [
+            self.share_of(j) for j in self.jobs.values() if j is not but and not j.post_mortem
+        ]
+        return [
+            (g, s.share_bytes) for s in shares if s.share_bytes for g in gpus if g.index in s.gpus
+        ]
+
+    def _card_for(self, job: Job, need: scheduler.Need, gpus: Sequence[hw.Gpu]) -> list[hw.Gpu]:
+        """The one GPU of which the job may have a share, if there is one."""
+        usable = [gpu for gpu in gpus if not health.fault_of(gpu)]
+        taken, shared = self.taken(but=job), packing.open_cards(self._shares(usable, but=job))
+        empty = (gpu for gpu in usable if gpu.index not in taken and not gpu.holders)
+        if (gpu := packing.choose(need.share_bytes, shared, empty)) and gpu.index in taken:
+            # So that nothing is tested on it, even if its jobs have yet to show.
+            gpu.ClearField("holders")
+            gpu.holders.add(command="the jobs that share it", claim=True)
+        return [gpu] if gpu else []
 
     def offer(self, machine: hw.Machine, job: Job, need: scheduler.Need) -> None:
         """Cut a survey down to the GPUs that the queue allows this job."""
-        barred = self.taken(but=job) | set(self.record.drained_gpus)
+        barred = {*self.record.drained_gpus, *(() if need.share_bytes else self.taken(but=job))}
         allowed = [g for g in machine.gpus if g.index not in barred and scheduler.matches(need, g)]
+        allowed = self._card_for(job, need, allowed) if need.share_bytes else allowed
         links = links_among(machine.links, (gpu.index for gpu in allowed))
         kept = hw.Machine(
             gpus=allowed if need.max_gpus else [], links=links if need.max_gpus else []
@@ -147,3 +184,9 @@ class LiveNode:
             jobs=self.jobs,
             findings=health.examine(machine),
         )
+
+
+def _each_card_once(tenants: list[scheduler.Tenant]) -> list[scheduler.Tenant]:
+    sharers = sorted((t for t in tenants if t.share_bytes), key=lambda t: (t.ends_by, -t.since))
+    last = {tenant.cards[0].index: tenant.id for tenant in sharers if tenant.cards}.values()
+    return [t._replace(gpus=0) if t.share_bytes and t.id not in last else t for t in tenants]

@@ -71,6 +71,23 @@ MIGRATIONS = (
     CREATE INDEX unused_blocks ON blocks (number) WHERE uses = 0;
     CREATE TABLE contents (number INTEGER PRIMARY KEY, data BLOB NOT NULL)
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN booked INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX jobs_to_book ON jobs (ended) WHERE booked = 0;
+    CREATE TABLE spells (
+        number INTEGER PRIMARY KEY,
+        job INTEGER NOT NULL,
+        owner TEXT NOT NULL,
+        node TEXT NOT NULL,
+        began_at REAL NOT NULL,
+        ended_at REAL NOT NULL,
+        gpus REAL NOT NULL,
+        outcome INTEGER NOT NULL,
+        idle_s REAL NOT NULL,
+        utilisation_percent REAL,
+        waited_s REAL
+    )
+    """,
 )
 
 
@@ -189,7 +206,11 @@ class Store(Database):
 
     def tidy(self) -> list[str]:
         """Drop the oldest history, and return its ids. Erased environments leave the WAL too."""
-        old = "SELECT id FROM jobs WHERE ended = 1 ORDER BY number DESC LIMIT 1000 OFFSET ?"
+        # A job stays until it is in the accounts.
+        old = (
+            "SELECT id FROM jobs WHERE booked AND ended = 1 AND number <= (SELECT number FROM jobs "
+            "WHERE ended = 1 ORDER BY number DESC LIMIT 1 OFFSET ?) ORDER BY number LIMIT 1000"
+        )
         ids = [job_id for (job_id,) in self.rows(old, KEPT_JOBS)]
         if ids:
             self.rows(f"DELETE FROM jobs WHERE id IN ({old})", KEPT_JOBS)

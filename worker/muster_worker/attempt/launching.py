@@ -10,7 +10,14 @@ from muster_proto.node_pb2 import Assignment, Rendezvous
 from muster_proto.specs import environment_of, hang_timeout_s, placement_env
 from muster_worker import sentinel
 from muster_worker.programs.messages import LaunchOrder
-from muster_worker.sentinel.muster_sentinel import FOLDER, GPU_NUMBERS, NO_AUDIT, OWNER, STREAMS
+from muster_worker.sentinel.muster_sentinel import (
+    FOLDER,
+    GPU_NUMBERS,
+    GPU_SHARE,
+    NO_AUDIT,
+    OWNER,
+    STREAMS,
+)
 from muster_worker.sentinel.muster_sentinel.arming import STOP_NOTICE, STORE
 from muster_worker.shim import STOPPING, apptainer
 from muster_worker.shim.messages import Container
@@ -79,6 +86,7 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> LaunchOrder:
         GPU_NUMBERS: None,
         STREAMS: None,
         NO_AUDIT: "1" if spec.skip_audit else None,
+        GPU_SHARE: str(spec.gpu_share_bytes) if spec.gpu_share_bytes else None,
         STORE: None,
         STOP_NOTICE: str(work.parent / STOPPING) if may_start_ranks else None,
         "MUSTER_JOB_ID": assignment.job_id,

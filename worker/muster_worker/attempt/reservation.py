@@ -18,6 +18,9 @@ class Reservation:
         gpus = [gpu for gpu in machine.gpus if gpu.index in placement.gpus]
         taken = self.gpus.hold(gpu.uuid for gpu in gpus)
         # A GPU that was busy in the survey is shared by choice.
+        for gpu in gpus:
+            if gpu.uuid in taken and gpu.holders:
+                self.gpus.join(gpu.uuid)
         return not any(gpu.uuid in taken and not gpu.holders for gpu in gpus)
 
     def take_port(self, preferred: int) -> int:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from muster_proto.watch_pb2 import RankObservation
+from muster_worker.attempt import gpu_share
 from muster_worker.attempt.state import Attempt
 from muster_worker.hardware import Hardware
 from muster_worker.observe import recording
@@ -36,12 +37,16 @@ class Watcher:
 
     async def watch(self, hardware: Hardware) -> None:
         gpus = list(self._attempt.assignment.launch.placement.gpus)
-        health = asyncio.create_task(self._follow_health(hardware, gpus))
+        tasks = [asyncio.create_task(self._follow_health(hardware, gpus))]
+        if self._attempt.assignment.launch.share_bytes:
+            measuring = gpu_share.follow(hardware, gpus[0], self._shim.pid, self._status)
+            tasks.append(asyncio.create_task(measuring))
         try:
             await self._until_gone()
         finally:
-            health.cancel()
-            await asyncio.wait([health])
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
     async def _until_gone(self) -> None:
         shim, status, observer = self._shim, self._status, self._observer

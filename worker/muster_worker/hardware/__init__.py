@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:  # the NVML reader is in this package, and starts faster without protobuf
@@ -27,6 +27,9 @@ class Hardware(Protocol):
 
     def readings(self) -> AsyncGenerator[list[Gpu], None]:
         """Every GPU's use, memory, temperature and processes, for as long as someone looks."""
+
+    def memory_held(self, index: int, pids: Callable[[], set[int]]) -> AsyncGenerator[int, None]:
+        """How much of this GPU's memory these processes hold, from time to time."""
 
 
 def program_order(hardware: Hardware, gpus: Sequence[Gpu]) -> DeviceOrder:

@@ -6,7 +6,7 @@ import json
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,14 @@ class Nvidia:
                 async for gpus in updates:
                     _name_holders(gpus)
                     yield gpus
+
+    async def memory_held(
+        self, index: int, pids: Callable[[], set[int]]
+    ) -> AsyncGenerator[int, None]:
+        async with contextlib.aclosing(self._follow([index], "readings")) as updates:
+            async for gpus in updates:
+                own = pids()
+                yield sum(h.memory_bytes for gpu in gpus for h in gpu.holders if h.pid in own)
 
     async def _follow(self, indices: Sequence[int], *mode: str) -> AsyncGenerator[list[Gpu], None]:
         if not self._nvml_indices:  # a restarted worker adopts its jobs first

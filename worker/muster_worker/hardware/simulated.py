@@ -1,11 +1,12 @@
 """A machine file's GPUs. This is their inventory; programs/simulated.py has the copies."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,3 +80,18 @@ class Simulated:
         while True:
             yield list((await self.inventory()).gpus)
             await asyncio.sleep(2.0)
+
+    async def memory_held(
+        self, index: int, pids: Callable[[], set[int]]
+    ) -> AsyncGenerator[int, None]:
+        """The private host memory of the largest process stands in."""
+        while True:
+            yield max(map(_private_bytes, pids()), default=0)
+            await asyncio.sleep(0.5)
+
+
+def _private_bytes(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        resident, shared = map(int, Path(f"/proc/{pid}/statm").read_text().split()[1:3])
+        return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+    return 0

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from muster_proto.hardware_pb2 import Holder
 from muster_proto.rpc.sockets import listen_everywhere, peer_of
-from muster_proto.specs import SHELL_GPUS
+from muster_proto.specs import MAX_SHARERS, SHELL_GPUS
 from muster_worker.hardware.holders import describe_process
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes the port before torchrun
@@ -66,8 +66,18 @@ class GpuClaims:
                 self._held[uuid] = claim
         return wanted - set(self._held)
 
+    def join(self, uuid: str) -> None:
+        """Claim a GPU beside its holder, so that it stays claimed when that one has gone."""
+        if claim := next(filter(None, map(take, self._places(uuid))), None):
+            self._held[uuid] = claim
+
     def rival(self, uuid: str) -> Holder | None:
-        return None if uuid in self._held else holder_of(self._name(uuid))
+        holders = () if uuid in self._held else map(holder_of, self._places(uuid))
+        return next(filter(None, holders), None)
+
+    def _places(self, uuid: str) -> list[str]:
+        name = self._name(uuid)
+        return [name, *(f"{name}/{place}" for place in range(1, MAX_SHARERS))]
 
     def fds(self) -> list[int]:
         return [claim.fileno() for claim in self._held.values()]

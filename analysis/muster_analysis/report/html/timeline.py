@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from muster_analysis.report.contents import outcome_of
 from muster_analysis.report.html.axes import Tick, time_ticks
 from muster_analysis.report.terminal.job import has_next_plan
 from muster_analysis.report.terminal.machine import describe_node, some_names
-from muster_proto import hardware_pb2, job_pb2, specs
+from muster_proto import hardware_pb2, specs
 from muster_proto.contract_json import word
 from muster_proto.job_pb2 import Attempt, Report
 from muster_proto.util import text
@@ -72,7 +73,7 @@ def _periods(attempt: Attempt, free_at: float, end: float) -> list[tuple[str, fl
     periods = [("queued", free_at, began)] if began - free_at >= 1 else []
     periods.append(("preflight", began, launched))
     if attempt.HasField("launched_at"):
-        outcome = word(job_pb2.JobState, attempt.outcome) if attempt.outcome else "running"
+        outcome = outcome_of(attempt) if attempt.outcome else "running"
         periods.append((outcome, launched, ended))
     return periods
 

@@ -46,10 +46,12 @@ def verdict(report: Report, view: View) -> Verdict:
         title = f"{name} was planned, and not run"
     elif job.state == job_pb2.JOB_STATE_SUCCEEDED and alarms:
         tone = "warning"
-        restarts = len(report.attempts) - 1
+        preemptions = sum(attempt.HasField("preempted_by") for attempt in report.attempts)
+        counts = {"restart": len(report.attempts) - 1 - preemptions, "preemption": preemptions}
+        breaks = [text.counted(count, noun) for noun, count in counts.items() if count > 0]
         title += (
-            f" after {text.counted(restarts, 'restart')}"
-            if restarts > 0
+            f" after {' and '.join(breaks)}"
+            if breaks
             else f", with {text.counted(len(alarms), 'warning')}"
         )
     if alarms:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from muster_analysis.report import ranking
-from muster_analysis.report.contents import known_origins
+from muster_analysis.report.contents import known_origins, outcome_of
 from muster_analysis.report.events import describe
 from muster_analysis.report.terminal.findings import findings_lines
 from muster_analysis.report.terminal.machine import matrix_lines, plan_lines
@@ -55,7 +55,7 @@ def attempt_heading(attempt: Attempt, view: View) -> str:
         heading += f", launched {view.local_time(attempt.launched_at):%Y-%m-%d %H:%M:%S}"
     if attempt.HasField("launched_at") and attempt.HasField("ended_at"):
         ran = text.duration(attempt.ended_at - attempt.launched_at)
-        heading += f", {word(job_pb2.JobState, attempt.outcome)} after {ran}"
+        heading += f", {outcome_of(attempt)} after {ran}"
     return heading
 
 

@@ -20,6 +20,8 @@ STREAMS = "MUSTER_STREAMS"
 STREAMS_SOCKET = "streams"
 # Where other GPUs are hidden from the job: nvidia-smi's numbers, outside it, of its own.
 GPU_NUMBERS = "MUSTER_GPU_NUMBERS"
+# The bytes of --gpu-share.
+GPU_SHARE = "MUSTER_GPU_SHARE"
 # Set by --no-audit.
 NO_AUDIT = "MUSTER_NO_AUDIT"
 # SIGRTMIN + 7 makes a process write its stacks. Scripts and libraries leave it alone.

@@ -14,7 +14,7 @@ import importlib
 import os
 import sys
 
-from . import DUMP_SIGNAL, FOLDER, NO_AUDIT, OWNER, STREAMS, hide_from_warnings
+from . import DUMP_SIGNAL, FOLDER, GPU_SHARE, NO_AUDIT, OWNER, STREAMS, hide_from_warnings
 
 TYPE_CHECKING = False  # importing typing would slow every process's start
 if TYPE_CHECKING:
@@ -82,6 +82,8 @@ def _forget() -> None:
 
 
 def _hook_training(torch: ModuleType) -> None:
+    if GPU_SHARE in os.environ:
+        _safely(lambda: importlib.import_module(".gpu_share", __package__).cap(torch))
     if NO_AUDIT not in os.environ:
         hooks = importlib.import_module(".audit.hooks", __package__)
         hooks.install(torch)
