@@ -1,8 +1,10 @@
 """A job's part of a node's cores and memory. The scheduler counts what the worker enforces."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from muster_proto.hardware_pb2 import Machine
+from muster_proto import specs
+from muster_proto.hardware_pb2 import Gpu, Machine
 from muster_proto.job_pb2 import JobSpec
 
 
@@ -17,6 +19,16 @@ class HostShare(NamedTuple):
             self.cpus or int(per_gpu.cpus * gpus),
             self.memory_bytes or int(per_gpu.memory_bytes * gpus),
         )
+
+    def on_shared_gpu(self, per_gpu: "HostShare", part: float) -> "HostShare":
+        """With the default for that part of a GPU filled in, which is at least one core."""
+        share = self.or_default(per_gpu, part)
+        return share._replace(cpus=share.cpus or min(per_gpu.cpus, 1)) if part else self
+
+
+def part_of_gpu(share_bytes: int, gpus: Iterable[Gpu]) -> float:
+    """Of the node's largest, so that it is known before the job has a GPU. Zero for no share."""
+    return share_bytes and share_bytes / max([share_bytes, *(gpu.memory_bytes for gpu in gpus)])
 
 
 def asked_by(spec: JobSpec) -> HostShare:
@@ -35,4 +47,5 @@ def per_gpu(machine: Machine) -> HostShare:
 
 def share_of(spec: JobSpec, machine: Machine, gpus: int) -> HostShare:
     """`machine` has all of the node's GPUs, and the job has `gpus` of them."""
-    return asked_by(spec).or_default(per_gpu(machine), gpus)
+    each, part = per_gpu(machine), part_of_gpu(specs.share_bytes(spec), machine.gpus)
+    return asked_by(spec).on_shared_gpu(each, part).or_default(each, gpus)

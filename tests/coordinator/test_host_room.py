@@ -10,8 +10,9 @@ from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.scheduling import admission, scheduler
 from muster_coordinator.scheduling.host_room import HostRoom
 from muster_coordinator.scheduling.scheduler import Tenant
-from muster_proto.host_share import HostShare
+from muster_proto.host_share import HostShare, share_of
 from muster_proto.service_pb2 import SyncRequest
+from muster_proto.specs import CONTEXT_BYTES
 from simulation import FillingStore
 
 G = 1 << 30
@@ -41,6 +42,17 @@ def test_a_range_gets_no_more_gpus_than_there_are_shares_left():
     rooms = [room(host=host(HostShare(0, 20 * G), split=True))]
     (start,), _ = scheduler.schedule([job(1, most=4)], rooms, {}, {}, 0)
     assert start.granted.max == 2 and rooms[0].host.free == HostShare(4, 12 * G)
+
+
+def test_a_share_of_a_gpu_brings_as_large_a_part_of_its_default():
+    node = machine(4)
+    node.cpus, node.isolation.memory_bytes, node.isolation.split_by_gpu = *WHOLE, True
+    for gpu in node.gpus:
+        gpu.memory_bytes = 80 * G
+    wanted = spec(1, gpu_share_bytes=20 * G - CONTEXT_BYTES)
+    assert share_of(wanted, node, 1) == HostShare(1, 4 * G)
+    rooms = [room(host=host(HostShare(7, 60 * G), split=True))]
+    assert started([job(1, share_bytes=20 * G)], rooms) and not any(rooms[0].host.free)
 
 
 def test_default_shares_leave_backfilling_as_it_is():

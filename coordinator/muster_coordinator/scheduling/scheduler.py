@@ -23,7 +23,7 @@ from muster_coordinator.scheduling.host_room import NOTHING, HostRoom
 from muster_coordinator.scheduling.packing import Card
 from muster_proto import hardware_pb2 as hw
 from muster_proto import specs
-from muster_proto.host_share import HostShare, asked_by
+from muster_proto.host_share import HostShare, asked_by, part_of_gpu
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.util import quantities, text
 
@@ -340,8 +340,14 @@ def _lane(need: Need, room: Room) -> tuple[str, bool]:
     return room.name, bool(need.max_gpus)
 
 
+def _asked(need: Need, room: Room) -> HostShare:
+    if not need.share_bytes:
+        return need.host
+    return need.host.on_shared_gpu(room.host.per_gpu, part_of_gpu(need.share_bytes, room.gpus))
+
+
 def _has_room(need: Need, room: Room) -> bool:
-    if not room.host.holds(need.host, _fewest(need, room)):
+    if not room.host.holds(_asked(need, room), _fewest(need, room)):
         return False
     if need.max_gpus:
         return room.open and _free(need, room) >= _fewest(need, room)
@@ -351,7 +357,7 @@ def _has_room(need: Need, room: Room) -> bool:
 
 def _given(need: Need, room: Room) -> int:
     most = math.inf if need.max_gpus == ALL else need.max_gpus
-    return int(min(_free(need, room), most, room.host.most_gpus(need.host)))
+    return int(min(_free(need, room), most, room.host.most_gpus(_asked(need, room))))
 
 
 def _waits_for_host(job: Waiting, reserved: Reserved, room: Room) -> Waiting | None:
@@ -359,7 +365,10 @@ def _waits_for_host(job: Waiting, reserved: Reserved, room: Room) -> Waiting | N
     for gpus in (True, False):
         ahead = reserved.get((room.name, gpus))
         if ahead and not room.host.may_pass(
-            job.need.host, _given(job.need, room), ahead.need.host, _fewest(ahead.need, room)
+            _asked(job.need, room),
+            _given(job.need, room),
+            _asked(ahead.need, room),
+            _fewest(ahead.need, room),
         ):
             return ahead
     return None
@@ -423,7 +432,7 @@ def _start(job: Waiting, able: list[Room], reserved: Reserved, now: float) -> St
     count = min(map(given, chosen))
     for room in chosen:
         room.cpus_taken += need.cpus
-        room.host = room.host.less(room.host.share(need.host, count))
+        room.host = room.host.less(room.host.share(_asked(need, room), count))
         room.preparing |= bool(count)
     fewest = count if len(chosen) > 1 or need.min_gpus == ALL else need.min_gpus
     return Start(job.id, sorted(room.name for room in chosen), GpuRequest(min=fewest, max=count))

@@ -10,7 +10,7 @@ from muster_coordinator.lifecycle.lost_nodes import Beacon
 from muster_coordinator.scheduling import packing, scheduler
 from muster_coordinator.scheduling.host_room import HostRoom
 from muster_proto import hardware_pb2 as hw
-from muster_proto.host_share import asked_by
+from muster_proto.host_share import share_of
 from muster_proto.job_pb2 import AttemptNode
 from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.service_pb2 import NodeInfo
@@ -103,7 +103,7 @@ class LiveNode:
             room.preparing |= bool(job.granted.max) and not share.gpus
             cpus = 0 if job.granted.max else job.spec.cpus or job.spec.ranks_per_node or 1
             room.cpus_taken += cpus
-            host = room.host.share(asked_by(job.spec), len(share.gpus) or job.granted.max)
+            host = share_of(job.spec, machine, len(share.gpus) or job.granted.max)
             room.host = room.host.less(host)
             limit_s = (
                 job.spec.time_limit_s - job.ran_s if job.spec.HasField("time_limit_s") else math.inf
