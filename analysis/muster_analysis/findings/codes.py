@@ -225,6 +225,12 @@ CODES: dict[str, Code] = {
     "time-limit": Code(
         Kind.NOTICE, "the job reached its --time", "Raise --time, or resume from a checkpoint."
     ),
+    "gpu-idle": Code(
+        Kind.NOTICE,
+        "the job holds GPUs and uses none of them",
+        "Check that the model is on the GPU. Run long work on the CPU with --gpus 0, and leave a "
+        "shell that you no longer need.",
+    ),
     "dependency-failed": Code(
         Kind.NOTICE,
         "a job named in --after did not succeed",

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from muster_analysis.findings import ERROR, NOTE, WARNING, finding
 from muster_analysis.report.terminal.job import headline
 from muster_analysis.report.view import View
+from muster_analysis.watch import idle_gpus
 from muster_proto import event_pb2, job_pb2, specs
 from muster_proto.finding_pb2 import Finding
 from muster_proto.job_pb2 import Report
@@ -14,7 +15,7 @@ from muster_proto.state_pb2 import Node
 from muster_proto.util import text
 
 # The occasions of a job's notices. They are stored.
-FIRST_WARNING, END = "warning", "end"
+FIRST_WARNING, IDLE, END = "warning", "idle", "end"
 NOT_SENT = "notice-failed"
 
 # Chat services take about 2,000 characters.
@@ -33,19 +34,27 @@ class Notice(NamedTuple):
 def of_job(report: Report) -> dict[str, Notice]:
     """All that have come due so far, by occasion."""
     due, job = {}, report.job
-    if found := _first_warning(report):
+    warnings = {FIRST_WARNING: (first := _first_warning(report))}
+    # It announces the job's end, so it is told even if it is not the first.
+    if not (specs.has_ended(job) or (first and first.code == idle_gpus.CODE)):
+        warnings[IDLE] = next((f for f in report.findings if f.code == idle_gpus.CODE), None)
+    for occasion, found in warnings.items():
+        if found is None:
+            continue
         name = job.name + (", simulated" if job.simulated else "")
         title = f"{'sweep' if job.counts else 'job'} {job.id} ({name}) has a warning: {found.code}"
-        due[FIRST_WARNING] = _notice(
-            title, [*_explained("Warning", found), _more(report)], "warning"
-        )
+        due[occasion] = _notice(title, [*_explained("Warning", found), _more(report)], "warning")
     if specs.has_ended(job):
         due[END] = _ending(report)
     return due
 
 
 def not_sent(occasion: str, service: str, why: str) -> Finding:
-    what = {FIRST_WARNING: "the notice of the first warning", END: "the notice of the job's end"}
+    what = {
+        FIRST_WARNING: "the notice of the first warning",
+        IDLE: "the notice of idle GPUs",
+        END: "the notice of the job's end",
+    }
     summary = f"{what.get(occasion, 'your default notice')} was not sent to {service}: {why}"
     return finding(NOT_SENT, NOTE, summary, subject=f"{occasion} {service}")
 

@@ -37,6 +37,7 @@ from muster_coordinator.lifecycle.running import (
     pass_signal,
     pass_time,
     preempt,
+    weigh_idleness,
 )
 from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.state_pb2 import Job
@@ -45,6 +46,7 @@ __all__ = [
     "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "discount", "end", "hear",
     "is_launching", "judge", "lose_node", "may_restart", "pass_signal", "pass_time", "preempt",
     "record", "record_metrics", "refuse", "requeue", "set_activity",
+    "weigh_idleness",
 ]  # fmt: skip
 
 

@@ -9,7 +9,15 @@ from muster_analysis.findings.kinds import Kind
 from muster_analysis.findings.lost_output import output_incomplete
 from muster_analysis.findings.xids import FATAL_XIDS
 from muster_analysis.planning import health
-from muster_analysis.watch import blind_spots, crashes, gpu_share, hangs, over_memory, verdicts
+from muster_analysis.watch import (
+    blind_spots,
+    crashes,
+    gpu_share,
+    hangs,
+    idle_gpus,
+    over_memory,
+    verdicts,
+)
 from muster_coordinator.lifecycle.preflight_failures import requeue, start_again
 from muster_coordinator.lifecycle.records import (
     end,
@@ -127,6 +135,20 @@ def pass_time(job: Job, now: float) -> None:
         _stop(job, job_pb2.JOB_STATE_TIMED_OUT, SHUTDOWN_GRACE_S)
 
 
+def weigh_idleness(job: Job, idle_s: float, timeout_s: float, now: float) -> None:
+    """`idle_s` is for how long every node has seen the job's GPUs unused."""
+    if job.info.state != job_pb2.JOB_STATE_RUNNING or job.attempts[-1].outcome:
+        return
+    if idle_s < timeout_s * idle_gpus.WARN_AT:
+        job.idle_warned_at = 0
+    elif not job.idle_warned_at:
+        job.idle_warned_at = now
+        record(job, [idle_gpus.warning(idle_s, timeout_s)])
+    elif idle_s >= timeout_s and now - job.idle_warned_at >= timeout_s * (1 - idle_gpus.WARN_AT):
+        record(job, [idle_gpus.verdict(idle_s, timeout_s)])
+        _stop(job, job_pb2.JOB_STATE_TIMED_OUT, SHUTDOWN_GRACE_S)
+
+
 def discount(job: Job, suspended_s: float) -> None:
     """Time for which the whole job stood still does not count towards its limit."""
     if job.info.state == job_pb2.JOB_STATE_RUNNING:
@@ -222,7 +244,10 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
     if attempt.outcome == job_pb2.JOB_STATE_TIMED_OUT and finished:
         # It had ended by itself, while a daemon was away.
         attempt.outcome = job_pb2.JOB_STATE_SUCCEEDED
-        job.findings.remove(next(found for found in job.findings if found.code == "time-limit"))
+        limits = "time-limit", idle_gpus.CODE
+        job.findings.remove(
+            next(f for f in job.findings if f.code in limits and f.severity == ERROR)
+        )
     if attempt.outcome == job_pb2.JOB_STATE_QUEUED and finished:
         # It was done before the signal came. One that exits with 0 after saving is not.
         attempt.outcome = job_pb2.JOB_STATE_SUCCEEDED

@@ -19,6 +19,7 @@ from muster_coordinator.scheduling.host_room import HostRoom
 from muster_coordinator.scheduling.policy import LabPolicy
 from muster_coordinator.scheduling.preemption import Eviction
 from muster_coordinator.scheduling.queue import Queue
+from muster_coordinator.state import worker_sync
 from muster_coordinator.state.cluster import NODE_TIMEOUT_S, Cluster, describe
 from muster_coordinator.state.ledger import Ledger
 from muster_coordinator.state.nodes import LiveNode
@@ -185,6 +186,18 @@ class SharedQueue(Cluster):
             if any(self.nodes.is_silent(name, now) for name in placed.nodes)
         )
         self.jobs.change_each(now, silent, lambda job: self._weigh_silence(job, now))
+        idle = {
+            job_id: seconds
+            for job_id, placed in self.jobs.placed.items()
+            if (seconds := worker_sync.gpus_idle_s(placed, self.nodes, now)) is not None
+            and (seconds or placed.job.idle_warned_at)
+        }
+
+        def weigh(job: Job) -> None:
+            timeout_s = limits.of(self.limits, job.info.owner).idle_timeout_s
+            lifecycle.weigh_idleness(job, idle[job.info.id], timeout_s, now)
+
+        self.jobs.change_each(now, (self.jobs[job_id] for job_id in idle), weigh)
 
     def silent_parts(self, now: float) -> Iterator[tuple[LiveNode, str, int]]:
         """Each node, attempt id and port whose beacon is worth calling."""

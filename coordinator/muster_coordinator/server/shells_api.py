@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from muster_analysis.watch import idle_gpus
 from muster_coordinator import lifecycle
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.scheduling.admission import Refused, TooMany
@@ -40,6 +41,8 @@ class _Session:
     started: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
     has_exited: bool = False
+    # A call takes one write at a time.
+    writing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class ShellsApi(shell_pb2_grpc.ShellsServicer):
@@ -63,7 +66,7 @@ class ShellsApi(shell_pb2_grpc.ShellsServicer):
         self._coordinator.wake(f"terminals {session.node}")
         tasks = [
             asyncio.create_task(part(session, context))
-            for part in (self._pass_output, self._pass_input, self._guard)
+            for part in (self._pass_output, self._pass_input, self._guard, self._warn)
         ]
         try:
             done, _pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -137,18 +140,19 @@ class ShellsApi(shell_pb2_grpc.ShellsServicer):
         )
         return self._cluster.jobs[job_id]
 
-    # Each of the next three ends the session by returning, with any reason for the user.
+    # Each of the next four ends the session by returning, with any reason for the user.
 
     async def _pass_output(self, session: _Session, user: Context) -> str:
         with contextlib.suppress(grpc.aio.BaseError):
             await user.write(api.OpenResponse(job_id=session.job.info.id))
             node, worker = await session.worker
             await worker.write(api.ServeResponse(start=_start(session, node)))
-            session.started.set()
             await user.write(api.OpenResponse(node=node))
+            session.started.set()
             while message := await _read(worker):
                 session.has_exited = message.output.HasField("exit_code")
-                await user.write(api.OpenResponse(output=message.output))
+                async with session.writing:
+                    await user.write(api.OpenResponse(output=message.output))
                 if session.has_exited or message.output.error:
                     return ""
         return "the connection to the node is gone"
@@ -174,6 +178,20 @@ class ShellsApi(shell_pb2_grpc.ShellsServicer):
             elif not session.worker.done() and self._coordinator.now() - began > ANSWER_S:
                 return f"the worker on {session.node} is away, or is of a release with no shells"
         return ""
+
+    async def _warn(self, session: _Session, user: Context) -> str:
+        """Each time that the job's GPUs have been idle for long enough to endanger it."""
+        job, told_at = session.job, 0.0
+        await session.started.wait()
+        while True:
+            found = next((f for f in job.findings if f.code == idle_gpus.CODE), None)
+            if found and job.idle_warned_at > told_at:
+                told_at, line = job.idle_warned_at, f"\r\nmuster: {found.summary}\r\n"
+                output = api.TerminalOutput(stream=2, data=line.encode())
+                with contextlib.suppress(grpc.aio.BaseError):
+                    async with session.writing:
+                        await user.write(api.OpenResponse(output=output))
+            await asyncio.sleep(1)
 
     async def _next_from_user(self, context: Context) -> api.OpenRequest | None:
         """TCP alone takes minutes to notice a laptop that has been closed."""

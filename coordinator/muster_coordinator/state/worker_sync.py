@@ -67,6 +67,17 @@ def stacks(job: Job, nodes: NodeTable) -> list[Stack] | None:
     return [*verdicts.stacks(ranks), *frames.grouped(dumps)]
 
 
+def gpus_idle_s(placed: Placed, nodes: NodeTable, now: float) -> float | None:
+    """For how long the job has used no GPU on any node. None unless each has just said."""
+    statuses = _statuses(placed.job, nodes)
+    if statuses is None or any(
+        status.done or now - nodes[name].sampled_at.get(status.attempt_id, 0) > FRESH_SAMPLE_S
+        for status, name in zip(statuses, placed.nodes, strict=True)
+    ):
+        return None
+    return min(status.gpus_idle_s for status in statuses)
+
+
 def _statuses(job: Job, nodes: NodeTable) -> list[AttemptStatus] | None:
     """Every node's latest word on the launch, or None if one has given none."""
     statuses = []

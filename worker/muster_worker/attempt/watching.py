@@ -11,6 +11,7 @@ from muster_worker.attempt import gpu_share
 from muster_worker.attempt.state import Attempt
 from muster_worker.hardware import Hardware
 from muster_worker.observe import recording
+from muster_worker.observe.idleness import Idleness
 from muster_worker.observe.measures import MeasuresReader
 from muster_worker.observe.ranks import SILENT_S, RankObserver
 from muster_worker.shim_client import Supervised
@@ -33,6 +34,7 @@ class Watcher:
         self._observer = RankObserver(shim.work, shim.pid, alone=attempt.assignment.nodes <= 1)
         self._reported_at = 0.0
         self._measures = MeasuresReader(shim.work)
+        self._idleness = Idleness(len(attempt.assignment.launch.placement.gpus))
         self._began = self._measures_due = time.monotonic()
 
     async def watch(self, hardware: Hardware) -> None:
@@ -106,6 +108,8 @@ class Watcher:
                 self._status.ranks.append(rank)
         self._status.sample += 1
         self._reported_at = time.monotonic()
+        self._status.gpus_idle_s = self._idleness.idle_s(self._reported_at)
+        self._status.gpus_idle_total_s = self._idleness.total_s
         self._attempt.changed()
 
     async def _follow_health(self, hardware: Hardware, indices: list[int]) -> None:
@@ -114,6 +118,7 @@ class Watcher:
                 async for gpus in updates:
                     self._status.ClearField("gpus")
                     self._status.gpus.extend(gpus)
+                    self._idleness.note(gpus, time.monotonic())
                     self._measures.note_gpus(gpus, time.monotonic() - self._began)
 
 

@@ -33,7 +33,7 @@ class PairFault(_Fault):
 
 
 class GpuFault(_Fault):
-    kind: Literal["gpu-busy", "gpu-ecc", "gpu-lost"]
+    kind: Literal["gpu-busy", "gpu-ecc", "gpu-idle", "gpu-lost"]
     gpus: list[int]
 
 

@@ -63,6 +63,8 @@ class Simulated:
                 gpu = machine.gpus[index]
                 if fault.kind == "gpu-busy":
                     gpu.holders.add(command="a simulated process", memory_bytes=memory // 2)
+                elif fault.kind == "gpu-idle":
+                    gpu.utilisation_percent = 0
                 elif fault.kind == "gpu-ecc":
                     gpu.uncorrected_errors = 1
                 else:
