@@ -50,7 +50,8 @@ def test_a_snapshot_outlasts_edits_on_every_attempt_and_in_a_rerun(lab, muster):
     current = lab("rerun", "--current-code", frozen, "--", "current").out.strip()
     assert lab.wait(current).code == 0
     (root / "train.py").unlink()
-    assert lab("rerun", frozen, "--name", "again", "--follow", "--", "--more").code == 0
+    again = lab("rerun", frozen, "--name", "again", "--follow", "--", "--more")
+    assert again.code == 0 and "(again) succeeded" in again.err
     assert (root / "out.log").read_text().splitlines() == [
         *("old old old 0 []", "old old old 1 []", "new new new 0 ['plain']"),
         *("new new new 0 ['current']", "old old old 0 ['--more']"),

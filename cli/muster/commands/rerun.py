@@ -27,10 +27,10 @@ class _Command(JobCommand):
 @job_flags(_Options)
 @click.option("--simulate", type=Path, metavar="FILE", help="For a run: use this machine file.")
 @delivery_flags
-@click.argument("name", metavar="JOB", shell_complete=lookup.complete_job)
+@click.argument("job_name", metavar="JOB", shell_complete=lookup.complete_job)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- ARGS]...")
 def rerun(
-    name: str,
+    job_name: str,
     arguments: tuple[str, ...],
     follow: bool,
     report_path: Path | None,
@@ -43,7 +43,7 @@ def rerun(
     A job with a snapshot runs from that. `last` means the newest job.
     """
     hide_from_process_list(flags["notify"])
-    job, given = lookup.find(name), given_in(flags)
+    job, given = lookup.find(job_name), given_in(flags)
     if isinstance(job, lookup.LocalJob):
         _only(given, {*RunOptions.model_fields, "simulate"}, f"{job.id} ran outside the queue")
         given |= given_in({"report": report_path, "dry_run": dry_run, "json": as_json})
