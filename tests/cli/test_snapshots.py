@@ -76,11 +76,12 @@ def test_equal_content_is_one_block_and_only_content_makes_the_id(tmp_path):
 
 
 def test_too_much_is_refused_unread_with_the_largest_files_first(tmp_path):
-    repository(tmp_path, {"train.py": ""})
+    repository(tmp_path, {"train.py": "pass\n", "model.py": "#" * 2048})
     for name, size in (("small.pt", 1 << 30), ("huge.pt", 1 << 40)):
         (tmp_path / name).touch()
         os.truncate(tmp_path / name, size)
-    with pytest.raises(BadInput, match=r"(?s)200 MiB.*\.musterignore.*huge\.pt.*small\.pt"):
+    listed = r"huge\.pt\s+1 GiB  small\.pt\s+2 KiB  model\.py\s+5 B  train\.py"
+    with pytest.raises(BadInput, match=rf"(?s)200 MiB.*\.musterignore.*{listed}"):
         snapshot.take(spec_of(tmp_path, "train.py"))
 
 

@@ -32,6 +32,8 @@ def seconds(value: float | None, *, rough: bool = False) -> str:
 def size(value: float | None) -> str:
     if value is None:
         return UNKNOWN
+    if 0 < value < 2**19:
+        return f"{number(value / 2**10)} KiB" if value >= 2**10 else f"{number(value)} B"
     return f"{number(value / 2**30)} GiB" if value >= 2**30 else f"{number(value / 2**20)} MiB"
 
 
