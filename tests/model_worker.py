@@ -53,6 +53,8 @@ class ModelNode:
         self.rehearsals = []
         self.powered = self.working = self.has_driver = True
         self.is_full = False
+        # Of the first release, which knows no snapshots, images or shells.
+        self.is_old = False
         self.runners: dict[str, Runner] = {}
         # By job id.
         self.claims: dict[str, set[int]] = {}
@@ -163,6 +165,8 @@ class ModelNode:
         if runner.assignment.survey.forget_good:
             self.rehearsals.clear()
         runner.status.machine.CopyFrom(runner.surveyed)
+        if not self.is_old:
+            runner.status.code.SetInParent()
         runner.status.rehearsals.extend(self.rehearsals)
         if runner.assignment.nodes > 1:
             runner.port = next(self.world.numbers)

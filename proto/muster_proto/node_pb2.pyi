@@ -497,7 +497,7 @@ class AttemptStatus(google.protobuf.message.Message):
 
     @property
     def code(self) -> muster_proto.snapshot_pb2.CodeOnNode:
-        """After a survey on a cluster. A worker that cannot unpack a snapshot sends none."""
+        """After a survey. A worker that knows no snapshots, images or shells sends none."""
 
     @property
     def contact(self) -> global___Contact:

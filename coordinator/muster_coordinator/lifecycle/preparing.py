@@ -70,12 +70,8 @@ def hear(job: Job, index: int, status: AttemptStatus, now: float) -> None:
             set_activity(
                 job, status.activity, job_pb2.ACTIVITY_KIND_PROBING_PAIR if probing else None
             )
-    elif (
-        job.spec.code.snapshot
-        and part.assignment.HasField("survey")
-        and not status.HasField("code")
-    ):
-        name, why = job.attempts[-1].nodes[index].name, "its worker is too old to unpack a snapshot"
+    elif part.assignment.HasField("survey") and (task := _too_old_to(job.spec, status)):
+        name, why = job.attempts[-1].nodes[index].name, f"its worker is too old to {task}"
         found = finding("node-unfit", WARNING, f"node {name} is skipped: {why}", subject=why)
         give_up_on(job, index, [found], now)
     elif not part.ready:
@@ -83,6 +79,17 @@ def hear(job: Job, index: int, status: AttemptStatus, now: float) -> None:
     else:
         part.answer.CopyFrom(status)
         hear_shared_step(job, now)
+
+
+def _too_old_to(spec: job_pb2.JobSpec, survey: AttemptStatus) -> str:
+    """A worker that sends no `code` ignores these fields, and would run the job without them."""
+    if survey.HasField("code"):
+        return ""
+    if spec.code.snapshot:
+        return "unpack a snapshot"
+    if spec.image:
+        return "run a job in an image"
+    return "give a terminal" if spec.shell else ""
 
 
 def _hear_own_step(job: Job, index: int, status: AttemptStatus, now: float) -> None:

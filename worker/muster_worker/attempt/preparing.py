@@ -63,8 +63,7 @@ class Preparation:
             contact.software = digest(self._software, machine.driver)
             status.contact.CopyFrom(contact)
         status.machine.CopyFrom(machine)
-        if self._workspace.code is not None:
-            status.code.CopyFrom(self._workspace.code)
+        status.code.CopyFrom(self._workspace.code)
         status.rehearsals.extend(cache.rehearsals(self._software))
 
     async def probe(self) -> None:

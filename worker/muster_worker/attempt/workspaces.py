@@ -42,12 +42,12 @@ class Workspace(abc.ABC):
     job: Context
     probing: Context
     software: Software
-    code: CodeOnNode | None = None
     # The file in which the watch is recorded.
     recording: Path | None = None
 
     def __init__(self, settings: Settings, folder: Path | None = None) -> None:
         self._settings, self._folder = settings, folder
+        self.code = CodeOnNode()
 
     @abc.abstractmethod
     async def set_up(self, assignment: Assignment) -> None:
@@ -157,7 +157,7 @@ class ServiceWorkspace(Workspace):
         self._folder = self._folder or Path(tempfile.mkdtemp(dir=self._settings.scratch))
         self._folder.chmod(0o711)
         self.probing = self._settings.own_context(self._folder)
-        spec, self.code = assignment.spec, CodeOnNode()
+        spec = assignment.spec
         self.job = await as_owner(
             assignment, self._context(spec, self._folder), allow_root=self._settings.allow_root
         )
@@ -245,8 +245,7 @@ class ServiceWorkspace(Workspace):
     ) -> None:
         with network.beacon() as beacon:
             attempt.status.beacon_port, order["beacon"] = beacon.getsockname()[1], True
-            if self.code:  # for a shell beside the job
-                attempt.status.code.runs_in = self.code.runs_in
+            attempt.status.code.runs_in = self.code.runs_in  # for a shell beside the job
             launch_records.write(
                 self.job.scratch, attempt.assignment, attempt.status, shim.folder.name
             )
