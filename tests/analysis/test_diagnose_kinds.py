@@ -142,6 +142,8 @@ def test_trouble_that_the_job_outlived_is_only_a_warning():
 def test_what_follows_a_preemption_is_no_crash():
     preempted = "error: *** STEP 7.0 ON n1 CANCELLED AT 2025-04-12T10:00:00 DUE TO PREEMPTION ***\n"
     assert blame(preempted + traceback("ValueError: closed") + banner(-9, 1)) == [("preempted", [])]
+    requeued = preempted + "starting again\n" * 30 + traceback("KeyError: 'step'")
+    assert codes(requeued) == ["rank-crashed", "preempted"]
 
 
 def test_a_roll_call_counts_only_while_it_is_unanswered():

@@ -104,8 +104,10 @@ def _is_aftermath(raised: Raised) -> bool:
 
 
 def _precedes_known_failures(raised: Raised) -> bool:
-    lines = [seen.line for lines in raised.log.failures.values() for seen in lines]
-    return bool(lines) and raised.traceback.first.number < min(lines)
+    """A preemption does not count: the job was started again, or had crashed already."""
+    failures = raised.log.failures
+    lines = [seen.line for code in failures.keys() - {"preempted"} for seen in failures[code]]
+    return bool(failures) and all(raised.traceback.first.number < line for line in lines)
 
 
 def _crash(crashes: list[Raised], exits: list[Exit]) -> Finding:
