@@ -15,6 +15,7 @@ NAMES = (
     "live",
     "shell",
     "experiments",
+    "sharing",
 )
 
 print("| Measure | Target | Measured: median (range) |\n|---|---|---|")

@@ -101,9 +101,14 @@ class SharingRules:
             if not (victim.spec.preemptible and lower):
                 raise Violation(f"job {victim.info.id} need not give way to job {job.info.id}")
 
-        def fits(staying):
+        def fits(staying, kept=0):
             nodes = (cluster.nodes[name] for name in job.promised_nodes)
-            return all(_fits(job, node, staying, before.values()) for node in nodes)
+            free = (_free(job, node, staying, before.values()) for node in nodes)
+            return min(free) >= job.spec.gpus.min + kept
+
+        # Idle GPUs may be kept for a job that is ahead in the queue.
+        waiting = (old for key, old in before.items() if not old.parts and key != job.info.id)
+        ahead = [old.spec.gpus.min for old in waiting if old.spec.priority >= job.spec.priority]
 
         staying = [old for key, old in going.items() if key not in left]
         if len(job.promised_nodes) < job.spec.min_nodes or not fits(staying):
@@ -111,7 +116,7 @@ class SharingRules:
                 f"jobs were preempted for nothing: job {job.info.id} still cannot start"
             )
         for key in (key for key in victims if going[key].attempts[-1].HasField("launched_at")):
-            if fits([*staying, going[key]]) and left == victims:
+            if fits([*staying, going[key]], max(ahead, default=0)) and left == victims:
                 raise Violation(f"job {key} was preempted for nothing: there was room without it")
 
     def check_accounts(self, cluster, ended, now):
@@ -147,19 +152,26 @@ def _gave_way_to(victim, old, job):
     return any(node.name in job.promised_nodes for node in old.attempts[-1].nodes)
 
 
-def _fits(job, node, staying, everyone):
+def _free(job, node, staying, everyone):
     def on_node(jobs):
         placed = (other for other in jobs if other.parts and not other.post_mortem)
         return [n for other in placed for n in other.attempts[-1].nodes if n.name == node.name]
 
     free, wanted = 0, job.spec.gpu_share_bytes
     ours = {gpu for share in on_node(everyone) for gpu in share.gpus}
+    # A job with --share-gpus may have joined an outsider, who stays when it leaves.
+    ours -= {
+        gpu.index
+        for share in on_node(other for other in everyone if other.spec.share_gpus)
+        for gpu in share.machine.gpus
+        if gpu.holders and gpu.index in share.gpus
+    }
     for gpu in node.record.machine.gpus:
         foreign = gpu.holders and gpu.index not in ours and not job.spec.share_gpus
         sizes = [share.share_bytes for share in on_node(staying) if gpu.index in share.gpus]
         joins = wanted and all(sizes) and sum(sizes) + wanted + (512 << 20) <= GPU_BYTES
         free += not (foreign or gpu.index in node.record.drained_gpus) and bool(joins or not sizes)
-    return free >= job.spec.gpus.min
+    return free
 
 
 def _check_no_theft(job, jobs, now):

@@ -16,7 +16,9 @@ from simulation import FillingLogs, FillingStore, Simulation, Violation, reason,
 
 
 def test_no_schedule_of_faults_breaks_a_rule():
-    endings = simulate([*range(200), 4718])  # in which a worker twice restarts while it is called
+    # In 1533 a victim shares a GPU with an outsider, in 2653 an idle GPU is kept for another job,
+    # and in 4718 a worker twice restarts while it is called.
+    endings = simulate([*range(200), 1533, 2653, 4718])
     assert min(endings[job_pb2.JOB_STATE_SUCCEEDED], endings[job_pb2.JOB_STATE_FAILED]) > 100
 
 

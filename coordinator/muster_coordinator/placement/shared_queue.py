@@ -126,7 +126,13 @@ class SharedQueue(Cluster):
         gates, usage = self.sweeps.gates(), self._usage.gpu_seconds
         policy = self._policy(rooms, now)
         starts, reasons = scheduler.schedule(
-            sorting.ready, list(rooms.values()), self._in_use(), usage, now, gates, policy
+            sorting.ready,
+            list(rooms.values()),
+            self._in_use(),
+            usage,
+            now,
+            gates,
+            policy if policy.matters else None,
         )
         reasons |= sorting.reasons
         self.changes.jobs |= {key for key, why in reasons.items() if self._reasons.get(key) != why}
@@ -216,9 +222,7 @@ class SharedQueue(Cluster):
             for name in job.promised_nodes if now < job.promised_until else ():
                 if name in rooms and name not in job.excluded:
                     rooms[name].promised += (self._queue.entries[job.info.id],)
-        limited = any(
-            one.HasField("max_gpus") for one in (self.limits.defaults, *self.limits.users.values())
-        )
+        limited = limits.bounds_gpus(self.limits)
         jobs = [p.job for p in self.jobs.placed.values() if limited and not p.job.post_mortem]
         held = ((job.info.owner, self._holding(job, rooms)) for job in jobs)
         every = list(rooms.values())

@@ -40,6 +40,10 @@ def of(table: LimitTable, owner: str) -> Limits:
     return limits
 
 
+def bounds_gpus(table: LimitTable) -> bool:
+    return any(one.HasField("max_gpus") for one in (table.defaults, *table.users.values()))
+
+
 def changed(table: LimitTable, user: str, given: Limits, clear: Sequence[str]) -> LimitTable:
     whole = all(
         n == math.inf or (n.is_integer() and abs(n) < 2**31)
@@ -118,7 +122,7 @@ class Allowance:
     def __init__(
         self, table: LimitTable, held: Iterable[tuple[str, Holding]], rooms: Sequence[Room]
     ) -> None:
-        self._table, self._rooms = table, rooms
+        self._table, self._rooms, self.is_bounded = table, rooms, bounds_gpus(table)
         self._held: dict[str, list[Holding]] = collections.defaultdict(list)
         for owner, holding in held:
             self._held[owner].append(holding)

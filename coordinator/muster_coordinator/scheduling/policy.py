@@ -20,6 +20,8 @@ class LabPolicy(scheduler.Policy):
         self._lowest = min(priorities, default=2**31) + (not allowance.borrowed)
         # Priorities only fall during a pass, so a need that found no victims will find none.
         self._hopeless: set[Need] = set()
+        # Otherwise a long queue need not ask about each job.
+        self.matters = bool(priorities or self.promised or allowance.is_bounded)
 
     def vetted(self, in_turn: Iterable[Waiting]) -> Iterator[tuple[Waiting, str]]:
         for job, reason in self._allowance.vetted(in_turn):
