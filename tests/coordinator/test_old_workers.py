@@ -31,6 +31,7 @@ def test_a_worker_that_would_ignore_part_of_a_job_is_skipped(fields, task):
     moved, pinned = (submit(lab, **fields, node_names=names) for names in ([], ["n0"]))
     assert [node.name for attempt in moved.attempts for node in attempt.nodes] == ["n1"]
     assert [found.subject for found in moved.findings] == [f"its worker is too old to {task}"]
+    assert "upgrade" in moved.findings[0].remedy
     assert pinned.info.state == job_pb2.JOB_STATE_REJECTED
     plain = submit(lab, node_names=["n0"])
     assert plain.info.state == moved.info.state == job_pb2.JOB_STATE_RUNNING

@@ -73,6 +73,7 @@ def hear(job: Job, index: int, status: AttemptStatus, now: float) -> None:
     elif part.assignment.HasField("survey") and (task := _too_old_to(job.spec, status)):
         name, why = job.attempts[-1].nodes[index].name, f"its worker is too old to {task}"
         found = finding("node-unfit", WARNING, f"node {name} is skipped: {why}", subject=why)
+        found.remedy = "Ask the cluster's administrator to upgrade Muster on that node."
         give_up_on(job, index, [found], now)
     elif not part.ready:
         _hear_own_step(job, index, status, now)
