@@ -40,6 +40,7 @@ def test_in_git_it_takes_what_git_does_not_ignore_and_musterignore_has_the_last_
     repository(tmp_path, tracked | {".gitignore": "*.pt\nlocal*\nscratch.py\n"})
     repository(tmp_path / "inner", {"lib.py": "", "lib.bin": ""})
     (tmp_path / "gone.py").unlink()
+    write(tmp_path, {"__pycache__/new.cpython-311.pyc": ""})
     write(
         tmp_path, dict.fromkeys(["new.py", "a.pt", "local.yaml", "local2.yaml", "scratch.py"], "")
     )

@@ -74,6 +74,8 @@ def _listed_by_git(
     # git applies no pattern to a file that it tracks.
     for name in rules.match_files(names, negate=True) if lines else names:
         path = f"{root}/{name}".rstrip("/")
+        if "/__pycache__/" in f"/{name}":
+            continue  # each run rewrites it, which would make equal code look different
         try:
             found = os.lstat(path)
         except OSError:
