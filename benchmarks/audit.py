@@ -7,7 +7,7 @@ turns, a few steps with the hooks in place and as many with torch's own function
 import json
 import statistics
 
-from common import Row, spread, timed, workplace, write
+from common import Row, at_most, single, spread, timed, workplace, write
 
 RUN = "run", "--gpus", 0, "--nproc-per-node", 1
 
@@ -106,15 +106,16 @@ def cost() -> list[Row]:
     padded = [turns(400, 5, 45) for _ in range(3)]
     step_ms = [1e3 * statistics.fmean(plain for _, plain in run) for run in padded]
     shares = [added_us(run) / 200 for run in padded]
+    tiny, first = [*map(added_us, short)], [added_us(run[:5]) for run in short]
     return [
-        (
-            "Added to a step, over 10,000 tiny steps",
-            "50 µs",
-            spread([*map(added_us, short)], "µs", 0),
+        Row("Added to a step, over 10,000 tiny steps", at_most(50, "µs"), spread(tiny, "µs", 0)),
+        Row("The same, in the first 125", None, spread(first, "µs", 0)),
+        Row(
+            "Added over 2,000 long steps, as a share of 20 ms",
+            at_most(0.5, "%"),
+            spread(shares, "%"),
         ),
-        ("The same, in the first 125", "", spread([added_us(r[:5]) for r in short], "µs", 0)),
-        ("Added over 2,000 long steps, as a share of 20 ms", "0.5%", spread(shares, "%")),
-        ("The length of those steps", "", spread(step_ms, "ms", 0)),
+        Row("The length of those steps", None, spread(step_ms, "ms", 0)),
     ]
 
 
@@ -127,9 +128,14 @@ def million() -> list[Row]:
     if (steps := json.loads(report)["attempts"][0]["training"]["steps"]) != 1_000_000:
         raise RuntimeError(f"the audit counted {steps} steps")
     sizes = ", ".join(f"{megabytes:.1f}" for megabytes in resident.values())
+    growth = single(resident["1000000"] - resident["10000"], "MB", 1, sizes)
     return [
-        ("The rank's memory after 10,000, 100,000 and a million steps", "Bounded", f"{sizes} MB"),
-        ("The report after a million steps", "Bounded", f"{len(report) / 1e3:.0f} kB"),
+        Row("The rank's growth from 10,000 steps to a million", at_most(1, "MB"), growth),
+        Row(
+            "The report after a million steps",
+            at_most(100, "kB"),
+            single(len(report) / 1e3, "kB", 0),
+        ),
     ]
 
 

@@ -17,7 +17,18 @@ from pathlib import Path
 
 import psutil
 
-from common import MUSTER, Row, cpu_s, megabytes, spread, start, workplace
+from common import (
+    MUSTER,
+    Row,
+    at_most,
+    cpu_s,
+    megabytes,
+    run_part,
+    single,
+    spread,
+    start,
+    workplace,
+)
 from muster_coordinator.auth import issuing
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.storage import store
@@ -54,22 +65,25 @@ def measure() -> list[Row]:
 def faults(schedules: int = 10_000) -> list[Row]:
     began = time.perf_counter()
     jobs = simulate(range(schedules)).total()
-    took = f"none, with {jobs:,} jobs, in {time.perf_counter() - began:.0f} s"
-    return [(f"Rules broken in {schedules:,} fault schedules", "none", took)]
+    # A broken rule raises, and so fails the run.
+    took = single(time.perf_counter() - began, "s", 0, f"{jobs:,} jobs")
+    return [Row(f"{schedules:,} fault schedules, with no rule broken", None, took)]
 
 
-def load(workers: int = 256, queued: int = 10_000, seconds: int = 30) -> list[Row]:
-    rows, size = [], f"{workers} workers of {RANKS} ranks and {queued:,} jobs queued"
+def load(workers: int = 1024, queued: int = 10_000, seconds: int = 20) -> list[Row]:
+    rows, size = [], f"{workers:,} workers of {RANKS} ranks and {queued:,} jobs queued"
     phases = _under_load(workers, queued, seconds)
     for what, phase in zip((size, "ranks waiting on every worker"), phases, strict=True):
         median, p99 = (1000 * phase.latencies[int(len(phase.latencies) * s)] for s in (0.5, 0.99))
-        cpu = f"{phase.cores:.2f} ({phase.reports:.0f} reports/s)"
+        cpu = single(phase.cores, "cores", 2, f"{phase.reports:.0f} reports/s")
+        submission = single(p99, "ms", 0, f"median {median:.0f}")
         rows += [
-            (f"The coordinator's CPU, with {what}", "under 1 core", cpu),
-            ("A submission then, at p99", "under 100 ms", f"{p99:.0f} ms (median {median:.0f})"),
-            ("Naming a hang then", "under 5 s", spread(phase.hangs)),
+            Row(f"The coordinator's CPU, with {what}", at_most(1, "cores"), cpu),
+            Row("A submission then, at p99", at_most(100, "ms"), submission),
+            Row("Naming a hang then", at_most(3), spread(phase.hangs)),
         ]
-    return [*rows, ("The coordinator's memory", "under 500 MB", f"{phases[-1].megabytes:.0f} MB")]
+    memory = single(max(phase.megabytes for phase in phases), "MB", 0)
+    return [*rows, Row("The coordinator's memory", at_most(400, "MB"), memory)]
 
 
 def scale(workers: int = 32, jobs: int = 1000, seconds: int = 20) -> list[Row]:
@@ -79,7 +93,8 @@ def scale(workers: int = 32, jobs: int = 1000, seconds: int = 20) -> list[Row]:
         for n in (1, 10)
     )
     what = f"The coordinator's CPU at 10 times {workers} nodes, {jobs:,} queued and {jobs:,} ended"
-    return [(what, "at most 12 times", f"{large / small:.1f} times ({small:.3f} to {large:.3f})")]
+    growth = single(large / small, "times", 1, f"{small:.3f} to {large:.3f}")
+    return [Row(what, at_most(12, "times"), growth)]
 
 
 @dataclass
@@ -119,10 +134,14 @@ def idle(seconds: int = 60) -> list[Row]:
                 time.sleep(0.1)
                 memory.append(megabytes(worker))
             share = (cpu_s(worker) - before) / seconds
-    usual = f"{statistics.median(memory):.0f} MB ({max(memory):.0f} at the peak)"
+    usual = single(statistics.median(memory), "MB", 0, f"{max(memory):.0f} at the peak")
     return [
-        ("An idle worker's CPU, with its children", "under 1% of a core", f"{share:.2%}"),
-        ("An idle worker's memory, with its children", "under 100 MB", usual),
+        Row(
+            "An idle worker's share of a core, with its children",
+            at_most(1, "%"),
+            single(100 * share, "%"),
+        ),
+        Row("An idle worker's memory, with its children", at_most(100, "MB"), usual),
     ]
 
 
@@ -328,6 +347,4 @@ def until(condition) -> None:
 
 
 if __name__ == "__main__":
-    part = {"faults": faults, "load": load, "scale": scale, "idle": idle}[sys.argv[1]]
-    for row in part(*map(int, sys.argv[2:])):
-        print(*row, sep=" | ")
+    run_part(faults, load, scale, idle)

@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from common import Row, at_most, print_table, single
+
 SIZE = 10**9
 CAUSE = "node1:310:377 [2] misc/ibvwrap.cc:276 NCCL WARN Call to ibv_reg_mr failed\n"
 
@@ -41,7 +43,7 @@ def _write_log(path: Path) -> None:
             log.write(line.encode())
 
 
-def measure() -> list[tuple[str, str, str]]:
+def measure() -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "job.log")
         _write_log(log)
@@ -57,13 +59,13 @@ def measure() -> list[tuple[str, str, str]]:
     if codes != ["ib-memlock"]:
         raise RuntimeError(f"the log's one cause is ib-memlock, but diagnose found {codes}")
     megabytes = usage.ru_maxrss * 1024 / 1e6
+    processor_s = usage.ru_utime + usage.ru_stime
     return [
-        ("diagnose, 1 GB log: time", "under 60 s", f"{seconds:.1f} s"),
-        ("diagnose, 1 GB log: CPU time", "under 60 s", f"{usage.ru_utime + usage.ru_stime:.1f} s"),
-        ("diagnose, 1 GB log: peak memory", "under 150 MB", f"{megabytes:.0f} MB"),
+        Row("diagnose, 1 GB log: time", at_most(60), single(seconds, "s", 1)),
+        Row("diagnose, 1 GB log: CPU time", at_most(60), single(processor_s, "s", 1)),
+        Row("diagnose, 1 GB log: peak memory", at_most(150, "MB"), single(megabytes, "MB", 0)),
     ]
 
 
 if __name__ == "__main__":
-    for row in measure():
-        print("{:<34}{:<15}{}".format(*row))
+    sys.exit(print_table(measure()))

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from cluster import coordinator
-from common import Row, cpu_s, spread, workplace, write
+from common import Figure, Row, at_most, cpu_s, spread, workplace, write
 from muster import Client, Rejected
 from muster.spec.submission import submission_of
 from muster_coordinator.auth import issuing
@@ -30,19 +30,21 @@ def measure() -> list[Row]:
                     times.append(_round(client, large, small))
     snapshot = f"Submitting a snapshot of {FILES:,} files and {FILES * FILE_BYTES // 10**6} MB"
     measures = [
-        (snapshot, "under 2 s"),
-        ("The same, unchanged", "under 0.5 s"),
-        ("Submitting a sweep of 1,000 jobs", "under 1 s"),
-        ("Refusing a sweep of 10,000 more", "before it is expanded"),
+        (snapshot, at_most(2)),
+        ("The same, unchanged", at_most(0.5)),
+        ("Submitting a sweep of 1,000 jobs", at_most(1)),
+        # Sooner than it could have been expanded.
+        ("Refusing a sweep of 10,000 more", at_most(0.5)),
     ]
     columns = zip(measures, zip(*times, strict=True), strict=True)
     return [
-        (name, target, _in_words(*zip(*pairs, strict=True))) for (name, target), pairs in columns
+        Row(name, target, _figure(*zip(*pairs, strict=True))) for (name, target), pairs in columns
     ]
 
 
-def _in_words(wall_s: Sequence[float], processor_s: Sequence[float]) -> str:
-    return f"{spread(wall_s)}; CPU {spread(processor_s)}"
+def _figure(wall_s: Sequence[float], processor_s: Sequence[float]) -> Figure:
+    wall = spread(wall_s)
+    return Figure(wall.value, wall.unit, f"{wall.words}; CPU {spread(processor_s).words}")
 
 
 def _round(client: Client, large: Path, small: Path) -> list[tuple[float, float]]:

@@ -7,7 +7,7 @@ import sys
 import time
 
 from cluster import coordinator, daemon, until
-from common import MUSTER, Row, workplace, write
+from common import MUSTER, Row, at_least, single, workplace, write
 from muster_coordinator.auth import issuing
 from muster_coordinator.auth.credentials import Identity
 
@@ -46,8 +46,7 @@ def measure(megabytes_per_s: int = 10, seconds: int = 20) -> list[Row]:
                         first, last = first or float(whole[0]), float(whole[-1])
                         lines, lag = lines + len(whole), max(lag, time.time() - last)
     rate = lines_per_s * seconds * LINE_BYTES / 1e6 / (last - first)
-    measured = (
-        f"{lines / (lines_per_s * seconds):.1%} of the lines, at most {lag:.1f} s late, "
-        f"printed at {rate:.1f} MB/s"
-    )
-    return [(f"`submit --follow` of {megabytes_per_s} MB/s for {seconds} s", "all lines", measured)]
+    note = f"at most {lag:.1f} s late, printed at {rate:.1f} MB/s"
+    shown = single(100 * lines / (lines_per_s * seconds), "%", 1, note)
+    what = f"Lines shown by `submit --follow` of {megabytes_per_s} MB/s for {seconds} s"
+    return [Row(what, at_least(100, "%"), shown)]

@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 import cluster
-from common import MUSTER, Row, cpu_s, spread, start, workplace, write
+from common import MUSTER, Row, at_most, cpu_s, run_part, single, spread, start, workplace, write
 from muster import Client
 from muster_coordinator.auth import issuing
 from muster_coordinator.auth.credentials import Identity
@@ -86,7 +86,7 @@ def delay() -> list[Row]:
         for view, times in seen.items():
             # The first steps come while the view starts.
             delays = [times[step] - taken[step] for step in range(5, TIMED_STEPS + 1)]
-            rows.append((f"A step {where} shows in {view}", "2 s", spread(delays)))
+            rows.append(Row(f"A step {where} shows in {view}", at_most(2), spread(delays)))
     return rows
 
 
@@ -122,9 +122,9 @@ def long(steps: int = 1_000_000, megabytes: int = 1000) -> list[Row]:
             search = _opens(site[1], f"/jobs/{job_id}/logs?q=absent", 3)
         what = f"{where} of {steps:,} steps and {megabytes:,} MB"
         for page, short, large in zip(("overview", "logs"), *times, strict=True):
-            figure = f"{1000 * large:.0f} ms, against {1000 * short:.0f}"
-            rows.append((f"{what}: its {page}", "as for 1,000 steps", figure))
-        rows.append((f"{what}: searching what is kept", "", f"{search:.2f} s"))
+            figure = single(large, note=f"{short:.2f} for 1,000 steps")
+            rows.append(Row(f"{what}: its {page}", at_most(1), figure))
+        rows.append(Row(f"{what}: searching what is kept", None, single(search)))
     return rows
 
 
@@ -209,12 +209,12 @@ def _at_scale(
     done.set()
     for thread in threads:
         thread.join()
-    added = f"{watched - alone:.1%} ({alone:.2f} to {watched:.2f})"
+    added = single(100 * (watched - alone), "%", 1, f"{alone:.2f} to {watched:.2f} of a core")
     return [
-        (f"A page opens for the first time, with {size}", "1 s", spread(first)),
-        (f"A page opens while {len(visitors)} are open", "1 s", spread(opens)),
-        ("What they add to the coordinator", "10% of a core", added),
-        ("What they cost the dashboard", "", f"{own:.0%} of a core"),
+        Row(f"A page opens for the first time, with {size}", at_most(1), spread(first)),
+        Row(f"A page opens while {len(visitors)} are open", at_most(1), spread(opens)),
+        Row("The share of a core that they add to the coordinator", at_most(10, "%"), added),
+        Row("The share that they cost the dashboard", None, single(100 * own, "%", 0)),
     ]
 
 
@@ -289,5 +289,4 @@ def _served(
 
 
 if __name__ == "__main__":
-    for row in {"delay": delay, "scale": scale, "long": long}[sys.argv[1]](*map(int, sys.argv[2:])):
-        print(*row, sep=" | ")
+    run_part(delay, scale, long)

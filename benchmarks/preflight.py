@@ -6,7 +6,7 @@ import random
 import time
 from pathlib import Path
 
-from common import Row, spread, timed, workplace, write
+from common import Row, at_most, spread, timed, workplace, write
 from muster_analysis.planning.plan import make_plan
 from muster_proto import hardware_pb2 as hw
 from muster_proto.job_pb2 import GpuRequest, JobSpec
@@ -48,9 +48,14 @@ def measure() -> list[Row]:
             added += [
                 timed(folder, *plan, 8, script) - timed(folder, *plan, 0, script) for _ in range(3)
             ]
+    planning = spread([planning_ms(seed) for seed in range(12)], "ms", 0)
     return [
-        ("Doctor, simulated four 1080 Ti with three hung pairs", "30 s", spread(broken, digits=1)),
-        ("Doctor, simulated healthy eight GPUs, cold", "10 s", spread(cold, digits=1)),
-        ("A cached plan for eight GPUs, beyond a CPU job's", "0.2 s", spread(added)),
-        ("Planning 8 of 16 GPUs", "100 ms", spread([planning_ms(s) for s in range(12)], "ms", 0)),
+        Row(
+            "Doctor, simulated four 1080 Ti with three hung pairs",
+            at_most(12),
+            spread(broken, digits=1),
+        ),
+        Row("Doctor, simulated healthy eight GPUs, cold", at_most(10), spread(cold, digits=1)),
+        Row("A cached plan for eight GPUs, beyond a CPU job's", at_most(0.2), spread(added)),
+        Row("Planning 8 of 16 GPUs", at_most(100, "ms"), planning),
     ]

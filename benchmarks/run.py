@@ -1,7 +1,12 @@
-"""`python benchmarks/run.py [NAME...]` prints the table of docs/performance.md."""
+"""`python benchmarks/run.py [NAME...]` prints the table of docs/performance.md.
+
+It marks each target as met or missed, and exits with 1 if any was missed.
+"""
 
 import importlib
 import sys
+
+from common import print_table
 
 NAMES = (
     "versus",
@@ -18,7 +23,5 @@ NAMES = (
     "sharing",
 )
 
-print("| Measure | Target | Measured: median (range) |\n|---|---|---|")
-for name in sys.argv[1:] or NAMES:
-    for row in importlib.import_module(name).measure():
-        print(f"| {' | '.join(row)} |", flush=True)
+modules = map(importlib.import_module, sys.argv[1:] or NAMES)
+sys.exit(print_table(row for module in modules for row in module.measure()))

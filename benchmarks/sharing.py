@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from common import Row, spread, workplace
+from common import Figure, Row, at_most, run_part, spread, workplace
 from muster_proto import specs
 from muster_proto.util import text
 
@@ -76,10 +76,12 @@ def trace(seed: int) -> list[Arrival]:
 
 def week(seed: int = 1) -> list[Row]:
     names = {"neither": (0, 0), "sharing": (1, 0), "preemption": (0, 1), "both": (1, 1)}
-    return [(f"A week with {name}", "", _replay(trace(seed), *on)) for name, on in names.items()]
+    return [
+        Row(f"A week with {name}", None, _replay(trace(seed), *on)) for name, on in names.items()
+    ]
 
 
-def _replay(arrivals: list[Arrival], sharing: int, preemption: int) -> str:
+def _replay(arrivals: list[Arrival], sharing: int, preemption: int) -> Figure:
     lab, jobs = ModelLab(*NODES, resume_s=RESUME_S), []
     began = lab.now
     for one in arrivals:
@@ -107,7 +109,7 @@ def _replay(arrivals: list[Arrival], sharing: int, preemption: int) -> str:
         mean, high = statistics.mean(waits), statistics.quantiles(waits, n=10)[-1]
         words.append(f"{kind} waits {text.duration(mean)} (p90 {text.duration(high)})")
     stops = sum(len(job.attempts) - 1 for _, job in jobs)
-    return "; ".join([*words, text.counted(stops, "preemption")])
+    return Figure(None, "", "; ".join([*words, text.counted(stops, "preemption")]))
 
 
 def urgent(runs: int = 5) -> list[Row]:
@@ -126,7 +128,11 @@ def urgent(runs: int = 5) -> list[Row]:
             for name, how in (("a command", ("--exec", "python")), ("a script under torchrun", ())):
                 gaps = [_gap_s(lab, folder, how) for _ in range(runs)]
                 rows.append(
-                    (f"From a victim's exit to the first line of {name}", "2 s", spread(gaps))
+                    Row(
+                        f"From a victim's exit to the first line of {name}",
+                        at_most(2),
+                        spread(gaps),
+                    )
                 )
         finally:
             lab.close()
@@ -145,5 +151,4 @@ def _gap_s(lab: Lab, folder: Path, how: tuple[str, ...]) -> float:
 
 
 if __name__ == "__main__":
-    for row in {"week": week, "urgent": urgent}[sys.argv[1]](*map(int, sys.argv[2:])):
-        print(*row, sep=" | ")
+    run_part(week, urgent)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cluster import coordinator, daemon, until
-from common import MUSTER, Row, spread, workplace
+from common import MUSTER, Row, at_most, single, spread, workplace
 from muster_coordinator.auth import issuing
 from muster_coordinator.auth.credentials import Identity
 
@@ -36,10 +36,10 @@ def measure(keys: int = 500) -> list[Row]:
             stops = [_interrupt_ms(folder, *shell, *FLOOD) for _ in range(5)]
     added = statistics.median(through) - statistics.median(direct)
     worst = statistics.quantiles(through, n=100)[-1] - statistics.median(direct)
-    echo = f"{added:.1f} ms, and {worst:.1f} ms at p99 (n={keys})"
+    echo = single(added, "ms", 1, f"{worst:.1f} at p99, n={keys}")
     return [
-        ("Added to a keystroke's echo", "20 ms", echo),
-        ("Ctrl-C to the end of a flood of output", "", spread(stops, "ms", 0)),
+        Row("Added to a keystroke's echo", at_most(20, "ms"), echo),
+        Row("Ctrl-C to the end of a flood of output", None, spread(stops, "ms", 0)),
     ]
 
 

@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from common import MUSTER, Row, workplace
-from versus import JOB, MACHINE, beside
+from common import MUSTER, Figure, Row, at_most, workplace
+from versus import JOB, MACHINE, difference
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -23,8 +23,11 @@ WAYS = {"srun muster run": f"srun {BARE}", "a bare muster run": BARE, "torchrun"
 
 def measure(runs: int = 7) -> list[Row]:
     what = "Two nodes to their first collective, the rehearsal cached"
+    target = at_most(2, "s more")
     if os.geteuid() or not DAEMONS.is_dir():
-        return [(what, "at most 2 s more", "not measured: run `make test-system` first, as root")]
+        return [
+            Row(what, target, Figure(None, target.unit, "run `make test-system` first, as root"))
+        ]
     times: dict[str, list[float]] = {way: [] for way in WAYS}
     with workplace() as folder:
         env = {"MUSTER_HOME": str(folder), "PATH": f"{Path(MUSTER).parent}:{os.environ['PATH']}"}
@@ -33,7 +36,7 @@ def measure(runs: int = 7) -> list[Row]:
                 for way in list(WAYS)[:: 1 if number % 2 else -1]:
                     times[way].append(_first_collective(slurm, WAYS[way]))
     theirs = times.pop("torchrun")[1:]
-    return [(f"{what}: {w}", "at most 2 s more", beside(t[1:], theirs)) for w, t in times.items()]
+    return [Row(f"{what}: {w}", target, difference(t[1:], theirs)) for w, t in times.items()]
 
 
 def _first_collective(slurm: Slurm, command: str) -> float:

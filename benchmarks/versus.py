@@ -8,7 +8,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,19 @@ from pathlib import Path
 
 import psutil
 
-from common import MUSTER, Row, cpu_s, spread, timed, workplace
+from common import (
+    MUSTER,
+    Figure,
+    Row,
+    at_least,
+    at_most,
+    cpu_s,
+    run_part,
+    single,
+    spread,
+    timed,
+    workplace,
+)
 
 JOB = str(Path(__file__).with_name("jobs") / "paced.py")
 MACHINE = str(Path(__file__).parents[1] / "examples/four-1080ti.yaml")
@@ -52,8 +63,8 @@ def start(runs: int = 15) -> list[Row]:
     first = [[max(r.times("collective")) - r.began for r in side] for side in pairs]
     last = [[r.ended - max(r.times("last step")) for r in side] for side in pairs]
     return [
-        ("Command to first collective", "at most 1.0 times", beside(*first)),
-        ("Last step to exit", "at most 0.3 s more", beside(*last)),
+        Row("Command to first collective", at_most(0.8, "times"), ratio(*first)),
+        Row("Last step to exit", at_most(0.3, "s more"), difference(*last)),
     ]
 
 
@@ -79,11 +90,11 @@ def steps(runs: int = 9, count: int = 1000) -> list[Row]:
     with workplace() as folder:
         ours, theirs = (list(zip(*side, strict=True)) for side in _alternate(folder, runs, steady))
     return [
-        ("Steps each second", "at least 0.995 times", beside(ours[0], theirs[0], "")),
-        ("The median of the first 128 steps", "", beside(ours[3], theirs[3], "ms")),
-        ("The median of the later ones", "", beside(ours[4], theirs[4], "ms")),
-        ("CPU time of every process, for each step", "", beside(ours[1], theirs[1], "ms")),
-        ("Muster's own processes", "at most 150 MB", spread(ours[2], "MB", 0)),
+        Row("Steps each second", at_least(0.998, "times"), ratio(ours[0], theirs[0], "")),
+        Row("The median of the first 128 steps", None, difference(ours[3], theirs[3], "ms")),
+        Row("The median of the later ones", None, difference(ours[4], theirs[4], "ms")),
+        Row("CPU time of every process, for each step", None, difference(ours[1], theirs[1], "ms")),
+        Row("Muster's own processes", at_most(150, "MB"), spread(ours[2], "MB", 0)),
     ]
 
 
@@ -101,12 +112,12 @@ def restarts(runs: int = 1) -> list[Row]:
         for fault, planted in zip(result.times("fault"), FAULTS, strict=True)
         if planted.endswith("hang")
     ]
-    same = all(result.weights == undisturbed for result in ours)
+    changed = sum(result.weights != undisturbed for result in ours)
     took = ([result.ended - result.began for result in side] for side in (ours, theirs))
     return [
-        ("A proven hang to the restarted job's first step", "at most 10 s", spread(recoveries)),
-        ("A job with three hangs and two crashes", "at most 0.333 times", beside(*took)),
-        ("Its final weights", "as undisturbed", "the same" if same else "DIFFERENT"),
+        Row("A proven hang to the restarted job's first step", at_most(3.5), spread(recoveries)),
+        Row("A job with three hangs and two crashes", at_most(0.333, "times"), ratio(*took)),
+        Row("Its runs whose final weights differ", at_most(0, ""), single(changed, "", 0)),
     ]
 
 
@@ -114,8 +125,12 @@ def commands(runs: int = 15) -> list[Row]:
     with workplace() as folder:
         run(folder, MUSTER_RUN, 1)
         return [
-            (f"`muster {word}`", target, spread([timed(folder, word) for _ in range(runs)]))
-            for word, target in (("--help", "0.2 s"), ("ps", "0.5 s"))
+            Row(
+                f"`muster {word}`",
+                at_most(limit_s),
+                spread([timed(folder, word) for _ in range(runs)]),
+            )
+            for word, limit_s in (("--help", 0.2), ("ps", 0.5))
         ]
 
 
@@ -142,10 +157,18 @@ def run(
     return Run(began, ended, list(map(json.loads, (folder / "events").read_text().splitlines())))
 
 
-def beside(ours: Sequence[float], theirs: Sequence[float], unit: str = "s") -> str:
-    mine, other = statistics.median(ours), statistics.median(theirs)
-    ratio = f"{mine / other:.3f} times, {mine - other:+.2f} {unit}".strip()
-    return f"{spread(ours, unit)}; torchrun {spread(theirs, unit)}; {ratio}"
+def ratio(ours: Sequence[float], theirs: Sequence[float], unit: str = "s") -> Figure:
+    times = statistics.median(ours) / statistics.median(theirs)
+    return single(times, "times", 3, _beside(ours, theirs, unit))
+
+
+def difference(ours: Sequence[float], theirs: Sequence[float], unit: str = "s") -> Figure:
+    more = statistics.median(ours) - statistics.median(theirs)
+    return single(more, f"{unit} more", 2, _beside(ours, theirs, unit))
+
+
+def _beside(ours: Sequence[float], theirs: Sequence[float], unit: str) -> str:
+    return f"Muster {spread(ours, unit).words}; torchrun {spread(theirs, unit).words}"
 
 
 def _alternate(folder: Path, runs: int, once: Callable) -> tuple[list, list]:
@@ -173,6 +196,4 @@ def _own_megabytes(process: psutil.Process) -> float:
 
 
 if __name__ == "__main__":
-    part = {f.__name__: f for f in (start, steps, restarts, commands)}[sys.argv[1]]
-    for row in part(*map(int, sys.argv[2:])):
-        print(*row, sep=" | ")
+    run_part(start, steps, restarts, commands)

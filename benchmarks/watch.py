@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from common import Row, spread, start, workplace, write
+from common import Row, at_least, at_most, single, spread, start, workplace, write
 
 RUN = "run", "--gpus", 0, "--nproc-per-node", 2
 HANG_TIMEOUT_S = 5
@@ -93,12 +93,13 @@ def cost() -> list[Row]:
         )
     shares = [100 * share for share, _ in watched[1:]]
     extra = [ours[1] - theirs[1] for ours, theirs in zip(watched, plain, strict=True)]
+    memory = single(max(extra), "MB", 1, ", ".join(f"{megabytes:.1f}" for megabytes in extra))
     return [
-        ("Sentinel's CPU for each rank", "0.3% of a core", spread(shares, "%")),
-        (
-            "A rank's memory beyond torchrun's, after 15, 30 and 45 s",
-            "10 MB, not growing",
-            ", ".join(f"{megabytes:.1f}" for megabytes in extra) + " MB",
+        Row("Sentinel's share of a core for each rank", at_most(0.1, "%"), spread(shares, "%")),
+        Row(
+            "A rank's memory beyond torchrun's, the most after 15, 30 and 45 s",
+            at_most(10, "MB"),
+            memory,
         ),
     ]
 
@@ -107,10 +108,13 @@ def measure() -> list[Row]:
     rows = []
     for name, source in PROVEN.items():
         named, gone, rates = zip(*(hang(source) for _ in range(3)), strict=True)
-        rows += [(f"{name}: named", "3 s", spread(named)), (f"{name}: gone", "5 s", spread(gone))]
+        rows += [
+            Row(f"{name}: named", at_most(1), spread(named)),
+            Row(f"{name}: gone", at_most(5), spread(gone)),
+        ]
         if rates[0]:
-            rows.append(
-                ("The rate at which that rank printed", "50 MB/s", spread(rates, "MB/s", 1))
-            )
+            # The flood paces itself to just under 50.
+            rate = spread(rates, "MB/s", 1)
+            rows.append(Row("The rate at which that rank printed", at_least(49, "MB/s"), rate))
     late = [hang(IDLE, "--hang-timeout", HANG_TIMEOUT_S)[1] - HANG_TIMEOUT_S for _ in range(3)]
-    return [*rows, ("An idle hang: gone, after its timeout", "3 s", spread(late)), *cost()]
+    return [*rows, Row("An idle hang: gone, after its timeout", at_most(3), spread(late)), *cost()]
