@@ -55,6 +55,10 @@ class _Commands(click.Group):
             signal.signal(number, lambda *_: None)  # a scheduler's warning, with no script to warn
         gc.disable()  # imports make no garbage, and nothing that they make is ever freed
         try:
+            if cmd_name == "run" and not (ctx.resilient_parsing or ctx.obj):
+                from muster.head_start import HEAD_START, head_start
+
+                ctx.meta[HEAD_START] = ctx.with_resource(head_start(sys.argv))
             module = importlib.import_module(f"muster.commands.{cmd_name}")
         finally:
             gc.freeze()

@@ -8,7 +8,7 @@ from muster_proto import hardware_pb2 as hw
 from muster_worker.isolation import Isolator, cores, scopes
 from muster_worker.sentinel.muster_sentinel.audit.devices import gpu_number
 from muster_worker.shim import bounds, cgroup
-from muster_worker.shim_client import Confinement
+from muster_worker.shim_process import Confinement
 
 ABLE = scopes.Abilities("", "", "")
 # Two sockets of four cores, with each core's second thread numbered 8 higher.

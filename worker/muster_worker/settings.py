@@ -2,13 +2,13 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.visibility import Allotment
 from muster_worker.isolation import Isolator
-from muster_worker.shim_client import Context
+from muster_worker.shim_process import Context, Standby
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Settings:
     allotment: Allotment | None = None
     # Set for a service.
     isolator: Isolator | None = None
+    # Only a run uses it.
+    standby: Standby = field(default_factory=Standby)
 
     def own_context(self, scratch: Path) -> Context:
         """A service probes with its own interpreter, since the results are everyone's."""

@@ -6,74 +6,29 @@ import fcntl
 import json
 import logging
 import os
-import secrets
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 from muster_proto.util.timeouts import within
 from muster_worker import shim
 from muster_worker.programs.channel import Channel
 from muster_worker.programs.messages import Order
-from muster_worker.sentinel.muster_sentinel import GPU_NUMBERS
 from muster_worker.shim import logfile, processes
 from muster_worker.shim.messages import (
-    Account,
-    Bounds,
-    Container,
     Ended,
     Event,
     PassSignal,
     Release,
     Request,
-    Start,
     Stop,
     Suspend,
 )
+from muster_worker.shim_process import Confinement, Context, ShimProcess, ShimSpec
 
 log = logging.getLogger("muster")
-
-# -I and -S keep the user's environment and site-packages out of the shim, and start it quickly.
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from muster_worker.shim.main import main; main()"
-
-
-@dataclass(frozen=True)
-class Confinement:
-    bounds: Bounds | None = None
-    # The command that puts the shim in a systemd scope.
-    scope: Sequence[str] = ()
-    # If the scope hides all other GPUs: nvidia-smi's numbers for these, in order.
-    gpus: Sequence[int] = ()
-
-    def renumber(self, env: Mapping[str, str | None]) -> dict[str, str | None]:
-        """CUDA counts only the GPUs that it can open. Those named by UUID stay as they are."""
-        if not self.gpus:
-            return dict(env)
-        places = {str(gpu): str(place) for place, gpu in enumerate(self.gpus)}
-        names = (env.get("CUDA_VISIBLE_DEVICES") or "").split(",")
-        visible = ",".join(places.get(name, name) for name in names)
-        return {**env, "CUDA_VISIBLE_DEVICES": visible, GPU_NUMBERS: ",".join(places)}
-
-
-@dataclass(frozen=True)
-class Context:
-    """As whom, and where, a program runs."""
-
-    python: str
-    workdir: str
-    env: Mapping[str, str]
-    # On local disk. A shim that loses its worker removes it.
-    scratch: Path
-    # Absent if the program runs as the worker does.
-    account: Account | None = None
-    umask: int | None = None
-    container: Container | None = None
-    confinement: Confinement = Confinement()  # it is frozen
 
 
 class Supervised:
@@ -93,66 +48,17 @@ class Supervised:
         self.end: Ended | None = None
 
     @classmethod
-    def start(
-        cls,
-        program: str,
-        context: Context,
-        *,
-        rescue: Path | None = None,
-        attempt: int = 0,
-        echo: bool = False,
-        detached: bool = False,
-        scheduled: bool = False,
-        grace_s: float = 0,
-        patience_s: float = 2,
-    ) -> "Supervised":
-        """`Start` explains the options."""
-        folder = Path(tempfile.mkdtemp(prefix=f"{program}-", dir=context.scratch))
-        (folder / shim.WORK).mkdir(0o700)
-        os.mkfifo(folder / shim.CONTROL, 0o600)
-        if context.account:
-            folder.chmod(0o711)
-            os.chown(folder / shim.WORK, context.account["uid"], context.account["gid"])
-        self = cls(folder)
-        ours, theirs = socket.socketpair()
-        root = Path(shim.__file__).parents[2]
-        self._confinement, scope = context.confinement, context.confinement.scope
-        unit = [*scope, f"--unit=muster-{program}-{secrets.token_hex(6)}"] if scope else []
-        with theirs:
-            self._process = subprocess.Popen(
-                [*unit, sys.executable, "-I", "-S", "-c", _BOOT, root, str(theirs.fileno())],
-                cwd="/",
-                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-                stdin=None if echo else subprocess.DEVNULL,
-                stdout=None if echo else subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL if detached else None,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self.pid, self._channel = self._process.pid, Channel(ours)
-        self._channel.send(
-            Start(
-                program=program,
-                python=context.python,
-                workdir=context.workdir,
-                env={**context.env, shim.MARK: str(folder)},
-                account=context.account,
-                umask=context.umask,
-                container=context.container,
-                bounds=context.confinement.bounds,
-                scratch=str(context.scratch),
-                folder=str(folder),
-                logs=str(folder),
-                rescue=str(rescue or ""),
-                attempt=attempt,
-                echo=echo,
-                detached=detached,
-                scheduled=scheduled,
-                grace_s=grace_s,
-                patience_s=patience_s,
-            )
-        )
-        asyncio.get_running_loop().add_reader(ours, self._on_readable, ours)
+    def start(cls, program: str, context: Context, *, grace_s: float = 0) -> "Supervised":
+        """For one of Muster's own programs, or a shell."""
+        return cls.of(ShimProcess(ShimSpec(program, context, grace_s=grace_s, patience_s=2)))
+
+    @classmethod
+    def of(cls, started: ShimProcess) -> "Supervised":
+        self = cls(started.folder)
+        self._process, self._channel = started.process, started.channel
+        self.pid, self._confinement = started.process.pid, started.spec.context.confinement
+        lifeline = started.channel.socket
+        asyncio.get_running_loop().add_reader(lifeline, self._on_readable, lifeline)
         return self
 
     def order(self, order: Order, claims: Sequence[int] = ()) -> None:

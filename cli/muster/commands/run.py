@@ -10,6 +10,7 @@ import click
 
 from muster.console.output import say
 from muster.errors import BadInput
+from muster.head_start import HEAD_START
 from muster.runs.history import Recipe
 from muster.runs.recording import Recording
 from muster.runs.report_file import check_destination
@@ -65,7 +66,9 @@ def run(
     secret = os.environ.pop(meeting.SECRET, "").strip()  # the ranks have no use for it
     node = this_node(ticket)
     role, options = role_of(options, arguments, node, ticket)
-    node_run = None
+    node_run, started = None, context.meta.get(HEAD_START)
+    if role and started:
+        started.close()
     if isinstance(role, NodeRole):
         from muster.runtime.multinode.running import NodeRun
 
@@ -102,7 +105,7 @@ def run(
     if node_run:
         node_run = dataclasses.replace(node_run, node=node)
         sys.exit(node_run.run(options, spec, functools.partial(hardware_for, simulate), record))
-    with run_settings(node, hardware) as settings:
+    with run_settings(node, hardware, started) as settings:
         recording = record()
         report = asyncio.run(run_alone(spec, settings, recording, parent))
     recording.conclude(report)

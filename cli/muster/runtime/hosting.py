@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import os
-import shutil
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 from muster import places
 from muster.console.output import say
 from muster.errors import BadInput
+from muster.head_start import HeadStart
 from muster.runtime.this_node import Node
 from muster_coordinator.notices.job_notices import JobNotices
 from muster_coordinator.server.coordinator import Coordinator
@@ -30,6 +30,7 @@ from muster_worker.hardware import Hardware
 from muster_worker.hardware.nvidia import Nvidia
 from muster_worker.settings import Settings
 from muster_worker.shim.logfile import Chunk
+from muster_worker.shim_process import Standby
 
 if TYPE_CHECKING:
     from muster_proto.service_pb2_grpc import JobsAsyncStub
@@ -61,15 +62,22 @@ class _Saying(logging.Handler):
 
 
 @contextlib.contextmanager
-def run_settings(node: Node, hardware: Hardware) -> Iterator[Settings]:
+def run_settings(
+    node: Node, hardware: Hardware, started: HeadStart | None = None
+) -> Iterator[Settings]:
     logging.getLogger("muster").addHandler(_Saying())
-    scratch = places.make_scratch()
+    started = started or HeadStart(places.make_scratch(), Standby())
     try:
         yield Settings(
-            node.name, hardware, scratch, places.cache_folder(), allotment=node.allotment
+            node.name,
+            hardware,
+            started.scratch,
+            places.cache_folder(),
+            allotment=node.allotment,
+            standby=started.standby,
         )
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        started.close()
 
 
 class Listener(Protocol):

@@ -10,6 +10,7 @@ from muster_proto.node_pb2 import Assignment, Rendezvous
 from muster_proto.specs import environment_of, hang_timeout_s, placement_env
 from muster_worker import sentinel
 from muster_worker.programs.messages import LaunchOrder
+from muster_worker.programs.slim_torch import WHOLE_TORCH
 from muster_worker.sentinel.muster_sentinel import (
     FOLDER,
     GPU_NUMBERS,
@@ -76,6 +77,13 @@ def container_of(spec: JobSpec, *scratch: Path) -> Container | None:
     )
 
 
+def launcher_env(spec: JobSpec) -> dict[str, str]:
+    """What torchrun must know before its order. These options call on CUDA or on a plugin."""
+    names = {option.partition("=")[0] for option in spec.torchrun_options}
+    wants_more = names & {"--numa_binding", "--logs_specs"}
+    return {WHOLE_TORCH: "1"} if wants_more and spec.launcher != job_pb2.LAUNCHER_EXEC else {}
+
+
 def launch_order(assignment: Assignment, port: int, work: Path) -> LaunchOrder:
     spec, users = assignment.spec, environment_of(assignment.spec)
     may_start_ranks = spec.launcher == job_pb2.LAUNCHER_EXEC or assignment.launch.ranks == 1
@@ -120,6 +128,7 @@ def launch_order(assignment: Assignment, port: int, work: Path) -> LaunchOrder:
         streams_variable=STREAMS,
         output=output_file(assignment),
         beacon=False,
+        rescue="",
     )
 
 

@@ -13,7 +13,8 @@ from muster_worker.attempt import launching
 from muster_worker.preflight.deadlines import timed_events
 from muster_worker.programs.messages import AccessOrder, AccessResult
 from muster_worker.shim import CANNOT_ENTER
-from muster_worker.shim_client import Context, Supervised
+from muster_worker.shim_client import Supervised
+from muster_worker.shim_process import Context
 
 
 class Software(NamedTuple):

@@ -190,7 +190,7 @@ class AttemptRunner:
         log.info("%s %s", name, "adopted" if self._adopted else "started")
         upload = log_upload.Upload(shim.folder, self.attempt, self._push)
         try:
-            watcher = Watcher(shim, self.attempt, self._workspace.recording)
+            watcher = Watcher(shim, self.attempt, self._workspace)
             await watcher.watch(self._settings.hardware)
             end = self.attempt.status.exit
             log.info("%s ended: %s", name, end.error or f"exit code {end.code}")

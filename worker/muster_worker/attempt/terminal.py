@@ -39,6 +39,7 @@ class Terminal:
             streams_variable="",
             output="",
             beacon=False,
+            rescue="",
         )
         self._is_terminal = start.terminal.HasField("size")
         if self._is_terminal:

@@ -21,7 +21,8 @@ from muster_worker.preflight.deadlines import timed_events
 from muster_worker.programs.messages import PackedFile, UnpackOrder, UnpackResult
 from muster_worker.programs.unpack import PARTIAL, UNPACKED_AT
 from muster_worker.sentinel.muster_sentinel.frozen import SNAPSHOT
-from muster_worker.shim_client import Context, Supervised
+from muster_worker.shim_client import Supervised
+from muster_worker.shim_process import Context
 
 Fetch = Callable[[Assignment], AsyncIterator[SnapshotPart]]
 

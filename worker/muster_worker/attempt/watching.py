@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import logging
 import time
-from pathlib import Path
 
 from muster_proto.watch_pb2 import RankObservation
 from muster_worker.attempt import gpu_share
 from muster_worker.attempt.state import Attempt
+from muster_worker.attempt.workspaces import Workspace
 from muster_worker.hardware import Hardware
 from muster_worker.observe import recording
 from muster_worker.observe.idleness import Idleness
@@ -28,9 +28,9 @@ log = logging.getLogger("muster")
 class Watcher:
     """Fills in the attempt's status, and follows its latest orders."""
 
-    def __init__(self, shim: Supervised, attempt: Attempt, record_in: Path | None) -> None:
+    def __init__(self, shim: Supervised, attempt: Attempt, workspace: Workspace) -> None:
         self._shim, self._attempt, self._status = shim, attempt, attempt.status
-        self._record_in = record_in
+        self._workspace, self._record_in = workspace, workspace.recording
         self._observer = RankObserver(shim.work, shim.pid, alone=attempt.assignment.nodes <= 1)
         self._reported_at = 0.0
         self._measures = MeasuresReader(shim.work)
@@ -69,6 +69,8 @@ class Watcher:
             if time.monotonic() >= due and shim.end is None:
                 due = time.monotonic() + SAMPLE_S
                 ranks = observer.sample()
+                if any(map(_is_troubled, ranks)):
+                    self._workspace.expect_restart()
                 if any(map(_may_be_stalled, ranks)) or due - self._reported_at > CALM_REPORT_S:
                     self._offer_measures()
                     self._report(ranks)
@@ -125,3 +127,8 @@ class Watcher:
 def _may_be_stalled(rank: RankObservation) -> bool:
     beat = rank.heartbeat
     return bool(beat.HasField("call") or beat.collectives or rank.silent_s >= SILENT_S)
+
+
+def _is_troubled(rank: RankObservation) -> bool:
+    beat = rank.heartbeat
+    return beat.HasField("failure") or any(entry.pending for entry in beat.collectives)

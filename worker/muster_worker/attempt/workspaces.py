@@ -3,7 +3,6 @@
 import abc
 import asyncio
 import dataclasses
-import functools
 import logging
 import os
 import shutil
@@ -19,7 +18,7 @@ from muster_proto.specs import environment_of
 from muster_proto.util import text
 from muster_worker import accounts, state_folder
 from muster_worker.attempt import launch_records, unpacking
-from muster_worker.attempt.launching import container_of
+from muster_worker.attempt.launching import container_of, launcher_env
 from muster_worker.attempt.owners import Software, as_owner, look_around
 from muster_worker.attempt.state import Attempt
 from muster_worker.isolation import cores
@@ -27,12 +26,8 @@ from muster_worker.preflight import network, survey
 from muster_worker.programs import nccl_conf
 from muster_worker.programs.messages import LaunchOrder
 from muster_worker.settings import Settings
-from muster_worker.shim_client import Context, Supervised
-
-# For the other ranks, once one has failed.
-FAILURE_GRACE_S = 2.0
-# The driver can take long to tear down a large context.
-KILL_PATIENCE_S = 30.0
+from muster_worker.shim_client import Supervised
+from muster_worker.shim_process import FAILURE_GRACE_S, Context, ShimProcess, ShimSpec
 
 log = logging.getLogger("muster")
 
@@ -81,6 +76,9 @@ class Workspace(abc.ABC):
     def confine(self, attempt: Attempt) -> None:  # noqa: B027  # a run confines nothing
         """Hold the job to what its launch order gives it."""
 
+    def expect_restart(self) -> None:  # noqa: B027  # it may be elsewhere
+        """The attempt looks troubled, so the next one's torchrun may as well load."""
+
     def has_room(self) -> bool:
         """Whether an attempt can start. If not, it is placed again, so only a service says no."""
         return True
@@ -95,18 +93,18 @@ class Workspace(abc.ABC):
         workdir, env = os.fsdecode(spec.workdir), environment_of(spec)
         return Context(spec.python, workdir, env, scratch, container=container_of(spec, scratch))
 
-    def _shim(self, assignment: Assignment) -> "functools.partial[Supervised]":
+    def _shim(self, assignment: Assignment, *, detached: bool) -> ShimSpec:
         spec = assignment.spec
         given = spec.HasField("shutdown_timeout_s")
         program = "command" if spec.launcher == job_pb2.LAUNCHER_EXEC else "launcher"
-        return functools.partial(
-            Supervised.start,
+        return ShimSpec(
             "terminal" if spec.shell else program,
-            self.job,
+            dataclasses.replace(self.job, env={**self.job.env, **launcher_env(spec)}),
             attempt=assignment.attempt_number,
+            echo=not detached,
+            detached=detached,
             scheduled=self._settings.allotment is not None,
             grace_s=spec.shutdown_timeout_s if given else FAILURE_GRACE_S,
-            patience_s=KILL_PATIENCE_S,
         )
 
 
@@ -119,6 +117,7 @@ class RunWorkspace(Workspace):
         """If this process is killed, the shim leaves its output in the folder `rescue`."""
         super().__init__(settings)
         self._rescue, self.recording = rescue, recording
+        self._restart: ShimSpec | None = None
 
     async def set_up(self, assignment: Assignment) -> None:
         spec = assignment.spec
@@ -129,13 +128,22 @@ class RunWorkspace(Workspace):
         survey.honour_service(machine)
 
     def start_shim(self, assignment: Assignment) -> Supervised:
-        shim = self._shim(assignment)(echo=True, rescue=self._rescue)
+        spec = self._shim(assignment, detached=False)
+        if spec.attempt <= assignment.spec.max_restarts:
+            self._restart = dataclasses.replace(spec, attempt=spec.attempt + 1)
+        shim = Supervised.of(self._settings.standby.take(spec))
         self._folder = shim.folder
         return shim
+
+    def expect_restart(self) -> None:
+        if self._restart:
+            self._settings.standby.start(self._restart)
+            self._restart = None
 
     def launch(
         self, attempt: Attempt, shim: Supervised, order: LaunchOrder, held: list[int]
     ) -> None:
+        order["rescue"] = str(self._rescue or "")
         shim.order(order, held)
 
 
@@ -238,7 +246,7 @@ class ServiceWorkspace(Workspace):
         pass  # it was this coordinator that drained them
 
     def start_shim(self, assignment: Assignment) -> Supervised:
-        return self._shim(assignment)(detached=True)
+        return Supervised.of(ShimProcess(self._shim(assignment, detached=True)))
 
     def launch(
         self, attempt: Attempt, shim: Supervised, order: LaunchOrder, held: list[int]

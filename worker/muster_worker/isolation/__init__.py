@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from muster_proto import hardware_pb2 as hw
 from muster_worker.isolation import scopes
 from muster_worker.shim.messages import Bounds
-from muster_worker.shim_client import Confinement
+from muster_worker.shim_process import Confinement
 
 # The rest is for the kernel, the daemons and whoever logs in.
 JOBS_PART_OF_MEMORY = 0.95

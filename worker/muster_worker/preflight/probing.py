@@ -13,7 +13,8 @@ from muster_worker.hardware import Hardware, program_order
 from muster_worker.preflight.cache import Cache, pair_key
 from muster_worker.preflight.deadlines import Overdue, timed_events
 from muster_worker.programs.messages import ProbeOrder, ProbeResult
-from muster_worker.shim_client import Context, Supervised
+from muster_worker.shim_client import Supervised
+from muster_worker.shim_process import Context
 
 # Without NVSwitch, a process can map only this many peers for each GPU.
 MAX_PEERS = 8

@@ -15,7 +15,8 @@ from muster_worker.hardware import Hardware, program_order
 from muster_worker.preflight.deadlines import timed_events
 from muster_worker.programs.messages import RehearsalOrder, RehearsalResult
 from muster_worker.sentinel.muster_sentinel.record import read_untrusted
-from muster_worker.shim_client import Context, Supervised
+from muster_worker.shim_client import Supervised
+from muster_worker.shim_process import Context
 
 _OUTCOMES = {
     "error": hw.REHEARSAL_OUTCOME_ERROR,

@@ -5,6 +5,7 @@ torchrun starts ranks through subprocess.Popen in every version, so that is wher
 
 from __future__ import annotations
 
+import importlib
 import logging
 import os
 import subprocess
@@ -14,6 +15,7 @@ import time
 import warnings
 from typing import Any, TextIO
 
+from . import slim_torch
 from .channel import Channel, take_order
 from .importing import quickly, without
 from .messages import Exited, Started
@@ -112,15 +114,33 @@ def _tee_by_rank(tail_log: Any) -> None:
     tail_log.tail_logfile = tail_logfile
 
 
-def main(channel: Channel) -> int:
-    subprocess.Popen = _Rank  # type: ignore[misc]
+def _import_torchrun(channel: Channel) -> None:
     # Node 0's store may close while another node is still leaving, which torch logs with a stack.
     settings = {"TORCH_CPP_LOG_LEVEL": "ERROR", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    with quickly(**settings), without("numpy"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # each rank will give the same ones
-        from torch.distributed import run
-        from torch.distributed.elastic.multiprocessing import tail_log
-        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    slim = not os.environ.pop(slim_torch.WHOLE_TORCH, "")
+    try:
+        with quickly(**settings), without("numpy"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # each rank will give the same ones
+            if slim and slim_torch.is_tested():
+                slim_torch.load()
+            importlib.import_module("torch.distributed.run")
+    except Exception:
+        if not slim:
+            channel.receive()  # one that was started on a guess must not speak
+            raise
+        # Such as a build whose libraries only torch's own start can find.
+        os.set_inheritable(channel.socket.fileno(), True)
+        os.environ[slim_torch.WHOLE_TORCH] = "1"
+        os.execv(sys.executable, [sys.executable, "-u", *sys.argv])
+
+
+def main(channel: Channel) -> int:
+    subprocess.Popen = _Rank  # type: ignore[misc]
+    _import_torchrun(channel)
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import tail_log
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
     if "LOGLEVEL" not in os.environ:
         logging.disable(logging.ERROR)  # Muster reports the failure, without torchrun's banner
 

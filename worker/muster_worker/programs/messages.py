@@ -49,6 +49,8 @@ class LaunchOrder(Order):
     # The rest is for the shim: the file of --output, and whether the last descriptor is a beacon.
     output: str
     beacon: bool
+    # Where a shim that loses its worker leaves the output, which nobody would upload.
+    rescue: str
 
 
 class DeviceOrder(TypedDict):

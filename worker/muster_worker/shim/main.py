@@ -81,6 +81,7 @@ class Shim:
         self._claims: list[int] = []
         self._ordered = self._abandoned = self._released = False
         self._copier: Copier | None = None
+        self._rescue = ""
         self._code: int | None = None
         self._failed_at: float | None = None
         self._teardown: Teardown | None = None
@@ -128,9 +129,9 @@ class Shim:
         ):
             self._step(1.0)
         if self._abandoned:
-            if rescue := self._start.get("rescue"):
+            if self._rescue:
                 with contextlib.suppress(OSError):  # nobody is left to tell
-                    logfile.copy_attempt(self._start["logs"], rescue, self._start["attempt"])
+                    logfile.copy_attempt(self._start["logs"], self._rescue, self._start["attempt"])
             shutil.rmtree(self._start["scratch"], ignore_errors=True)
 
     def _end(self, event: Ended) -> None:
@@ -268,6 +269,7 @@ class Shim:
             return
         self._ordered, self._claims = True, message["fds"]
         order = cast(LaunchOrder, message)  # other orders have nothing for the shim
+        self._rescue = order.get("rescue", "")
         if order.get("beacon"):
             beacon = socket.socket(fileno=self._claims.pop())
             beacon.setblocking(False)

@@ -57,8 +57,6 @@ class _Start(TypedDict):
 class Start(_Start, total=False):
     """The first message on the socket. The second is the program's order."""
 
-    # Where a shim that loses its worker leaves the output, which nobody would upload.
-    rescue: str
     # Then `python` is a path inside it.
     container: Container | None
     bounds: Bounds | None
