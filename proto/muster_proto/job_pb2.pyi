@@ -660,13 +660,18 @@ class AttemptNode(google.protobuf.message.Message):
     MACHINE_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     IDLE_S_FIELD_NUMBER: builtins.int
+    READ_S_FIELD_NUMBER: builtins.int
+    UTILISATION_PERCENT_FIELD_NUMBER: builtins.int
     SHARE_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     ranks: builtins.int
     reason: builtins.str
     """Why these GPUs and variables."""
     idle_s: builtins.float
-    """Once the attempt has ended: for how long its GPUs here were seen unused."""
+    """For how long its GPUs here were seen unused. While it runs, this and the next two lag behind."""
+    read_s: builtins.float
+    """For how long their utilisation was known, and its mean over that time."""
+    utilisation_percent: builtins.float
     share_bytes: builtins.int
     """The memory that it was promised on a GPU that others may share, with its contexts."""
     @property
@@ -692,14 +697,20 @@ class AttemptNode(google.protobuf.message.Message):
         machine: muster_proto.hardware_pb2.Machine | None = ...,
         command: collections.abc.Iterable[builtins.str] | None = ...,
         idle_s: builtins.float | None = ...,
+        read_s: builtins.float | None = ...,
+        utilisation_percent: builtins.float | None = ...,
         share_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_idle_s", b"_idle_s", "_share_bytes", b"_share_bytes", "idle_s", b"idle_s", "machine", b"machine", "share_bytes", b"share_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_idle_s", b"_idle_s", "_share_bytes", b"_share_bytes", "command", b"command", "env", b"env", "gpus", b"gpus", "idle_s", b"idle_s", "machine", b"machine", "name", b"name", "ranks", b"ranks", "reason", b"reason", "share_bytes", b"share_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_idle_s", b"_idle_s", "_read_s", b"_read_s", "_share_bytes", b"_share_bytes", "_utilisation_percent", b"_utilisation_percent", "idle_s", b"idle_s", "machine", b"machine", "read_s", b"read_s", "share_bytes", b"share_bytes", "utilisation_percent", b"utilisation_percent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_idle_s", b"_idle_s", "_read_s", b"_read_s", "_share_bytes", b"_share_bytes", "_utilisation_percent", b"_utilisation_percent", "command", b"command", "env", b"env", "gpus", b"gpus", "idle_s", b"idle_s", "machine", b"machine", "name", b"name", "ranks", b"ranks", "read_s", b"read_s", "reason", b"reason", "share_bytes", b"share_bytes", "utilisation_percent", b"utilisation_percent"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_idle_s", b"_idle_s"]) -> typing.Literal["idle_s"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_read_s", b"_read_s"]) -> typing.Literal["read_s"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_share_bytes", b"_share_bytes"]) -> typing.Literal["share_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_utilisation_percent", b"_utilisation_percent"]) -> typing.Literal["utilisation_percent"] | None: ...
 
 global___AttemptNode = AttemptNode
 

@@ -440,6 +440,8 @@ class AttemptStatus(google.protobuf.message.Message):
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: builtins.int
     GPUS_IDLE_S_FIELD_NUMBER: builtins.int
     GPUS_IDLE_TOTAL_S_FIELD_NUMBER: builtins.int
+    GPUS_READ_S_FIELD_NUMBER: builtins.int
+    GPUS_BUSY_S_FIELD_NUMBER: builtins.int
     SHARE_USED_BYTES_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     step: builtins.int
@@ -469,6 +471,9 @@ class AttemptStatus(google.protobuf.message.Message):
     """For how long all of the attempt's GPUs have been seen unused, without a break."""
     gpus_idle_total_s: builtins.float
     """The sum of all such stretches, less the short ones that any training has."""
+    gpus_read_s: builtins.float
+    """For how long their utilisation has been known, and that time weighted by it."""
+    gpus_busy_s: builtins.float
     share_used_bytes: builtins.int
     """Of a launch with a share: the most GPU memory that its processes have been seen to hold."""
     @property
@@ -538,10 +543,12 @@ class AttemptStatus(google.protobuf.message.Message):
         memory_limit_bytes: builtins.int = ...,
         gpus_idle_s: builtins.float = ...,
         gpus_idle_total_s: builtins.float = ...,
+        gpus_read_s: builtins.float = ...,
+        gpus_busy_s: builtins.float = ...,
         share_used_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["code", b"code", "contact", b"contact", "exit", b"exit", "machine", b"machine", "measures", b"measures"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "code", b"code", "command", b"command", "contact", b"contact", "cores", b"cores", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "gpus_idle_s", b"gpus_idle_s", "gpus_idle_total_s", b"gpus_idle_total_s", "machine", b"machine", "measures", b"measures", "memory_limit_bytes", b"memory_limit_bytes", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "share_used_bytes", b"share_used_bytes", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "attempt_id", b"attempt_id", "beacon_port", b"beacon_port", "claim_lost", b"claim_lost", "code", b"code", "command", b"command", "contact", b"contact", "cores", b"cores", "done", b"done", "dumped", b"dumped", "error", b"error", "exit", b"exit", "free_port", b"free_port", "gpus", b"gpus", "gpus_busy_s", b"gpus_busy_s", "gpus_idle_s", b"gpus_idle_s", "gpus_idle_total_s", b"gpus_idle_total_s", "gpus_read_s", b"gpus_read_s", "machine", b"machine", "measures", b"measures", "memory_limit_bytes", b"memory_limit_bytes", "ranks", b"ranks", "reached", b"reached", "rehearsals", b"rehearsals", "sample", b"sample", "share_used_bytes", b"share_used_bytes", "stack_requests", b"stack_requests", "step", b"step", "unfit", b"unfit"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

@@ -35,6 +35,11 @@ def test_use_spares_a_warned_job():
     assert after((50, 50), (60, 0), (150, 90)) == ([WARNING], False)
 
 
+def test_an_old_warning_ends_no_job_even_if_the_use_since_then_went_unheard():
+    assert after((50, 50), (900, 200)) == ([WARNING], False)
+    assert after((50, 50), (900, 200), (950, 250))[1]
+
+
 def test_the_owner_is_told_once_even_after_another_warning():
     def occasions(*codes):
         report = Report(findings=[finding(code, WARNING) for code in codes])

@@ -31,7 +31,7 @@ from muster_coordinator.lifecycle.records import (
 )
 from muster_proto import job_pb2, specs
 from muster_proto.finding_pb2 import Finding
-from muster_proto.job_pb2 import Attempt, JobInfo, JobState
+from muster_proto.job_pb2 import Attempt, AttemptNode, JobInfo, JobState
 from muster_proto.node_pb2 import AttemptStatus, StopOrder
 from muster_proto.state_pb2 import Job
 from muster_proto.util import text
@@ -61,6 +61,7 @@ def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: f
         attempt.nodes[index].command[:] = status.command
     _mark_launched(job, now)
     _note_gpu_health(job, index, status)
+    _note_gpu_use(attempt.nodes[index], status)
     if status.HasField("measures"):
         watch.audit.hear(index, status.measures)
     record_audit(job, watch.audit, now)
@@ -141,7 +142,7 @@ def weigh_idleness(job: Job, idle_s: float, timeout_s: float, now: float) -> Non
         return
     if idle_s < timeout_s * idle_gpus.WARN_AT:
         job.idle_warned_at = 0
-    elif not job.idle_warned_at:
+    elif not job.idle_warned_at or now - job.idle_warned_at > idle_s:  # of an earlier stretch
         job.idle_warned_at = now
         record(job, [idle_gpus.warning(idle_s, timeout_s)])
     elif idle_s >= timeout_s and now - job.idle_warned_at >= timeout_s * (1 - idle_gpus.WARN_AT):
@@ -223,6 +224,16 @@ def _note_gpu_health(job: Job, index: int, status: AttemptStatus) -> None:
         record(job, findings, index)
 
 
+def _note_gpu_use(node: AttemptNode, status: AttemptStatus) -> None:
+    """Each change is a commit, so a running job's are rare, and rarer as it gets older."""
+    gap_s = 0 if status.done else max(60, node.read_s / 50)
+    if status.gpus_read_s > node.read_s + gap_s:
+        node.read_s = status.gpus_read_s
+        node.utilisation_percent = 100 * status.gpus_busy_s / status.gpus_read_s
+    if status.gpus_idle_total_s > node.idle_s + gap_s:
+        node.idle_s = status.gpus_idle_total_s
+
+
 def _publish_verdict(job: Job, ranks: Sequence[RankObservation]) -> None:
     verdicts.add_dumps(job.verdict, ranks)
     _name_nodes(job, job.verdict)
@@ -259,8 +270,6 @@ def _conclude_if_over(job: Job, watch: hangs.Watch, now: float) -> None:
     job.ran_s += now - attempt.launched_at
     job.info.ran_s += now - attempt.launched_at
     for index, answer in enumerate(answers):
-        if answer.gpus_idle_total_s:
-            attempt.nodes[index].idle_s = answer.gpus_idle_total_s
         if answer.HasField("measures"):  # a coordinator that has restarted knows them only here
             watch.audit.hear(index, answer.measures)
     record_audit(job, watch.audit, now)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from muster_proto import job_pb2
-from muster_proto.job_pb2 import AttemptNode
+from muster_proto.job_pb2 import Attempt, AttemptNode
 from muster_proto.sharing_pb2 import Account, AccountsResponse
 from muster_proto.state_pb2 import Job
 
@@ -42,12 +42,6 @@ def spells(job: Job, now: float) -> Iterator[Spell]:
         began = attempt.launched_at
         ended = max(attempt.ended_at or job.info.ended_at or now, began)
         for index, node in enumerate(attempt.nodes):
-            # NVML's figure for a shared GPU is that of all of its jobs.
-            busy = [
-                gpu.utilisation_percent
-                for gpu in (() if node.share_bytes else attempt.training.gpus)
-                if gpu.HasField("utilisation_percent") and gpu.node in (node.name, "")
-            ]
             yield Spell(
                 job.info.owner,
                 node.name,
@@ -56,10 +50,24 @@ def spells(job: Job, now: float) -> Iterator[Spell]:
                 gpus_of(node),
                 attempt.outcome if attempt.ended_at else 0,
                 min(node.idle_s, ended - began),
-                sum(busy) / len(busy) if busy else None,
+                _utilisation(attempt, node),
                 None if index else max(began - queued_at, 0),
             )
         queued_at = ended
+
+
+def _utilisation(attempt: Attempt, node: AttemptNode) -> float | None:
+    if node.share_bytes:  # NVML's figure for a shared GPU is that of all of its jobs
+        return None
+    if node.HasField("utilisation_percent"):
+        return node.utilisation_percent
+    # Earlier releases measured only training.
+    busy = [
+        gpu.utilisation_percent
+        for gpu in attempt.training.gpus
+        if gpu.HasField("utilisation_percent") and gpu.node in (node.name, "")
+    ]
+    return sum(busy) / len(busy) if busy else None
 
 
 class Tally:

@@ -20,6 +20,7 @@ SAMPLE_S = 0.25
 # While no rank waits, the coordinator needs to hear only that all is well.
 CALM_REPORT_S = 1.0
 LONGEST_MEASURES_GAP_S = 30.0
+SAVE_USE_S = 10.0
 MAX_STATUS_BYTES = 2 << 20
 
 log = logging.getLogger("muster")
@@ -34,7 +35,8 @@ class Watcher:
         self._observer = RankObserver(shim.work, shim.pid, alone=attempt.assignment.nodes <= 1)
         self._reported_at = 0.0
         self._measures = MeasuresReader(shim.work)
-        self._idleness = Idleness(len(attempt.assignment.launch.placement.gpus))
+        self._idleness = Idleness(len(attempt.assignment.launch.placement.gpus), attempt.status)
+        self._saved_read_s = attempt.status.gpus_read_s
         self._began = self._measures_due = time.monotonic()
 
     async def watch(self, hardware: Hardware) -> None:
@@ -110,8 +112,10 @@ class Watcher:
                 self._status.ranks.append(rank)
         self._status.sample += 1
         self._reported_at = time.monotonic()
-        self._status.gpus_idle_s = self._idleness.idle_s(self._reported_at)
-        self._status.gpus_idle_total_s = self._idleness.total_s
+        self._idleness.report(self._status, self._reported_at)
+        if self._status.gpus_read_s >= self._saved_read_s + SAVE_USE_S:
+            self._saved_read_s = self._status.gpus_read_s
+            self._workspace.save_use(self._status)
         self._attempt.changed()
 
     async def _follow_health(self, hardware: Hardware, indices: list[int]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from muster_proto import host_share, job_pb2
 from muster_proto.hardware_pb2 import Machine
-from muster_proto.node_pb2 import Assignment
+from muster_proto.node_pb2 import Assignment, AttemptStatus
 from muster_proto.snapshot_pb2 import CodeOnNode
 from muster_proto.specs import environment_of
 from muster_proto.util import text
@@ -78,6 +78,9 @@ class Workspace(abc.ABC):
 
     def expect_restart(self) -> None:  # noqa: B027  # it may be elsewhere
         """The attempt looks troubled, so the next one's torchrun may as well load."""
+
+    def save_use(self, status: AttemptStatus) -> None:  # noqa: B027  # a run has no next worker
+        """Keep the totals of the GPUs' use for the next worker."""
 
     def has_room(self) -> bool:
         """Whether an attempt can start. If not, it is placed again, so only a service says no."""
@@ -157,6 +160,10 @@ class ServiceWorkspace(Workspace):
         super().__init__(settings, folder)
         self._fetch = fetch
         self._unpacked: unpacking.Unpacked | None = None
+
+    def save_use(self, status: AttemptStatus) -> None:
+        assert self._folder
+        launch_records.save_use(self._folder, status)
 
     def has_room(self) -> bool:
         return not state_folder.fault_of(self._settings.scratch)
