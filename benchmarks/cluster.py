@@ -1,11 +1,12 @@
 """Fault schedules, a coordinator under load, and an idle worker. Everything stays on loopback.
 
 `python benchmarks/cluster.py faults 500`, `... load 32 1000 10`, `... scale` and `... idle 20` run
-one part.
+one part. `... faults 500 2000` runs 500 schedules from seed 2000 on.
 """
 
 import asyncio
 import contextlib
+import gc
 import statistics
 import subprocess
 import sys
@@ -46,7 +47,7 @@ from muster_worker.attempt.watching import CALM_REPORT_S, SAMPLE_S
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from machines import machine
-from simulation import simulate
+from simulation import Violation, simulate
 
 RANKS = 8
 USERS = 8
@@ -62,11 +63,23 @@ def measure() -> list[Row]:
     return [*faults(), *load(), *scale(), *idle()]
 
 
-def faults(schedules: int = 10_000) -> list[Row]:
-    began = time.perf_counter()
-    jobs = simulate(range(schedules)).total()
-    # A broken rule raises, and so fails the run.
-    took = single(time.perf_counter() - began, "s", 0, f"{jobs:,} jobs")
+def faults(schedules: int = 10_000, first: int = 0) -> list[Row]:
+    """Progress and each broken rule go to standard error, and the run fails at its end."""
+    gc.freeze()
+    began, jobs, broken = time.process_time(), 0, 0
+    for done, seed in enumerate(range(first, first + schedules), 1):
+        try:
+            jobs += simulate([seed]).total()
+        except Violation as violation:
+            broken += 1
+            print(violation, file=sys.stderr)
+        if done % 500 == 0:
+            each = f"{(time.process_time() - began) / done * 1000:.0f} ms of CPU each"
+            tally = f"{broken} broken, {jobs:,} jobs"
+            print(f"seeds {first} to {seed}: {tally}, {each}", file=sys.stderr)
+    if broken:
+        raise SystemExit(f"{broken:,} of {schedules:,} fault schedules broke a rule")
+    took = single(time.process_time() - began, "s", 0, f"of CPU, {jobs:,} jobs")
     return [Row(f"{schedules:,} fault schedules, with no rule broken", None, took)]
 
 

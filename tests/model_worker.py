@@ -2,21 +2,33 @@
 its decisions from the real `reconcile`.
 
 A job's name is its program: "SECONDS CODE". It prints a line a second, then exits with that code.
+Its argument says how it uses its GPUs: see `USES`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from machines import machine
 from muster_proto import hardware_pb2 as hw
 from muster_proto.node_pb2 import Assignment, AttemptStatus, Contact, Reached
 from muster_proto.service_pb2 import SyncRequest
-from muster_proto.watch_pb2 import Exit
+from muster_proto.watch_pb2 import Exit, OverMemory
 from muster_worker.attempt import reconcile
-from sharing_rules import GPU_BYTES
+from muster_worker.observe.idleness import Idleness
+from sharing_rules import GPU_BYTES, HURRY, host_share
 
 FATAL_XID = 79
 # A program with this code takes more memory than its share, if it has one.
 OUTGROWS = 99
+# And with this one more of the host's memory than its limit, if it has one.
+OVER_MEMORY = 98
+# A GPU's utilisation, by the node's name and the program's age. None is a reading without one.
+USES = {
+    b"idle": lambda node, age: 0,
+    b"pauses": lambda node, age: 90 * (age % 14 == 0),
+    b"brief-pauses": lambda node, age: 90 * (age % 4 == 0),
+    b"unreadable": lambda node, age: 0 if age % 4 else None,
+    b"one-node": lambda node, age: 90 * (node == "n0"),
+}
 
 
 @dataclass
@@ -31,6 +43,8 @@ class Shim:
     exit: Exit | None = None
     # Once it has been told to stop.
     saved_at: float | None = None
+    # What the worker keeps on disk of the GPUs' use.
+    saved_use: AttemptStatus = field(default_factory=AttemptStatus)
 
 
 @dataclass
@@ -41,6 +55,7 @@ class Runner:
     port: int = 0
     lines_sent: int = 0
     met_full_disk: bool = False
+    idleness: Idleness | None = None
 
 
 class ModelNode:
@@ -55,6 +70,7 @@ class ModelNode:
         self.is_full = False
         # Of the first release, which knows no snapshots, images or shells.
         self.is_old = False
+        self.reads_gpus = False
         self.runners: dict[str, Runner] = {}
         # By job id.
         self.claims: dict[str, set[int]] = {}
@@ -111,12 +127,34 @@ class ModelNode:
     def tick(self, now):
         for shim in self.running():
             if now >= shim.ends_at:
-                shim.exit = Exit(code=shim.code)
+                shim.exit = self._exit_of(shim)
         for attempt_id, runner in self.runners.items():
             if runner.assignment.step > runner.status.step:
                 self._carry_out(runner, now)
             elif attempt_id in self.shims and not runner.status.done:
                 self._watch(runner, self.shims[attempt_id], now)
+
+    def _exit_of(self, shim):
+        limit = host_share(shim.assignment.spec, self.hardware, len(shim.gpus))[1]
+        if shim.code == OVER_MEMORY and limit:
+            return Exit(code=-9, over_memory=OverMemory(limit_bytes=limit, peak_bytes=limit))
+        return Exit(code=shim.code)
+
+    def _read_gpus(self, runner, shim, now):
+        gpus = []
+        for index in shim.gpus:
+            each = [self._use(one, now) for one in self.running() if index in one.gpus]
+            each += [90] * (index in self.foreign)
+            gpus.append(hw.Gpu(utilisation_percent=None if None in each else max(each)))
+        unused = all(g.HasField("utilisation_percent") and not g.utilisation_percent for g in gpus)
+        self.world.read(self.name, shim.assignment.attempt_id, unused, runner.idleness is None)
+        runner.idleness = runner.idleness or Idleness(len(gpus), shim.saved_use)
+        runner.idleness.note(gpus, now * HURRY)
+        runner.idleness.report(shim.saved_use, now * HURRY)
+
+    def _use(self, shim, now):
+        use = USES.get(shim.assignment.spec.command[-1])
+        return use(self.name, now - shim.ends_at + shim.seconds) if use else 90
 
     def _claimed(self, but):
         held = [gpus for job_id, gpus in self.claims.items() if job_id != but]
@@ -196,9 +234,16 @@ class ModelNode:
                 shim.exit = Exit(code=0 if saves else -15, stopped=True)
         if share := shim.assignment.launch.share_bytes:
             status.share_used_bytes = share + (shim.code == OUTGROWS)
+        if self.reads_gpus and shim.gpus:
+            if shim.exit is None:
+                self._read_gpus(runner, shim, now)
+            for name in ("gpus_idle_total_s", "gpus_read_s", "gpus_busy_s"):
+                setattr(status, name, getattr(shim.saved_use, name) / HURRY)
+            status.gpus_idle_s = shim.saved_use.gpus_idle_s / HURRY if runner.idleness else 0
         status.sample += 1
         printed = shim.seconds - max(int(shim.ends_at - now), 0)
-        runner.lines_sent = self.world.push(self.name, shim.assignment, runner.lines_sent, printed)
+        if printed > (sent := runner.lines_sent):
+            runner.lines_sent = self.world.push(self.name, shim.assignment, sent, printed)
         if shim.exit is not None and runner.lines_sent >= printed:
             status.exit.CopyFrom(shim.exit)
             status.done = True

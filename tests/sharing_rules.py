@@ -1,4 +1,4 @@
-"""The fault simulation's rules for limits, shared GPUs, preemption and accounts.
+"""The fault simulation's rules for limits, shares, preemption, idleness and accounts.
 
 They read the jobs' records and do their own arithmetic, so a mistake in a decision is not repeated.
 """
@@ -6,10 +6,15 @@ They read the jobs' records and do their own arithmetic, so a mistake in a decis
 import collections
 import math
 
+from muster_analysis.findings import ERROR, WARNING
 from muster_coordinator.scheduling.accounts import Tally
 from muster_proto import job_pb2
 
 GPU_BYTES = 24 << 30
+CORES, HOST_BYTES = 8, 64 << 30
+# The clock by which idleness is measured runs so much faster, so that a minute of it is soon over.
+HURRY = 6
+_FAILED = job_pb2.JOB_STATE_FAILED
 
 
 class Violation(AssertionError):
@@ -28,9 +33,25 @@ def check_cards(name, promises):
             raise Violation(f"GPU {gpu} of {name} is promised beyond its memory: {each}")
 
 
-def gpus_held(job):
+def host_share(spec, node, gpus):
+    """The cores and the memory of a job that has so many GPUs of this machine."""
+    if not (node.isolation.split_by_gpu and node.gpus and gpus):
+        return spec.cpus, spec.memory_bytes
+    part = (spec.gpu_share_bytes + (512 << 20)) / GPU_BYTES if spec.gpu_share_bytes else gpus
+    cores, size = (int(whole // len(node.gpus) * part) for whole in (CORES, HOST_BYTES))
+    return spec.cpus or max(cores, 1), spec.memory_bytes or size
+
+
+def check_host(name, shares):
+    cores, size = map(sum, zip((0, 0), *shares, strict=True))
+    if cores > CORES or size > HOST_BYTES:
+        raise Violation(f"{name} is promised beyond its cores or its memory: {shares}")
+
+
+def gpus_held(job, undecided=0):
+    """A node whose preflight has yet to pick counts as `undecided`."""
     nodes = job.attempts[-1].nodes if job.parts and not job.post_mortem else ()
-    return sum(node.share_bytes / GPU_BYTES or len(node.gpus) for node in nodes)
+    return sum(node.share_bytes / GPU_BYTES or len(node.gpus) or undecided for node in nodes)
 
 
 class SharingRules:
@@ -41,6 +62,47 @@ class SharingRules:
         # By attempt id: its owner and its GPUs, while the coordinator last knew it to run.
         self.running, self.metered = {}, collections.Counter()
         self.seen = collections.Counter()
+        # By attempt id and node: the number of readings in each run that showed no use.
+        self.unused = collections.defaultdict(list)
+        # By attempt id: when it was last warned of idleness. And those that were ended for it.
+        self.warned, self.ended_idle = {}, set()
+
+    def read(self, name, attempt_id, unused, is_first):
+        """`is_first` since the worker started."""
+        runs = self.unused[attempt_id, name]
+        if is_first or not unused:
+            runs.append(0)
+        runs[-1] += unused
+
+    def pass_time(self, cluster, now):
+        """The only moment at which idleness is judged."""
+        if not self.unused:
+            return cluster.pass_time(now)
+        jobs = [placed.job for placed in cluster.jobs.placed.values()]
+        before = [job.idle_warned_at for job in jobs]
+        try:
+            return cluster.pass_time(now)
+        finally:
+            for job, warned_at in zip(jobs, before, strict=True):
+                if job.parts and job.attempts[-1].id not in self.ended_idle:
+                    self._check_idleness(job, warned_at, cluster.limits.defaults, now)
+
+    def _check_idleness(self, job, warned_at, limits, now):
+        attempt, timeout = job.attempts[-1], limits.idle_timeout_s or math.inf
+        found = {f.severity for f in job.findings if f.code == "gpu-idle"}
+        if not found:
+            return
+        longest = min(max(self.unused[attempt.id, n.name], default=0) - 1 for n in attempt.nodes)
+        if job.idle_warned_at not in (0, warned_at):
+            self.warned[attempt.id] = now
+            if longest < timeout / 2:
+                raise Violation(f"job {job.info.id} was called idle, and was not known to be")
+        if ERROR in found:
+            self.ended_idle.add(attempt.id)
+            if longest < timeout:
+                raise Violation(f"job {job.info.id} was called idle, and was not known to be")
+            if WARNING not in found or now - self.warned.get(attempt.id, now) < timeout / 2:
+                raise Violation(f"job {job.info.id} was ended as idle with no time to answer")
 
     def each_second(self, cluster):
         """`cluster` is None while the coordinator is down."""
@@ -96,27 +158,32 @@ class SharingRules:
         victims = {key for key in left if _gave_way_to(cluster.jobs[key], going[key], job)}
         for victim in (going[key] for key in victims):
             owners = [old for old in before.values() if old.info.owner == victim.info.owner]
-            beyond = sum(gpus_held(old) or old.granted.max * len(old.parts) for old in owners)
+            beyond = sum(gpus_held(old, undecided=old.granted.max) for old in owners)
             lower = victim.spec.priority < job.spec.priority + (beyond > self.max_gpus)
             if not (victim.spec.preemptible and lower):
                 raise Violation(f"job {victim.info.id} need not give way to job {job.info.id}")
 
-        def fits(staying, kept=0):
-            nodes = (cluster.nodes[name] for name in job.promised_nodes)
-            free = (_free(job, node, staying, before.values()) for node in nodes)
-            return min(free) >= job.spec.gpus.min + kept
+        def fits(staying, ahead=()):
+            kept = max((other.spec.gpus.min for other in ahead), default=0)
+            return all(
+                _free(job, node, staying, before.values()) >= job.spec.gpus.min + kept
+                and _host_holds(job, node, staying, ahead)
+                for node in (cluster.nodes[name] for name in job.promised_nodes)
+            )
 
-        # Idle GPUs may be kept for a job that is ahead in the queue.
+        # Room may be kept for a job that is ahead in the queue.
         waiting = (old for key, old in before.items() if not old.parts and key != job.info.id)
-        ahead = [old.spec.gpus.min for old in waiting if old.spec.priority >= job.spec.priority]
+        ahead = [old for old in waiting if old.spec.priority >= job.spec.priority]
 
         staying = [old for key, old in going.items() if key not in left]
-        if len(job.promised_nodes) < job.spec.min_nodes or not fits(staying):
+        # Jobs that started in this pass take room too.
+        new = [one for key, one in cluster.jobs.items() if one.parts and not before[key].parts]
+        if len(job.promised_nodes) < job.spec.min_nodes or not fits([*staying, *new]):
             raise Violation(
                 f"jobs were preempted for nothing: job {job.info.id} still cannot start"
             )
         for key in (key for key in victims if going[key].attempts[-1].HasField("launched_at")):
-            if fits([*staying, going[key]], max(ahead, default=0)) and left == victims:
+            if fits([*staying, *new, going[key]], ahead) and left == victims:
                 raise Violation(f"job {key} was preempted for nothing: there was room without it")
 
     def check_accounts(self, cluster, ended, now):
@@ -133,8 +200,29 @@ class SharingRules:
         sums = [sum(one.gpu_seconds for one in each) for each in (found.nodes, found.days)]
         pairs = [(users[name], expected[name]) for name in {*users, *expected}]
         pairs += [(total, expected.total()) for total in (*sums, found.total.gpu_seconds)]
+        failed = {a.id for job in ended for a in job.attempts if a.outcome == _FAILED}
+        crashed = sum(seconds for (key, _), seconds in self.metered.items() if key in failed)
+        idle = [part for job in ended for part in self._idle_parts(job)]
+        pairs += [
+            (found.total.idle_gpu_seconds, sum(seconds for _, seconds in idle)),
+            (found.total.crashed_gpu_seconds, crashed - sum(s for key, s in idle if key in failed)),
+            (found.total.starts, sum(a.HasField("launched_at") for j in ended for a in j.attempts)),
+        ]
         if any(abs(a - b) > 1e-6 for a, b in pairs):
             raise Violation(f"the accounts do not add up: {pairs}")
+
+    def _idle_parts(self, job):
+        """Each attempt's id and idle GPU seconds, on each node."""
+        for attempt in (one for one in job.attempts if one.HasField("launched_at")):
+            lost = any(found.code == "node-lost" for found in job.findings)
+            for node in attempt.nodes:
+                runs = (count - 1 for count in self.unused[attempt.id, node.name])
+                seconds = sum(run for run in runs if run * HURRY >= 60)
+                # A node that was given up on cannot tell the rest.
+                if node.idle_s > seconds or (node.idle_s < seconds and not lost):
+                    raise Violation(f"job {job.info.id} was idle for {seconds} s: {node.idle_s}")
+                counted = min(node.idle_s, attempt.ended_at - attempt.launched_at)
+                yield attempt.id, counted * (node.share_bytes / GPU_BYTES or len(node.gpus))
 
 
 def _copy(job):
@@ -172,6 +260,22 @@ def _free(job, node, staying, everyone):
         joins = wanted and all(sizes) and sum(sizes) + wanted + (512 << 20) <= GPU_BYTES
         free += not (foreign or gpu.index in node.record.drained_gpus) and bool(joins or not sizes)
     return free
+
+
+def _host_holds(job, node, staying, ahead):
+    machine = node.record.machine
+    placed = [(j, n) for j in staying for n in j.attempts[-1].nodes if n.name == node.name]
+    shares = [host_share(j.spec, machine, len(n.gpus) or j.granted.max) for j, n in placed]
+    kept = [host_share(other.spec, machine, other.spec.gpus.min) for other in ahead]
+    wanted = host_share(job.spec, machine, job.spec.gpus.min)
+    # A job with no GPU takes a core even if it asks for none.
+    busy = sum(other.spec.cpus or 1 for other, _ in placed if not other.granted.max)
+    if not job.spec.gpus.max and busy + (job.spec.cpus or 1) > CORES:
+        return False
+    return all(
+        not ours or ours + sum(others) <= whole
+        for whole, ours, *others in zip((CORES, HOST_BYTES), wanted, *shares, *kept, strict=True)
+    )
 
 
 def _check_no_theft(job, jobs, now):

@@ -2,7 +2,8 @@
 
 A seed decides everything, so `python tests/simulation.py SEED` replays a failure, with its story.
 The rules are checked after each step, and once the faults cease every job must end.
-Odd seeds also have limits, shared GPUs and preemption, whose rules are in `sharing_rules`.
+Three seeds in four also have limits, shared GPUs and preemption, and two of those have cores,
+memory and idle GPUs as well. Their rules are in `sharing_rules`.
 """
 
 import collections
@@ -12,7 +13,7 @@ import random
 import sys
 from dataclasses import dataclass, field
 
-from model_worker import FATAL_XID, OUTGROWS, ModelNode
+from model_worker import FATAL_XID, OUTGROWS, OVER_MEMORY, USES, ModelNode
 from muster_coordinator import lifecycle
 from muster_coordinator.lifecycle import queued
 from muster_coordinator.lifecycle.lost_nodes import Beacon
@@ -24,7 +25,8 @@ from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.service_pb2 import PushLogsRequest
 from muster_proto.sharing_pb2 import Limits
-from sharing_rules import SharingRules, Violation, check_cards
+from muster_proto.state_pb2 import Job
+from sharing_rules import HOST_BYTES, SharingRules, Violation, check_cards, check_host, host_share
 
 NODE_TIMEOUT_S = 4.0
 STORM_S = 40
@@ -34,6 +36,7 @@ FAULTS = (
     "drain", "intrude", "protect_disk", "fail_writes", "fill_node",
 )  # fmt: skip
 SHARING_FAULTS = ("hold", "prioritise", "book")
+IDLE_TIMEOUTS_S = (5, 12)
 
 
 class FailingDisk:
@@ -43,6 +46,8 @@ class FailingDisk:
     flaky = staticmethod(bool)
 
     def rows(self, query, *values):
+        if not (self.full or self.read_only or self.flaky is not bool):
+            return super().rows(query, *values)
         grows = query.startswith(("COMMIT", "UPDATE jobs SET ended", "INSERT OR"))
         writes = not query.startswith(("SELECT", "ROLLBACK"))
         if (self.full and grows) or (writes and (self.read_only or self.flaky())):
@@ -87,13 +92,26 @@ class Simulation:
         self.sizes = {}
         self.unsent, self.acknowledged, self.starts = {}, {}, collections.Counter()
         self.specs, self.ended = {}, {}
-        self.is_shared, limits = seed % 2, Limits()
+        self.is_shared, self.has_hosts, limits = seed % 4 != 2, seed % 4 in (0, 3), Limits()
         if self.is_shared:
             pick = self.random.choice
             limits = Limits(max_gpus=pick((None, 1, 2, 4)), max_time_s=pick((None, None, 20)))
             self.cluster.set_limits("", limits)
             self.faults += self.random.sample(SHARING_FAULTS, self.random.randint(0, 2))
+        if self.has_hosts:
+            self._equip_hosts(limits)
         self.rules = SharingRules(limits)
+        self.read = self.rules.read
+
+    def _equip_hosts(self, limits):
+        for node in self.nodes.values():
+            node.hardware.isolation.memory_bytes, node.reads_gpus = HOST_BYTES, True
+            node.hardware.isolation.split_by_gpu = self.random.random() < 0.4
+            node.inventory = node.look()
+        if timeout_s := self.random.choice((None, *IDLE_TIMEOUTS_S)):
+            limits.idle_timeout_s = timeout_s
+            self.cluster.set_limits("", limits)
+            self.faults += ["retime"] * self.random.randint(0, 1)
 
     def run(self):
         with contextlib.closing(self.store), contextlib.closing(self.logs):
@@ -171,7 +189,7 @@ class Simulation:
                 alive = any(s.assignment.attempt_id == attempt_id for s in node.running())
                 live.beacons[attempt_id] = Beacon.ALIVE if alive else Beacon.REFUSED
         with contextlib.suppress(StoreError):
-            cluster.pass_time(self.now)
+            self.rules.pass_time(cluster, self.now)
         if cluster.changes.needs_scheduling or self.now % 2 == 0:
             with contextlib.suppress(StoreError):
                 self.rules.schedule(cluster, self.now)
@@ -225,6 +243,8 @@ class Simulation:
         )
         if self.is_shared:
             self._want_to_share(spec)
+        if self.has_hosts:
+            self._want_a_host(spec)
         if self.acknowledged and self.random.random() < 0.2:
             spec.after.append(self.acknowledged[self._any(self.acknowledged)])
         key = f"key{next(self.numbers)}"
@@ -243,6 +263,17 @@ class Simulation:
                 False,
             )
             spec.name = pick((spec.name, spec.name, f"12 {OUTGROWS}"))
+
+    def _want_a_host(self, spec):
+        pick = self.random.choice
+        spec.cpus, spec.memory_bytes = pick((0, 0, 0, 2, 5, 8)), pick((0, 0, 0, 10, 30, 60)) << 30
+        if self.random.random() < 0.1:
+            spec.name = f"3 {OVER_MEMORY}"
+        elif spec.gpus.min and self.random.random() < 0.4:
+            spec.command.append(pick(list(USES)))
+            # Only the idle timeout can end this one in time.
+            endless = spec.command[-1] == b"idle" and self.rules.limits.idle_timeout_s
+            spec.name = f"{10 * CALM_S if endless else 16} {spec.name.split()[1]}"
 
     def _submit(self):
         for key, owner in list(self.unsent.items()):
@@ -338,6 +369,12 @@ class Simulation:
             with contextlib.suppress(StoreError):
                 self._change(job_id, lambda job: queued.prioritise(job, priority))
 
+    def _retime(self, _):
+        if self.cluster:
+            self._note(f"the idle timeout is {(seconds := self._any(IDLE_TIMEOUTS_S))} s")
+            with contextlib.suppress(StoreError):
+                self.cluster.set_limits("", Limits(idle_timeout_s=seconds))
+
     def _book(self, _):
         if self.cluster:
             with contextlib.suppress(StoreError):
@@ -392,24 +429,29 @@ class Simulation:
 
     def _check(self):
         for node in self.nodes.values():
-            launches = [shim.assignment.launch for shim in node.running()]
-            check_cards(
-                node.name, [(g, one.share_bytes) for one in launches for g in one.placement.gpus]
-            )
+            if len(shims := node.running()) > 1:
+                cards = [(g, s.assignment.launch.share_bytes) for s in shims for g in s.gpus]
+                check_cards(node.name, cards)
+                hosts = [host_share(s.assignment.spec, node.hardware, len(s.gpus)) for s in shims]
+                check_host(node.name, hosts)
         self.rules.each_second(self.cluster)
         if not self.cluster:
             return
         # A node's claims would hide the coordinator's mistakes, so its books are checked too.
-        given = collections.defaultdict(list)
+        given, hosts = collections.defaultdict(list), collections.defaultdict(list)
         for job in self.cluster.jobs.values():
             for share in job.attempts[-1].nodes if job.parts and not job.post_mortem else ():
                 given[share.name] += [(gpu, share.share_bytes) for gpu in share.gpus]
+                hardware = self.nodes[share.name].hardware
+                hosts[share.name].append(host_share(job.spec, hardware, len(share.gpus)))
         for name, gpus in given.items():
             check_cards(name, gpus)
+            check_host(name, hosts[name])
+        bodies = dict(self.store.rows("SELECT id, body FROM jobs WHERE ended = 0"))
         for job_id in self.acknowledged.values():
             if job_id in self.ended and job_id not in self.cluster.jobs:
                 continue
-            stored = self.store.job(job_id)
+            stored = Job.FromString(bodies[job_id]) if job_id in bodies else self.store.job(job_id)
             if stored is None or not (job_id in self.cluster.jobs or specs.has_ended(stored.info)):
                 raise Violation(f"job {job_id} was acknowledged, and is lost")
             if stored != self.cluster.jobs.get(job_id, stored) or job_id in self.ended:
@@ -431,6 +473,9 @@ class Simulation:
             stopped = any(found.code == "limit-exceeded" for found in job.findings)
             if stopped and not job.spec.name.endswith(f" {OUTGROWS}"):
                 raise Violation(f"job {job_id} was stopped within its share")
+            killed = any(found.code == "host-oom" for found in job.findings)
+            if killed and not job.spec.name.endswith(f" {OVER_MEMORY}"):
+                raise Violation(f"job {job_id} was killed within its memory")
             # Every job here fits, and no node stays broken.
             if job.info.state == job_pb2.JOB_STATE_REJECTED:
                 raise Violation(f"job {job_id} was rejected: {[f.summary for f in job.findings]}")

@@ -1,17 +1,24 @@
 """A share of the benchmark's fault schedules, and planted bugs that the rules must notice."""
 
+import math
+
 import pytest
 
 from machines import machine, spec
+from muster_analysis.watch import idle_gpus
 from muster_coordinator import lifecycle
 from muster_coordinator.lifecycle import queued
 from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.scheduling import accounts, limits, packing, preemption, scheduler
+from muster_coordinator.scheduling.host_room import HostRoom
+from muster_coordinator.state import worker_sync
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.store import Store, StoreError
 from muster_proto import job_pb2
+from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.service_pb2 import SyncRequest
 from muster_worker.attempt import reconcile
+from muster_worker.observe.idleness import Idleness
 from simulation import FillingLogs, FillingStore, Simulation, Violation, reason, simulate
 
 
@@ -109,6 +116,35 @@ def _count_a_share_as_a_gpu(patch):
     patch.setattr(accounts, "gpus_of", lambda node: len(node.gpus))
 
 
+def _promise_any_host(patch):
+    patch.setattr(HostRoom, "holds", lambda *_: True)
+
+
+def _give_a_range_every_gpu(patch):
+    patch.setattr(HostRoom, "most_gpus", lambda *_: math.inf)
+
+
+def _take_unknown_for_idle(patch):
+    note = Idleness.note
+
+    def gullible(self, gpus, now):
+        note(self, [type(g)(utilisation_percent=g.utilisation_percent) for g in gpus], now)
+
+    patch.setattr(Idleness, "note", gullible)
+
+
+def _warn_at_the_end(patch):
+    patch.setattr(idle_gpus, "WARN_AT", 1)
+
+
+def _never_see_idleness(patch):
+    patch.setattr(worker_sync, "gpus_idle_s", lambda *_: None)
+
+
+def _forget_idleness_at_a_restart(patch):
+    patch.setattr("model_worker.Idleness", lambda count, _: Idleness(count, AttemptStatus()))
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
@@ -125,6 +161,12 @@ def _count_a_share_as_a_gpu(patch):
         (_keep_no_promise, "took the room"),
         (_never_release, "never ended"),
         (_count_a_share_as_a_gpu, "do not add up"),
+        (_promise_any_host, "beyond its cores or its memory"),
+        (_give_a_range_every_gpu, "beyond its cores or its memory"),
+        (_take_unknown_for_idle, "was not known to be|was idle for 0 s"),
+        (_warn_at_the_end, "no time to answer"),
+        (_never_see_idleness, "never ended"),
+        (_forget_idleness_at_a_restart, "was idle for"),
     ],
 )
 def test_a_planted_bug_is_noticed(plant, complaint, monkeypatch):
