@@ -4,7 +4,9 @@ import math
 
 from machines import machine
 from muster_coordinator.scheduling.forecast import expected_starts
+from muster_coordinator.scheduling.host_room import HostRoom
 from muster_coordinator.scheduling.scheduler import ALL, Need, Room, Tenant, Waiting
+from muster_proto.host_share import HostShare
 
 NOW = 1000.0
 
@@ -40,6 +42,21 @@ def test_a_gpu_that_a_stranger_holds_is_not_counted_on():
     node = room("a", (2, 60))
     node.idle = node.idle[:1]
     assert waits([node], (Need(4, 4), 10), (Need(3, 3), 10)) == [None, 60]
+
+
+def test_a_job_also_waits_for_its_memory_and_holds_it_against_the_next():
+    whole, taken = HostShare(8, 64), HostShare(0, 40)
+    node = room("a", host=HostRoom(whole, whole).less(taken))
+    node.tenants = [Tenant(0, 0, NOW + 100, host=taken)]
+    large, small = Need(1, 1, host=taken), Need(1, 1, host=HostShare(0, 20))
+    assert waits([node], (large, 50), (Need(1, 1), 5), (large, 50)) == [100, 0, 150]
+    assert waits([node], (small, 50), (small, 50)) == [0, 50]
+
+
+def test_a_job_that_is_stopping_is_not_waited_out():
+    node = room("a", (4, math.inf))
+    node.tenants = [node.tenants[0]._replace(leaving=True)]
+    assert waits([node], (Need(4, 4), 10)) == [0]
 
 
 def test_cpu_jobs_wait_for_cores():

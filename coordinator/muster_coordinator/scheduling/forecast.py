@@ -4,6 +4,7 @@ Jobs that end sooner, and gaps that a short job fills, bring a start forward. A 
 ahead in the queue puts it back.
 """
 
+import bisect
 import math
 from collections.abc import Iterable, Sequence
 
@@ -11,45 +12,84 @@ from muster_coordinator.scheduling.scheduler import (
     ALL,
     Need,
     Room,
+    Tenant,
     Waiting,
     alike,
     capable,
     matches,
 )
+from muster_proto.host_share import HostShare, part_of_gpu
 
 
 def expected_starts(
     in_turn: Iterable[Waiting], rooms: Sequence[Room], now: float
 ) -> dict[str, float]:
-    """Without the jobs that wait for one with no time limit, or for a node that is out of use.
-
-    Promised cores and memory are not foreseen, so a job that waits only for those is left out too.
-    """
+    """Without the jobs that wait for one with no time limit, or for a node that is out of use."""
     rooms = [room for room in rooms if room.open]
     # For each node, and for its GPUs and its cores apart: when each becomes free, soonest first.
     free_at = {(room.name, gpus): _free_at(room, gpus, now) for room in rooms for gpus in (0, 1)}
-    wants: dict[Need, list[tuple[list[float], int]]] = {}
+    hosts = {room.name: _Host(room, now) for room in rooms}
+    wants: dict[Need, list[tuple[list[float], int, _Host, HostShare]]] = {}
     starts = {}
+
+    def ready_at(want: tuple[list[float], int, _Host, HostShare]) -> float:
+        times, count, host, share = want
+        return max(times[count - 1], host.free_at(share)) if any(share) else times[count - 1]
+
     for job in in_turn:
         need = job.need
         if need not in wants:
             able = alike(need, capable(need, rooms))
-            every = ((free_at[r.name, bool(need.max_gpus)], _wanted(need, r)) for r in able)
-            wants[need] = [(times, count) for times, count in every if 0 < count <= len(times)]
-        chosen = sorted(wants[need], key=lambda want: want[0][want[1] - 1])[: need.min_nodes]
+            every = ((free_at[r.name, bool(need.max_gpus)], _wanted(need, r), r) for r in able)
+            wants[need] = [
+                (times, count, hosts[room.name], _share(need, room, count))
+                for times, count, room in every
+                if 0 < count <= len(times)
+            ]
+        chosen = sorted(wants[need], key=ready_at)[: need.min_nodes]
         if len(chosen) < need.min_nodes:
             continue
-        start = max(times[count - 1] for times, count in chosen)
-        for times, count in chosen:
+        start = max(map(ready_at, chosen))
+        for times, count, host, share in chosen:
             times[:] = sorted([start + job.time_limit_s] * count + times[count:])
-        if start < math.inf and not (any(need.host) and start <= now):
+            host.take(share, start + job.time_limit_s)
+        if start < math.inf:
             starts[job.id] = start
     return starts
 
 
+class _Host:
+    """A node's cores and memory, and when each job gives its share back."""
+
+    def __init__(self, room: Room, now: float) -> None:
+        self._now, self._left = now, room.host
+        self._held = sorted((_leaves_at(t, now), t.host) for t in room.tenants if any(t.host))
+
+    def free_at(self, share: HostShare) -> float:
+        at, left, held = self._now, self._left, iter(self._held)
+        while at < math.inf and not left.holds(share, 0):
+            at, freed = next(held, (math.inf, HostShare()))
+            left = left.plus(freed)
+        return at
+
+    def take(self, share: HostShare, until: float) -> None:
+        if any(share):
+            self._left = self._left.less(share)
+            bisect.insort(self._held, (until, share))
+
+
+def _share(need: Need, room: Room, count: int) -> HostShare:
+    asked = need.host.on_shared_gpu(room.host.per_gpu, part_of_gpu(need.share_bytes, room.gpus))
+    return room.host.share(asked, count if need.max_gpus else 0)
+
+
+def _leaves_at(tenant: Tenant, now: float) -> float:
+    return now if tenant.leaving else max(tenant.ends_by, now)
+
+
 def _free_at(room: Room, gpus: int, now: float) -> list[float]:
     """A GPU that is faulty, or that someone outside the queue uses, never becomes free."""
-    held = [max(t.ends_by, now) for t in room.tenants for _ in range(t.gpus if gpus else t.cpus)]
+    held = [_leaves_at(t, now) for t in room.tenants for _ in range(t.gpus if gpus else t.cpus)]
     idle = len(room.idle) if gpus else room.cpus - room.cpus_taken
     return [now] * idle + sorted(held)[max(-idle, 0) :]
 
