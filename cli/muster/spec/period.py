@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import time
 from datetime import date, datetime, timedelta
 
@@ -14,11 +15,15 @@ USUAL_DAYS, MAX_DAYS = 30, 3660
 
 def parse_since(value: str) -> float:
     """Unix time."""
-    if value.strip()[4:5] == "-" and value.count("-") > 1:
+    written = value.strip()
+    # As durations, 2026-03 and 20260301 would be so many days and hours, or seconds.
+    if short := re.fullmatch(r"(20\d\d)(?:-(\d\d)|([01]\d)([0-3]\d))", written):
+        written = f"{short[1]}-{short[2] or short[3]}-{short[4] or '01'}"
+    if written[4:5] == "-" and written.count("-") > 1:
         with contextlib.suppress(ValueError, OverflowError):
-            return max(datetime.fromisoformat(value.strip().replace("Z", "+00:00")).timestamp(), 0)
+            return max(datetime.fromisoformat(written.replace("Z", "+00:00")).timestamp(), 0)
     with contextlib.suppress(ValueError):
-        if (seconds := parse_duration(value)) < math.inf:
+        if (seconds := parse_duration(written)) < math.inf:
             return max(time.time() - seconds, 0)
     raise BadInput(f"--since: '{value[:80]}' is not a time such as 7d, 12h or 2026-03-01")
 
