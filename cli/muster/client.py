@@ -151,22 +151,29 @@ class Client:
         report = self.status(job_id) if failed else None
         return resubmission(past, args, given, current_code=current, failed_in=report, note=note)
 
-    def send(self, submission: "Submission") -> str:
+    def send(self, submission: "Submission", note: Callable[[str], None] = lambda _: None) -> str:
         if submission.snapshot:
             self._store(submission.snapshot.manifest, submission.snapshot.blocks)
-        if not submission.grid:
-            return self.submit_spec(submission.spec)
+        sent = self._send_sweep(submission) if submission.grid else self._send(submission.spec)
+        if sent.time_limit_s and not submission.spec.HasField("time_limit_s"):
+            note(f"with no --time, your limit of {text.duration(sent.time_limit_s)} applies")
+        return sent.job_id
+
+    def submit_spec(self, spec: JobSpec) -> str:
+        return self._send(spec).job_id
+
+    def _send_sweep(self, submission: "Submission") -> api.SubmitResponse:
         request = api.SubmitSweepRequest(
             spec=self._checked(submission.spec),
             variables=submission.variables,
             grid=submission.grid,
             request_key=uuid.uuid4().hex,
         )
-        return self._insist(lambda jobs: jobs.SubmitSweep(request, timeout=CALL_S)).job_id
+        return self._insist(lambda jobs: jobs.SubmitSweep(request, timeout=CALL_S))
 
-    def submit_spec(self, spec: JobSpec) -> str:
+    def _send(self, spec: JobSpec) -> api.SubmitResponse:
         request = api.SubmitRequest(spec=self._checked(spec), request_key=uuid.uuid4().hex)
-        return self._insist(lambda jobs: jobs.Submit(request, timeout=CALL_S)).job_id
+        return self._insist(lambda jobs: jobs.Submit(request, timeout=CALL_S))
 
     def named(self, job_id: str) -> str:
         """The id itself, or for `last` that of your newest job or sweep."""

@@ -229,6 +229,8 @@ class JobSpec(google.protobuf.message.Message):
     RECIPE_FIELD_NUMBER: builtins.int
     PREEMPTIBLE_FIELD_NUMBER: builtins.int
     GPU_SHARE_BYTES_FIELD_NUMBER: builtins.int
+    TIME_IS_DEFAULT_FIELD_NUMBER: builtins.int
+    TIME_IS_OFF_FIELD_NUMBER: builtins.int
     name: builtins.str
     purpose: global___Purpose.ValueType
     workdir: builtins.bytes
@@ -283,6 +285,9 @@ class JobSpec(google.protobuf.message.Message):
     """It is stopped and queued again for a job of higher priority."""
     gpu_share_bytes: builtins.int
     """This much of one GPU's memory, beside its contexts. Zero means whole GPUs."""
+    time_is_default: builtins.bool
+    """Where the owner's limit on time is lower, a default shrinks to it and `off` is refused."""
+    time_is_off: builtins.bool
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Bytes, because paths, arguments and variables need not be UTF-8."""
@@ -380,9 +385,11 @@ class JobSpec(google.protobuf.message.Message):
         recipe: builtins.str = ...,
         preemptible: builtins.bool = ...,
         gpu_share_bytes: builtins.int = ...,
+        time_is_default: builtins.bool = ...,
+        time_is_off: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "provenance", b"provenance", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "command", b"command", "cpus", b"cpus", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpu_share_bytes", b"gpu_share_bytes", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "memory_bytes", b"memory_bytes", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preemptible", b"preemptible", "preferred_port", b"preferred_port", "priority", b"priority", "provenance", b"provenance", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "recipe", b"recipe", "retest", b"retest", "share_gpus", b"share_gpus", "shell", b"shell", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "command", b"command", "cpus", b"cpus", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpu_share_bytes", b"gpu_share_bytes", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "memory_bytes", b"memory_bytes", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preemptible", b"preemptible", "preferred_port", b"preferred_port", "priority", b"priority", "provenance", b"provenance", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "recipe", b"recipe", "retest", b"retest", "share_gpus", b"share_gpus", "shell", b"shell", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_is_default", b"time_is_default", "time_is_off", b"time_is_off", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
@@ -505,6 +512,7 @@ class JobInfo(google.protobuf.message.Message):
     COUNTS_FIELD_NUMBER: builtins.int
     PREEMPTIBLE_FIELD_NUMBER: builtins.int
     HELD_BY_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_S_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     state: global___JobState.ValueType
@@ -538,6 +546,8 @@ class JobInfo(google.protobuf.message.Message):
     preemptible: builtins.bool
     held_by: builtins.str
     """Who keeps it from starting, if anyone does."""
+    time_limit_s: builtins.float
+    """Its --time, or its owner's limit in place of that."""
     @property
     def last(self) -> global___LastFigures:
         """Once it has ended, if it took a step or followed a metric."""
@@ -575,9 +585,10 @@ class JobInfo(google.protobuf.message.Message):
         counts: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         preemptible: builtins.bool | None = ...,
         held_by: builtins.str | None = ...,
+        time_limit_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_held_by", b"_held_by", "_preemptible", b"_preemptible", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "activity_kind", b"activity_kind", "ended_at", b"ended_at", "held_by", b"held_by", "last", b"last", "preemptible", b"preemptible", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "started_at", b"started_at", "sweep", b"sweep"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_held_by", b"_held_by", "_preemptible", b"_preemptible", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "activity", b"activity", "activity_kind", b"activity_kind", "cause", b"cause", "command", b"command", "counts", b"counts", "ended_at", b"ended_at", "held_by", b"held_by", "id", b"id", "last", b"last", "name", b"name", "owner", b"owner", "parameters", b"parameters", "place", b"place", "preemptible", b"preemptible", "priority", b"priority", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "sweep", b"sweep"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_held_by", b"_held_by", "_preemptible", b"_preemptible", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "_time_limit_s", b"_time_limit_s", "activity_kind", b"activity_kind", "ended_at", b"ended_at", "held_by", b"held_by", "last", b"last", "preemptible", b"preemptible", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "started_at", b"started_at", "sweep", b"sweep", "time_limit_s", b"time_limit_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_activity_kind", b"_activity_kind", "_ended_at", b"_ended_at", "_held_by", b"_held_by", "_preemptible", b"_preemptible", "_queue_place", b"_queue_place", "_ran_s", b"_ran_s", "_running_since", b"_running_since", "_signal", b"_signal", "_started_at", b"_started_at", "_sweep", b"_sweep", "_time_limit_s", b"_time_limit_s", "activity", b"activity", "activity_kind", b"activity_kind", "cause", b"cause", "command", b"command", "counts", b"counts", "ended_at", b"ended_at", "held_by", b"held_by", "id", b"id", "last", b"last", "name", b"name", "owner", b"owner", "parameters", b"parameters", "place", b"place", "preemptible", b"preemptible", "priority", b"priority", "queue_place", b"queue_place", "ran_s", b"ran_s", "running_since", b"running_since", "signal", b"signal", "simulated", b"simulated", "started_at", b"started_at", "state", b"state", "submitted_at", b"submitted_at", "sweep", b"sweep", "time_limit_s", b"time_limit_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_activity_kind", b"_activity_kind"]) -> typing.Literal["activity_kind"] | None: ...
     @typing.overload
@@ -598,6 +609,8 @@ class JobInfo(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_started_at", b"_started_at"]) -> typing.Literal["started_at"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_sweep", b"_sweep"]) -> typing.Literal["sweep"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_time_limit_s", b"_time_limit_s"]) -> typing.Literal["time_limit_s"] | None: ...
 
 global___JobInfo = JobInfo
 

@@ -44,13 +44,19 @@ class SubmitResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_S_FIELD_NUMBER: builtins.int
     job_id: builtins.str
+    time_limit_s: builtins.float
+    """With the owner's limit on time, if the job has any."""
     def __init__(
         self,
         *,
         job_id: builtins.str = ...,
+        time_limit_s: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_time_limit_s", b"_time_limit_s", "time_limit_s", b"time_limit_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_time_limit_s", b"_time_limit_s", "job_id", b"job_id", "time_limit_s", b"time_limit_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_time_limit_s", b"_time_limit_s"]) -> typing.Literal["time_limit_s"] | None: ...
 
 global___SubmitResponse = SubmitResponse
 

@@ -19,6 +19,8 @@ MAX_NOTICE_URLS, MAX_NOTICE_URL = 8, 2000
 CONTEXT_BYTES = 512 << 20
 # On one GPU.
 MAX_SHARERS = 16
+# The most that --shutdown-timeout can hold GPUs against an urgent job, or past a limit.
+LONGEST_GRACE_S = 300.0
 
 HANG_TIMEOUT_S = 120.0
 BUSY_TIMEOUT_S = 1800.0

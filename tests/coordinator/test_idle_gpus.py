@@ -13,9 +13,11 @@ from muster_proto.state_pb2 import Job, Part
 def after(*samples, timeout_s=100):
     """Each sample is a time, and for how long the GPUs have been idle by then."""
     job = Job(info=JobInfo(state=job_pb2.JOB_STATE_RUNNING), attempts=[Attempt()], parts=[Part()])
+    job.spec.shutdown_timeout_s = math.inf
     for now, idle_s in samples:
         lifecycle.weigh_idleness(job, idle_s, timeout_s, now)
     assert job.parts[0].assignment.HasField("stop") == bool(job.attempts[0].outcome)
+    assert job.parts[0].assignment.stop.grace_s <= 300, "or it could ignore the signal for ever"
     return [found.severity for found in job.findings], bool(job.attempts[0].outcome)
 
 

@@ -115,10 +115,14 @@ def test_a_submission_over_a_limit_is_refused_with_the_limit():
         ({"gpus": 2, "min_nodes": 2}, "limit of 2 GPUs"),
         ({"priority": 4, "owner": "bob"}, "limit of 3"),
         ({"time_limit_s": 3601}, "--time is over your limit"),
+        ({"shutdown_timeout_s": 301}, "pass your limit of 60 min by 5 min at most"),
+        ({"time_is_off": True}, "--time is over your limit"),
     ):
         with pytest.raises(OverLimit, match=said):
             lab.submit(**fields)
     assert lab.submit(4, owner="bob").spec.time_limit_s == 3600
+    shells = [lab.submit(time_limit_s=seconds, time_is_default=True) for seconds in (7200, 60)]
+    assert [shell.info.time_limit_s for shell in shells] == [3600, 60]
     lab.cluster.set_limits("bob", Limits(), ["max_gpus"])
     assert not lab.cluster.limits.users
     for bad in (Limits(max_gpus=-1), Limits(max_gpus=math.nan), Limits(max_time_s=0)):

@@ -10,7 +10,7 @@ from dashboard import Visitor, serving
 from harness import wait_for
 from lab import Lab, is_alive
 from muster import Client
-from muster.errors import Denied
+from muster.errors import Denied, Rejected
 from muster_proto.contract_json import to_json
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -38,7 +38,11 @@ def test_limits_and_holds_are_the_administrators_to_set(lab):
     script = lab.muster.script("", prelude="")
     refused = lab("submit", "--priority", 3, script)
     assert refused.code == 3 and "over your limit of 2" in refused.err
+    with pytest.raises(Rejected, match="over your limit of 2 h"):
+        ann.submit(script, time="off")
+    assert "your limit of 2 h applies" in lab("submit", script).err
     job = ann.submit(script)
+    assert ann.status(job).job.time_limit_s == 7200
     for call in (
         lambda: ann.set_limits(max_gpus=9),
         lambda: bob.hold(job),

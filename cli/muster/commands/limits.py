@@ -4,7 +4,7 @@ import re
 import click
 
 from muster.client import Client
-from muster.console.output import show_json, show_table
+from muster.console.output import say, show_json, show_table
 from muster.errors import BadInput
 from muster.spec.options import flag, parse_duration
 from muster_proto.contract_json import SCHEMA, to_json
@@ -27,6 +27,8 @@ def limits(user: str, as_json: bool, **options: str | None) -> None:
     """Show limits, or as an administrator set them. With no USER they are everyone's defaults."""
     user = text.printable(user)
     given = {name: _parse(name, value) for name, value in options.items() if value is not None}
+    if given and user.strip("()").lower() in ("default", "defaults", "all", "everyone"):
+        say(f"'{user}' is taken for an account's name; leave it out to set everyone's limits")
     table = Client().set_limits(user, **given) if given else Client().limits()
     rows = {}
     for name in ("", *([user] if user else sorted(table.users))):

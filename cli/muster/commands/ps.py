@@ -123,7 +123,7 @@ def _row(job: JobInfo, live: LiveJob | None, now: float) -> dict[str, Cell]:
         "STATE": (word(job_pb2.JobState, job.state), state_colour(job)),
         "PLACE": str(job.queue_place or ""),
         "PRIORITY": str(job.priority) if queued else "",
-        "GPUS": job.place + (" (simulated)" if job.simulated else ""),
+        "GPUS": "" if queued else f"{job.place}{' (simulated)' * job.simulated}".strip(),
         "SUBMITTED": time.strftime("%b %d %H:%M", time.localtime(job.submitted_at)),
         "WAITED": waited,
         "RAN": ran,

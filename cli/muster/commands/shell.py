@@ -46,7 +46,7 @@ def shell(context: click.Context, /, job: str, **flags: Any) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: sys.exit(128 + number))  # restores the terminal
-    progress, limit_s = Progress(), request.spec.time_limit_s
+    progress = Progress()
 
     def tell(report: Report) -> None:
         # A command that failed in the shell is the user's own business.
@@ -55,6 +55,7 @@ def shell(context: click.Context, /, job: str, **flags: Any) -> None:
             if specs.has_ended(report.job):
                 say(headline(report, view()))
         if report.job.state == job_pb2.JOB_STATE_RUNNING and not command:
+            limit_s = report.job.time_limit_s
             limit = f", for at most {text.duration(limit_s)}" if limit_s else ""
             say(f"this shell is job {report.job.id}{limit}; `exit` frees its GPUs")
 

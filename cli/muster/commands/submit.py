@@ -101,7 +101,7 @@ def deliver(
         return
     submission.spec.purpose = job_pb2.PURPOSE_DRY_RUN if dry_run else job_pb2.PURPOSE_RUN
     client = Client()
-    job_id = client.send(submission)
+    job_id = client.send(submission, say)
     progress, unwritten = Progress(), 0
     try:
         try:

@@ -84,6 +84,7 @@ def build_spec(
         hang_timeout_s=options.hang_timeout,
         busy_timeout_s=options.busy_timeout,
         time_limit_s=None if options.time == math.inf else options.time,
+        time_is_off=options.time == math.inf,
         shutdown_timeout_s=options.shutdown_timeout,
         only_warn=options.on_hang == "warn",
     )

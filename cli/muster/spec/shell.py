@@ -43,6 +43,7 @@ def shell_request(
     spec = spec_for_queue(["/bin/sh"], options | {"exec": True}, note)
     spec.command[:] = map(os.fsencode, command or ["/bin/sh"])
     spec.shutdown_timeout_s = HANG_UP_GRACE_S
+    spec.time_is_default = "time" not in given
     return ShellRequest(spec=spec)
 
 

@@ -1,5 +1,6 @@
 """The changes to a job's record that every transition is made of."""
 
+import math
 from collections.abc import Iterable
 
 from muster_analysis.audit import Audit
@@ -24,6 +25,8 @@ def create(info: JobInfo, uid: str, spec: JobSpec, rules: NodeRules, now: float)
     job.info.state, job.info.submitted_at = job_pb2.JOB_STATE_QUEUED, now
     if spec.preemptible:
         job.info.preemptible = True
+    if 0 < spec.time_limit_s < math.inf:
+        job.info.time_limit_s = spec.time_limit_s
     return job
 
 

@@ -41,8 +41,6 @@ from muster_proto.watch_pb2 import Exit, RankObservation
 SHUTDOWN_GRACE_S = 30.0
 # A rank blocked in a collective cannot run its signal handler, so waiting longer gains nothing.
 BLOCKED_GRACE_S = 2.0
-# The most that --shutdown-timeout can keep an urgent job waiting.
-LONGEST_PREEMPTION_S = 300.0
 MAX_SIGNALS = 1000
 
 # Endings that a machine's links or settings can cause, and that a new preflight can therefore find.
@@ -69,8 +67,7 @@ def hear(job: Job, index: int, status: AttemptStatus, watch: hangs.Watch, now: f
     if over and not (attempt.outcome or status.done):
         record(job, [over], index)
         _stop(job, job_pb2.JOB_STATE_FAILED, BLOCKED_GRACE_S)
-        for each in job.parts:  # its neighbours cannot wait for a --shutdown-timeout
-            each.assignment.stop.grace_s = min(each.assignment.stop.grace_s, BLOCKED_GRACE_S)
+        _hurry(job, BLOCKED_GRACE_S)  # its neighbours cannot wait for a --shutdown-timeout
     if not attempt.outcome and is_stopped_by_finding(job):
         _stop(job, job_pb2.JOB_STATE_FAILED, SHUTDOWN_GRACE_S)
     if not status.done:
@@ -148,6 +145,7 @@ def weigh_idleness(job: Job, idle_s: float, timeout_s: float, now: float) -> Non
     elif idle_s >= timeout_s and now - job.idle_warned_at >= timeout_s * (1 - idle_gpus.WARN_AT):
         record(job, [idle_gpus.verdict(idle_s, timeout_s)])
         _stop(job, job_pb2.JOB_STATE_TIMED_OUT, SHUTDOWN_GRACE_S)
+        _hurry(job, specs.LONGEST_GRACE_S)
 
 
 def discount(job: Job, suspended_s: float) -> None:
@@ -185,8 +183,7 @@ def preempt(job: Job, by: JobInfo, now: float) -> None:
     )
     record(job, [finding("preempted", ERROR, summary, remedy=remedy, subject="queue")])
     _stop(job, job_pb2.JOB_STATE_QUEUED, SHUTDOWN_GRACE_S)
-    for part in job.parts:
-        part.assignment.stop.grace_s = min(part.assignment.stop.grace_s, LONGEST_PREEMPTION_S)
+    _hurry(job, specs.LONGEST_GRACE_S)
 
 
 def pass_signal(job: Job, number: int) -> None:
@@ -393,6 +390,6 @@ def _stop(
         part.assignment.stop.CopyFrom(order)
 
 
-def _hurry(job: Job) -> None:
+def _hurry(job: Job, grace_s: float = 0) -> None:
     for part in job.parts:
-        part.assignment.stop.grace_s = 0
+        part.assignment.stop.grace_s = min(part.assignment.stop.grace_s, grace_s)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from muster_coordinator.scheduling.admission import OverLimit, Refused
 from muster_coordinator.scheduling.scheduler import ALL, Need, Room, Waiting, capable, matches
+from muster_proto import specs
 from muster_proto.job_pb2 import JobSpec
 from muster_proto.sharing_pb2 import Limits, LimitTable
 from muster_proto.util import text
@@ -73,10 +74,16 @@ def enforce(limits: Limits, spec: JobSpec, need: Need, rooms: Sequence[Room]) ->
                 f"--priority {spec.priority} is over your limit of {limits.max_priority:.0f}"
             )
         spec.priority = int(limits.max_priority)
-    if limits.max_time_s < math.inf and not spec.HasField("time_limit_s"):
+    has_time = spec.HasField("time_limit_s")
+    if (spec.time_limit_s if has_time else math.inf) > limits.max_time_s:
+        if spec.time_is_off or (has_time and not spec.time_is_default):
+            raise OverLimit(f"--time is over your limit of {text.duration(limits.max_time_s)}")
         spec.time_limit_s = limits.max_time_s
-    if spec.time_limit_s > limits.max_time_s:
-        raise OverLimit(f"--time is over your limit of {text.duration(limits.max_time_s)}")
+    if spec.time_limit_s + spec.shutdown_timeout_s > limits.max_time_s + specs.LONGEST_GRACE_S:
+        raise OverLimit(
+            f"--time and --shutdown-timeout together may pass your limit of "
+            f"{text.duration(limits.max_time_s)} by {text.duration(specs.LONGEST_GRACE_S)} at most"
+        )
     if not spec.preemptible and within(need, limits.max_gpus, rooms) is None:
         raise OverLimit(
             f"the job needs more than your limit of {_gpus(limits.max_gpus)} at once; "

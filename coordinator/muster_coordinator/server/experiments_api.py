@@ -71,7 +71,7 @@ class ExperimentsApi(JobsApi, service_pb2_grpc.ExperimentsServicer):
             urls, notes = self._coordinator.notices.take_urls(request.spec)
             sweep_id = self._queue.submit_sweep(request, user.name, key, uid, self._now())
             self._coordinator.notices.subscribe(sweep_id, urls, notes)
-        return api.SubmitResponse(job_id=sweep_id)
+        return api.SubmitResponse(job_id=sweep_id, time_limit_s=request.spec.time_limit_s or None)
 
     async def Release(self, request: api.ReleaseRequest, context: Context) -> api.ReleaseResponse:
         async with self._call(context) as user:

@@ -45,7 +45,7 @@ class JobsApi(service_pb2_grpc.JobsServicer):
             urls, notes = self._coordinator.notices.take_urls(request.spec)
             job_id = self._cluster.submit(request.spec, user.name, key, uid, self._now())
             self._coordinator.notices.subscribe(job_id, urls, notes)
-        return api.SubmitResponse(job_id=job_id)
+        return api.SubmitResponse(job_id=job_id, time_limit_s=request.spec.time_limit_s or None)
 
     async def List(self, request: api.ListRequest, context: Context) -> api.ListResponse:
         async with self._call(context) as user:
