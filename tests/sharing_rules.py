@@ -132,7 +132,7 @@ class SharingRules:
     def schedule(self, cluster, now):
         """One pass of the scheduler, after which each preemption must prove its worth."""
         jobs = list(cluster.jobs.values())
-        before = {job.info.id: _copy(job) for job in jobs} if _any_preemptible(jobs) else {}
+        before = {job.info.id: _copy(job) for job in jobs} if _may_preempt(jobs) else {}
         try:
             cluster.schedule(now)
         finally:
@@ -229,8 +229,9 @@ def _copy(job):
     return type(job).FromString(job.SerializeToString())
 
 
-def _any_preemptible(jobs):
-    return any(job.spec.preemptible or job.promised_nodes for job in jobs)
+def _may_preempt(jobs):
+    matters = any((job.spec.preemptible and job.parts) or job.promised_nodes for job in jobs)
+    return matters and not all(job.parts for job in jobs)
 
 
 def _gave_way_to(victim, old, job):

@@ -25,7 +25,6 @@ from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 from muster_proto.service_pb2 import PushLogsRequest
 from muster_proto.sharing_pb2 import Limits
-from muster_proto.state_pb2 import Job
 from sharing_rules import HOST_BYTES, SharingRules, Violation, check_cards, check_host, host_share
 
 NODE_TIMEOUT_S = 4.0
@@ -46,12 +45,11 @@ class FailingDisk:
     flaky = staticmethod(bool)
 
     def rows(self, query, *values):
-        if not (self.full or self.read_only or self.flaky is not bool):
-            return super().rows(query, *values)
-        grows = query.startswith(("COMMIT", "UPDATE jobs SET ended", "INSERT OR"))
-        writes = not query.startswith(("SELECT", "ROLLBACK"))
-        if (self.full and grows) or (writes and (self.read_only or self.flaky())):
-            raise StoreError("the disk fails")
+        if self.full or self.read_only or self.flaky is not bool:
+            grows = query.startswith(("COMMIT", "UPDATE jobs SET ended", "INSERT OR"))
+            writes = not query.startswith(("SELECT", "ROLLBACK"))
+            if (self.full and grows) or (writes and (self.read_only or self.flaky())):
+                raise StoreError("the disk fails")
         return super().rows(query, *values)
 
 
@@ -451,7 +449,10 @@ class Simulation:
         for job_id in self.acknowledged.values():
             if job_id in self.ended and job_id not in self.cluster.jobs:
                 continue
-            stored = Job.FromString(bodies[job_id]) if job_id in bodies else self.store.job(job_id)
+            job = None if job_id in self.ended else self.cluster.jobs.get(job_id)
+            if job and bodies.get(job_id) == job.SerializeToString():
+                continue
+            stored = self.store.job(job_id)
             if stored is None or not (job_id in self.cluster.jobs or specs.has_ended(stored.info)):
                 raise Violation(f"job {job_id} was acknowledged, and is lost")
             if stored != self.cluster.jobs.get(job_id, stored) or job_id in self.ended:

@@ -11,6 +11,7 @@ from muster_analysis.report.usage import as_csv
 from muster_coordinator.scheduling.accounts import Spell, Tally
 from muster_coordinator.storage import store
 from muster_proto import job_pb2
+from muster_proto.node_pb2 import AttemptStatus
 from muster_proto.sharing_pb2 import Account
 from muster_proto.state_pb2 import Job
 
@@ -40,6 +41,20 @@ def test_a_running_job_counts_up_to_now():
     lab = ModelLab(2)
     job = lab.start(2)
     assert lab.accounts().total.gpu_seconds == 2 * (lab.now - job.info.started_at)
+
+
+def test_a_job_that_trains_nothing_has_its_utilisation_and_idleness_while_it_runs():
+    lab = ModelLab(2)
+    job = lab.start(2)
+    lab.run(1000)
+    (runner,) = lab.nodes["n0"].runners.values()
+    runner.status.MergeFrom(AttemptStatus(gpus_read_s=900, gpus_busy_s=90, gpus_idle_total_s=600))
+    lab.restart()
+    total = lab.accounts().total
+    assert (total.utilisation_percent, total.idle_gpu_seconds) == pytest.approx((10, 1200))
+    runner.status.gpus_read_s += 2
+    lab.restart()
+    assert lab.cluster.jobs[job.info.id].attempts[0].nodes[0].read_s == 900, "no commit so soon"
 
 
 def test_spells_are_cut_at_the_start_and_at_midnight():

@@ -145,6 +145,15 @@ def _forget_idleness_at_a_restart(patch):
     patch.setattr("model_worker.Idleness", lambda count, _: Idleness(count, AttemptStatus()))
 
 
+# Seeds that are tried first, only to save time.
+RARE = {
+    _acknowledge_unwritten_output: [38],
+    _stop_every_preemptible_job: [97],
+    _take_unknown_for_idle: [27],
+    _forget_idleness_at_a_restart: [188],
+}
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
@@ -172,7 +181,7 @@ def _forget_idleness_at_a_restart(patch):
 def test_a_planted_bug_is_noticed(plant, complaint, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(Violation, match=complaint):
-        simulate(range(200))
+        simulate([*RARE.get(plant, ()), *range(200)])
 
 
 def _cluster_with_a_job():
