@@ -62,3 +62,4 @@ def test_a_job_that_is_stopping_is_not_waited_out():
 def test_cpu_jobs_wait_for_cores():
     node = Room("a", 8, tenants=[Tenant(0, 0, NOW + 30, 6)], cpus_taken=6)
     assert waits([node], (Need(0, 0, cpus=4), 5), (Need(0, 0, cpus=20), 5)) == [30, 35]
+    assert waits([node], (Need(0, 0, cpus=4), 5), (Need(0, 0, cpus=1), 5)) == [30, 30]

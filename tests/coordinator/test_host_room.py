@@ -1,5 +1,6 @@
 """Cores and memory in the queue."""
 
+import math
 import random
 
 import pytest
@@ -58,6 +59,24 @@ def test_a_share_of_a_gpu_brings_as_large_a_part_of_its_default():
 def test_default_shares_leave_backfilling_as_it_is():
     rooms = [room(tenants=[tenant(1, ends_by=500)], host=host(QUARTER, split=True))]
     assert started([job(1, 4), job(2, limit=10)], rooms) == {"2": ["a"]}
+
+
+@pytest.mark.parametrize(
+    ("ends_by", "size", "limit", "passes"),
+    [
+        (500, 20, 10, True),  # it is gone by then
+        (500, 20, 1000, False),
+        (500, 4, math.inf, True),  # both fit then
+        (math.inf, 4, math.inf, True),
+        (math.inf, 20, 10, False),
+    ],
+)
+def test_a_job_that_waits_for_memory_keeps_no_gpu_idle_for_nothing(ends_by, size, limit, passes):
+    held = HostShare(0, 40 * G)
+    rooms = [room(tenants=[Tenant(0, -1, ends_by, host=held)], host=host(held))]
+    large = job(1, 0, cpus=1, host=HostShare(0, 60 * G))
+    small = job(2, limit=limit, host=HostShare(0, size * G))
+    assert list(started([large, small], rooms)) == ["2"] * passes
 
 
 @pytest.mark.parametrize("split", [False, True])

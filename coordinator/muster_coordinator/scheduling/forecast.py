@@ -52,6 +52,8 @@ def expected_starts(
         start = max(map(ready_at, chosen))
         for times, count, host, share in chosen:
             times[:] = sorted([start + job.time_limit_s] * count + times[count:])
+            if not need.max_gpus:  # such jobs never pass each other
+                times[:] = [max(at, start) for at in times]
             host.take(share, start + job.time_limit_s)
         if start < math.inf:
             starts[job.id] = start

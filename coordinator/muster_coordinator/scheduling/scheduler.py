@@ -360,18 +360,29 @@ def _given(need: Need, room: Room) -> int:
     return int(min(_free(need, room), most, room.host.most_gpus(_asked(need, room))))
 
 
-def _waits_for_host(job: Waiting, reserved: Reserved, room: Room) -> Waiting | None:
+def _waits_for_host(job: Waiting, reserved: Reserved, room: Room, now: float) -> Waiting | None:
     """The job, of either lane, whose cores or memory this one would take."""
     for gpus in (True, False):
         ahead = reserved.get((room.name, gpus))
-        if ahead and not room.host.may_pass(
-            _asked(job.need, room),
-            _given(job.need, room),
-            _asked(ahead.need, room),
-            _fewest(ahead.need, room),
-        ):
+        if ahead and not _spares_host(job, ahead, room, now):
             return ahead
     return None
+
+
+def _spares_host(job: Waiting, ahead: Waiting, room: Room, now: float) -> bool:
+    """Gaps in cores and memory are filled as those in GPUs are."""
+    ours = _asked(job.need, room), _given(job.need, room)
+    its = _asked(ahead.need, room), _fewest(ahead.need, room)
+    if room.host.may_pass(*ours, *its):
+        return True
+    then, room_at = room.host, now
+    for tenant in sorted(room.tenants, key=lambda tenant: tenant.ends_by):
+        if not then.holds(*its):
+            then, room_at = then.plus(tenant.host), tenant.ends_by
+    if room_at == math.inf:
+        older = (tenant.host for tenant in room.tenants if tenant.since < ahead.queued_at)
+        return functools.reduce(HostRoom.plus, older, room.host).may_pass(*ours, *its)
+    return now + job.time_limit_s <= room_at or then.may_pass(*ours, *its)
 
 
 def _promised_away(job: Waiting, room: Room) -> Waiting | None:
@@ -390,7 +401,7 @@ def _may_pass(job: Waiting, reserved: Reserved, room: Room, now: float) -> bool:
         return False
     if any(other.id == job.id for other in room.promised):
         return True
-    if _waits_for_host(job, reserved, room):
+    if _waits_for_host(job, reserved, room, now):
         return False
     ahead = reserved.get(_lane(job.need, room))
     if ahead is None:
@@ -478,7 +489,7 @@ def _why_waiting(
         return f"waiting for {describe(need)}{free}", False
     for room in roomy:
         if not _may_pass(job, reserved, room, now):
-            ahead = _promised_away(job, room) or _waits_for_host(job, reserved, room)
+            ahead = _promised_away(job, room) or _waits_for_host(job, reserved, room, now)
             ahead = ahead or reserved[_lane(need, room)]
             return f"waiting behind job {ahead.id}, for which room is being kept", True
     return "waiting for another job's preflight", False
