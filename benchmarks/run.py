@@ -18,6 +18,7 @@ NAMES = (
     "cluster",
     "follow",
     "live",
+    "profiles",
     "shell",
     "experiments",
     "sharing",

@@ -5,6 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import tenacity
@@ -35,6 +36,7 @@ from muster_proto.event_pb2 import Event
 from muster_proto.finding_pb2 import Stack
 from muster_proto.job_pb2 import JobInfo, JobSpec, Member, Report
 from muster_proto.live_pb2 import LookRequest, LookResponse, SearchRequest
+from muster_proto.profile_pb2 import Profile
 from muster_proto.rpc import channels
 from muster_proto.rpc.channels import grpc
 from muster_proto.rpc.tokens import BadToken, NoAnswer, Token, find_route
@@ -51,6 +53,8 @@ T = TypeVar("T")
 CALL_S = 15.0
 # For a few megabytes on a slow line.
 UPLOAD_S = 120.0
+# Longer than the coordinator waits for the ranks.
+PROFILE_S = 600.0
 # Long enough for a coordinator to restart.
 SUBMIT_PATIENCE_S = 10.0
 STREAM_PATIENCE_S = 600.0
@@ -405,6 +409,26 @@ class Client:
     def stacks(self, job_id: str | int) -> list[Stack]:
         request = api.StacksRequest(job_id=str(job_id))
         return list(self._call(lambda jobs: jobs.Stacks(request, timeout=CALL_S)).stacks)
+
+    def profile(
+        self,
+        job_id: str | int,
+        *,
+        steps: int | None = None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> Profile:
+        """Look at a running job's next steps. `trace` is a .json file to write for Perfetto."""
+        from muster import traces
+
+        if trace:
+            traces.check_destination(Path(trace))
+        request = api.TakeProfileRequest(
+            job_id=str(job_id), steps=steps or 0, recordings=bool(trace)
+        )
+        first, *rest = self._call(lambda jobs: list(jobs.TakeProfile(request, timeout=PROFILE_S)))
+        if trace:
+            traces.write(Path(trace), [response.recording for response in rest])
+        return first.profile
 
     def nodes(self) -> list[NodeInfo]:
         found: list[NodeInfo] = []

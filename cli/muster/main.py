@@ -23,6 +23,7 @@ COMMANDS = {
     "status": "Show how a job stands.",
     "logs": "Print a job's output.",
     "stacks": "Show where a running job's ranks stand.",
+    "profile": "Show which lines make a running job slow.",
     "wait": "Wait for jobs to end, and exit with their code.",
     "cancel": "Stop a job.",
     "hold": "Keep a queued job from starting.",

@@ -149,6 +149,7 @@ class Finding(google.protobuf.message.Message):
     ATTEMPT_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     SUBJECT_FIELD_NUMBER: builtins.int
+    GAIN_SHARE_FIELD_NUMBER: builtins.int
     code: builtins.str
     """A key of the table of findings, such as "rank-stuck"."""
     severity: global___Severity.ValueType
@@ -161,6 +162,8 @@ class Finding(google.protobuf.message.Message):
     """Set where the finding is about one node's hardware."""
     subject: builtins.str
     """Tells it from others with its code, node, GPUs and pairs, such as by an Xid's number."""
+    gain_share: builtins.float
+    """Of a profile's finding: the most of the job's time that mending it could save, from 0 to 1."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks to blame, not their victims."""
@@ -195,11 +198,14 @@ class Finding(google.protobuf.message.Message):
         attempt: builtins.int | None = ...,
         node: builtins.str | None = ...,
         subject: builtins.str | None = ...,
+        gain_share: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_node", b"_node", "_subject", b"_subject", "attempt", b"attempt", "node", b"node", "subject", b"subject"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_node", b"_node", "_subject", b"_subject", "attempt", b"attempt", "code", b"code", "evidence", b"evidence", "gpus", b"gpus", "node", b"node", "pairs", b"pairs", "ranks", b"ranks", "remedy", b"remedy", "severity", b"severity", "sites", b"sites", "stacks", b"stacks", "subject", b"subject", "summary", b"summary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_gain_share", b"_gain_share", "_node", b"_node", "_subject", b"_subject", "attempt", b"attempt", "gain_share", b"gain_share", "node", b"node", "subject", b"subject"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_gain_share", b"_gain_share", "_node", b"_node", "_subject", b"_subject", "attempt", b"attempt", "code", b"code", "evidence", b"evidence", "gain_share", b"gain_share", "gpus", b"gpus", "node", b"node", "pairs", b"pairs", "ranks", b"ranks", "remedy", b"remedy", "severity", b"severity", "sites", b"sites", "stacks", b"stacks", "subject", b"subject", "summary", b"summary"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gain_share", b"_gain_share"]) -> typing.Literal["gain_share"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_node", b"_node"]) -> typing.Literal["node"] | None: ...
     @typing.overload

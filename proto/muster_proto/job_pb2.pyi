@@ -14,6 +14,7 @@ import muster_proto.event_pb2
 import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.metric_pb2
+import muster_proto.profile_pb2
 import muster_proto.snapshot_pb2
 import sys
 import typing
@@ -211,6 +212,7 @@ class JobSpec(google.protobuf.message.Message):
     ONLY_WARN_FIELD_NUMBER: builtins.int
     SKIP_AUDIT_FIELD_NUMBER: builtins.int
     STOP_ON_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     NOTIFY_FIELD_NUMBER: builtins.int
     NOTIFY_IS_DEFAULT_FIELD_NUMBER: builtins.int
@@ -265,6 +267,8 @@ class JobSpec(google.protobuf.message.Message):
     """Name hangs, and kill none."""
     skip_audit: builtins.bool
     """Put no hook into the training loop."""
+    profile: builtins.bool
+    """Profile the job once it has warmed up."""
     notify_is_default: builtins.bool
     """They are the user's default, so one that is not allowed is noted, and the job is not refused."""
     min_nodes: builtins.int
@@ -367,6 +371,7 @@ class JobSpec(google.protobuf.message.Message):
         only_warn: builtins.bool = ...,
         skip_audit: builtins.bool = ...,
         stop_on: collections.abc.Iterable[builtins.str] | None = ...,
+        profile: builtins.bool = ...,
         metrics: collections.abc.Iterable[builtins.str] | None = ...,
         notify: collections.abc.Iterable[builtins.str] | None = ...,
         notify_is_default: builtins.bool = ...,
@@ -389,7 +394,7 @@ class JobSpec(google.protobuf.message.Message):
         time_is_off: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "provenance", b"provenance", "shutdown_timeout_s", b"shutdown_timeout_s", "time_limit_s", b"time_limit_s", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "command", b"command", "cpus", b"cpus", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpu_share_bytes", b"gpu_share_bytes", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "memory_bytes", b"memory_bytes", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preemptible", b"preemptible", "preferred_port", b"preferred_port", "priority", b"priority", "provenance", b"provenance", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "recipe", b"recipe", "retest", b"retest", "share_gpus", b"share_gpus", "shell", b"shell", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_is_default", b"time_is_default", "time_is_off", b"time_is_off", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_shutdown_timeout_s", b"_shutdown_timeout_s", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "busy_timeout_s", b"busy_timeout_s", "code", b"code", "command", b"command", "cpus", b"cpus", "environment", b"environment", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_model", b"gpu_model", "gpu_share_bytes", b"gpu_share_bytes", "gpus", b"gpus", "hang_timeout_s", b"hang_timeout_s", "image", b"image", "image_folders", b"image_folders", "launcher", b"launcher", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "memory_bytes", b"memory_bytes", "metrics", b"metrics", "min_nodes", b"min_nodes", "name", b"name", "node_names", b"node_names", "notify", b"notify", "notify_is_default", b"notify_is_default", "only_warn", b"only_warn", "output", b"output", "pass_local_rank", b"pass_local_rank", "preemptible", b"preemptible", "preferred_port", b"preferred_port", "priority", b"priority", "profile", b"profile", "provenance", b"provenance", "purpose", b"purpose", "python", b"python", "rank_per_cpu", b"rank_per_cpu", "ranks_per_node", b"ranks_per_node", "recipe", b"recipe", "retest", b"retest", "share_gpus", b"share_gpus", "shell", b"shell", "shutdown_timeout_s", b"shutdown_timeout_s", "skip_audit", b"skip_audit", "skip_preflight", b"skip_preflight", "stop_on", b"stop_on", "time_is_default", b"time_is_default", "time_is_off", b"time_is_off", "time_limit_s", b"time_limit_s", "torch_build", b"torch_build", "torchrun_options", b"torchrun_options", "umask", b"umask", "wait_for_gpus", b"wait_for_gpus", "workdir", b"workdir"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
@@ -904,6 +909,7 @@ class Report(google.protobuf.message.Message):
     EVENTS_FIELD_NUMBER: builtins.int
     PROVENANCE_FIELD_NUMBER: builtins.int
     SWEEP_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     schema: builtins.int
     @property
     def job(self) -> global___JobInfo: ...
@@ -929,6 +935,10 @@ class Report(google.protobuf.message.Message):
     def sweep(self) -> global___SweepReport:
         """Only in a sweep's report, whose `job` sums up these."""
 
+    @property
+    def profile(self) -> muster_proto.profile_pb2.Profile:
+        """The latest."""
+
     def __init__(
         self,
         *,
@@ -940,9 +950,10 @@ class Report(google.protobuf.message.Message):
         events: collections.abc.Iterable[muster_proto.event_pb2.Event] | None = ...,
         provenance: muster_proto.snapshot_pb2.Provenance | None = ...,
         sweep: global___SweepReport | None = ...,
+        profile: muster_proto.profile_pb2.Profile | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan", "provenance", b"provenance", "sweep", b"sweep"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "events", b"events", "findings", b"findings", "job", b"job", "plan", b"plan", "provenance", b"provenance", "schema", b"schema", "sweep", b"sweep"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan", "profile", b"profile", "provenance", b"provenance", "sweep", b"sweep"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "events", b"events", "findings", b"findings", "job", b"job", "plan", b"plan", "profile", b"profile", "provenance", b"provenance", "schema", b"schema", "sweep", b"sweep"]) -> None: ...
 
 global___Report = Report
 
@@ -1035,6 +1046,7 @@ class ReportChange(google.protobuf.message.Message):
     EVENTS_FIELD_NUMBER: builtins.int
     TRAININGS_FIELD_NUMBER: builtins.int
     PROVENANCE_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     has_plan: builtins.bool
     attempt_count: builtins.int
     """Each list's length, and its new or changed entries by place."""
@@ -1058,8 +1070,10 @@ class ReportChange(google.protobuf.message.Message):
 
     @property
     def provenance(self) -> muster_proto.snapshot_pb2.Provenance:
-        """Absent if it is as before."""
+        """These two are absent if they are as before."""
 
+    @property
+    def profile(self) -> muster_proto.profile_pb2.Profile: ...
     def __init__(
         self,
         *,
@@ -1074,8 +1088,9 @@ class ReportChange(google.protobuf.message.Message):
         events: collections.abc.Mapping[builtins.int, muster_proto.event_pb2.Event] | None = ...,
         trainings: collections.abc.Mapping[builtins.int, muster_proto.audit_pb2.Training] | None = ...,
         provenance: muster_proto.snapshot_pb2.Provenance | None = ...,
+        profile: muster_proto.profile_pb2.Profile | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan", "provenance", b"provenance"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_count", b"attempt_count", "attempts", b"attempts", "event_count", b"event_count", "events", b"events", "finding_count", b"finding_count", "findings", b"findings", "has_plan", b"has_plan", "job", b"job", "plan", b"plan", "provenance", b"provenance", "trainings", b"trainings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job", "plan", b"plan", "profile", b"profile", "provenance", b"provenance"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_count", b"attempt_count", "attempts", b"attempts", "event_count", b"event_count", "events", b"events", "finding_count", b"finding_count", "findings", b"findings", "has_plan", b"has_plan", "job", b"job", "plan", b"plan", "profile", b"profile", "provenance", b"provenance", "trainings", b"trainings"]) -> None: ...
 
 global___ReportChange = ReportChange

@@ -26,11 +26,12 @@ from muster_proto import finding_pb2 as muster__proto_dot_finding__pb2
 from muster_proto import hardware_pb2 as muster__proto_dot_hardware__pb2
 from muster_proto import job_pb2 as muster__proto_dot_job__pb2
 from muster_proto import measures_pb2 as muster__proto_dot_measures__pb2
+from muster_proto import profile_pb2 as muster__proto_dot_profile__pb2
 from muster_proto import snapshot_pb2 as muster__proto_dot_snapshot__pb2
 from muster_proto import watch_pb2 as muster__proto_dot_watch__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17muster_proto/node.proto\x12\tmuster.v1\x1a\x1amuster_proto/finding.proto\x1a\x1bmuster_proto/hardware.proto\x1a\x16muster_proto/job.proto\x1a\x1bmuster_proto/measures.proto\x1a\x1bmuster_proto/snapshot.proto\x1a\x18muster_proto/watch.proto\"\xa2\x01\n\x0bSurveyOrder\x12\x0f\n\x07\x64\x65lay_s\x18\x01 \x01(\x01\x12\x13\n\x0b\x66orget_good\x18\x02 \x01(\x08\x12:\n\nquarantine\x18\x03 \x03(\x0b\x32&.muster.v1.SurveyOrder.QuarantineEntry\x1a\x31\n\x0fQuarantineEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\",\n\nProbeOrder\x12\x1e\n\x05pairs\x18\x01 \x03(\x0b\x32\x0f.muster.v1.Pair\"q\n\tPlacement\x12\x0c\n\x04gpus\x18\x01 \x03(\x05\x12*\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x1d.muster.v1.Placement.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9b\x01\n\x07\x43ontact\x12\x0c\n\x04node\x18\x01 \x01(\t\x12(\n\ninterfaces\x18\x02 \x03(\x0b\x32\x14.muster.v1.Interface\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12\x10\n\x08greeting\x18\x04 \x01(\t\x12\x0f\n\x07network\x18\x05 \x01(\t\x12\x10\n\x08software\x18\x06 \x01(\t\x12\x15\n\rown_variables\x18\x07 \x03(\t\"z\n\nReachOrder\x12\'\n\tplacement\x18\x01 \x01(\x0b\x32\x14.muster.v1.Placement\x12!\n\x05peers\x18\x02 \x03(\x0b\x32\x12.muster.v1.Contact\x12\r\n\x05\x61gain\x18\x03 \x01(\x08\x12\x11\n\tcache_key\x18\x04 \x01(\t\"(\n\x07Reached\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"M\n\nRendezvous\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\x05\x12\x11\n\tnode_rank\x18\x03 \x01(\x05\x12\r\n\x05nodes\x18\x04 \x01(\x05\"\x9e\x01\n\rRehearseOrder\x12\'\n\tplacement\x18\x01 \x01(\x0b\x32\x14.muster.v1.Placement\x12)\n\nrendezvous\x18\x02 \x01(\x0b\x32\x15.muster.v1.Rendezvous\x12\x12\n\nworld_size\x18\x03 \x01(\x05\x12\x12\n\nfirst_rank\x18\x04 \x01(\x05\x12\x11\n\tcache_key\x18\x05 \x01(\t\"\xaa\x01\n\x0bLaunchOrder\x12\'\n\tplacement\x18\x01 \x01(\x0b\x32\x14.muster.v1.Placement\x12\r\n\x05ranks\x18\x02 \x01(\x05\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x12)\n\nrendezvous\x18\x04 \x01(\x0b\x32\x15.muster.v1.Rendezvous\x12\x11\n\tconfirmed\x18\x05 \x01(\x08\x12\x14\n\x0bshare_bytes\x18\x8c\x01 \x01(\x03\"@\n\tStopOrder\x12\x0e\n\x06signal\x18\x01 \x01(\x05\x12\x0f\n\x07grace_s\x18\x02 \x01(\x01\x12\x12\n\ndump_ranks\x18\x03 \x03(\x05\"\xe2\x03\n\nAssignment\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61ttempt_number\x18\x02 \x01(\x05\x12\x0e\n\x06job_id\x18\x03 \x01(\t\x12 \n\x04spec\x18\x04 \x01(\x0b\x32\x12.muster.v1.JobSpec\x12\x0c\n\x04step\x18\x05 \x01(\x05\x12(\n\x06survey\x18\x06 \x01(\x0b\x32\x16.muster.v1.SurveyOrderH\x00\x12&\n\x05probe\x18\x07 \x01(\x0b\x32\x15.muster.v1.ProbeOrderH\x00\x12,\n\x08rehearse\x18\x08 \x01(\x0b\x32\x18.muster.v1.RehearseOrderH\x00\x12(\n\x06launch\x18\t \x01(\x0b\x32\x16.muster.v1.LaunchOrderH\x00\x12&\n\x05reach\x18\x0e \x01(\x0b\x32\x15.muster.v1.ReachOrderH\x00\x12\"\n\x04stop\x18\n \x01(\x0b\x32\x14.muster.v1.StopOrder\x12\x0f\n\x07signals\x18\x0b \x03(\x05\x12\x16\n\x0estack_requests\x18\x0c \x01(\x05\x12\r\n\x05owner\x18\r \x01(\t\x12\r\n\x05nodes\x18\x0f \x01(\x05\x12\"\n\x04hold\x18\x1e \x01(\x0b\x32\x14.muster.v1.PlacementB\x07\n\x05order\"\xe5\x05\n\rAttemptStatus\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x05\x12\x0c\n\x04\x64one\x18\x03 \x01(\x08\x12\x10\n\x08\x61\x63tivity\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x12\n\nclaim_lost\x18\x06 \x01(\x08\x12#\n\x07machine\x18\x07 \x01(\x0b\x32\x12.muster.v1.Machine\x12(\n\nrehearsals\x18\x08 \x03(\x0b\x32\x14.muster.v1.Rehearsal\x12\x0f\n\x07\x63ommand\x18\t \x03(\t\x12)\n\x05ranks\x18\n \x03(\x0b\x32\x1a.muster.v1.RankObservation\x12\x1c\n\x04gpus\x18\x0b \x03(\x0b\x32\x0e.muster.v1.Gpu\x12\x0e\n\x06sample\x18\x0c \x01(\x03\x12\x16\n\x0estack_requests\x18\r \x01(\x05\x12\x0e\n\x06\x64umped\x18\x0e \x01(\x08\x12\x1d\n\x04\x65xit\x18\x0f \x01(\x0b\x32\x0f.muster.v1.Exit\x12)\n\x08measures\x18\x1e \x01(\x0b\x32\x17.muster.v1.NodeMeasures\x12\r\n\x05unfit\x18\x10 \x01(\t\x12#\n\x04\x63ode\x18Z \x01(\x0b\x32\x15.muster.v1.CodeOnNode\x12#\n\x07\x63ontact\x18\x11 \x01(\x0b\x32\x12.muster.v1.Contact\x12#\n\x07reached\x18\x12 \x03(\x0b\x32\x12.muster.v1.Reached\x12\x11\n\tfree_port\x18\x13 \x01(\x05\x12\x13\n\x0b\x62\x65\x61\x63on_port\x18\x14 \x01(\x05\x12\r\n\x05\x63ores\x18x \x03(\x05\x12\x1a\n\x12memory_limit_bytes\x18y \x01(\x03\x12\x13\n\x0bgpus_idle_s\x18z \x01(\x01\x12\x19\n\x11gpus_idle_total_s\x18{ \x01(\x01\x12\x13\n\x0bgpus_read_s\x18| \x01(\x01\x12\x13\n\x0bgpus_busy_s\x18} \x01(\x01\x12\x19\n\x10share_used_bytes\x18\x8c\x01 \x01(\x03\"q\n\x0cLaunchRecord\x12)\n\nassignment\x18\x01 \x01(\x0b\x32\x15.muster.v1.Assignment\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.muster.v1.AttemptStatus\x12\x0c\n\x04shim\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17muster_proto/node.proto\x12\tmuster.v1\x1a\x1amuster_proto/finding.proto\x1a\x1bmuster_proto/hardware.proto\x1a\x16muster_proto/job.proto\x1a\x1bmuster_proto/measures.proto\x1a\x1amuster_proto/profile.proto\x1a\x1bmuster_proto/snapshot.proto\x1a\x18muster_proto/watch.proto\"\xa2\x01\n\x0bSurveyOrder\x12\x0f\n\x07\x64\x65lay_s\x18\x01 \x01(\x01\x12\x13\n\x0b\x66orget_good\x18\x02 \x01(\x08\x12:\n\nquarantine\x18\x03 \x03(\x0b\x32&.muster.v1.SurveyOrder.QuarantineEntry\x1a\x31\n\x0fQuarantineEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\",\n\nProbeOrder\x12\x1e\n\x05pairs\x18\x01 \x03(\x0b\x32\x0f.muster.v1.Pair\"q\n\tPlacement\x12\x0c\n\x04gpus\x18\x01 \x03(\x05\x12*\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x1d.muster.v1.Placement.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9b\x01\n\x07\x43ontact\x12\x0c\n\x04node\x18\x01 \x01(\t\x12(\n\ninterfaces\x18\x02 \x03(\x0b\x32\x14.muster.v1.Interface\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12\x10\n\x08greeting\x18\x04 \x01(\t\x12\x0f\n\x07network\x18\x05 \x01(\t\x12\x10\n\x08software\x18\x06 \x01(\t\x12\x15\n\rown_variables\x18\x07 \x03(\t\"z\n\nReachOrder\x12\'\n\tplacement\x18\x01 \x01(\x0b\x32\x14.muster.v1.Placement\x12!\n\x05peers\x18\x02 \x03(\x0b\x32\x12.muster.v1.Contact\x12\r\n\x05\x61gain\x18\x03 \x01(\x08\x12\x11\n\tcache_key\x18\x04 \x01(\t\"(\n\x07Reached\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"M\n\nRendezvous\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\x05\x12\x11\n\tnode_rank\x18\x03 \x01(\x05\x12\r\n\x05nodes\x18\x04 \x01(\x05\"\x9e\x01\n\rRehearseOrder\x12\'\n\tplacement\x18\x01 \x01(\x0b\x32\x14.muster.v1.Placement\x12)\n\nrendezvous\x18\x02 \x01(\x0b\x32\x15.muster.v1.Rendezvous\x12\x12\n\nworld_size\x18\x03 \x01(\x05\x12\x12\n\nfirst_rank\x18\x04 \x01(\x05\x12\x11\n\tcache_key\x18\x05 \x01(\t\"\xaa\x01\n\x0bLaunchOrder\x12\'\n\tplacement\x18\x01 \x01(\x0b\x32\x14.muster.v1.Placement\x12\r\n\x05ranks\x18\x02 \x01(\x05\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x12)\n\nrendezvous\x18\x04 \x01(\x0b\x32\x15.muster.v1.Rendezvous\x12\x11\n\tconfirmed\x18\x05 \x01(\x08\x12\x14\n\x0bshare_bytes\x18\x8c\x01 \x01(\x03\"@\n\tStopOrder\x12\x0e\n\x06signal\x18\x01 \x01(\x05\x12\x0f\n\x07grace_s\x18\x02 \x01(\x01\x12\x12\n\ndump_ranks\x18\x03 \x03(\x05\"\x8d\x04\n\nAssignment\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61ttempt_number\x18\x02 \x01(\x05\x12\x0e\n\x06job_id\x18\x03 \x01(\t\x12 \n\x04spec\x18\x04 \x01(\x0b\x32\x12.muster.v1.JobSpec\x12\x0c\n\x04step\x18\x05 \x01(\x05\x12(\n\x06survey\x18\x06 \x01(\x0b\x32\x16.muster.v1.SurveyOrderH\x00\x12&\n\x05probe\x18\x07 \x01(\x0b\x32\x15.muster.v1.ProbeOrderH\x00\x12,\n\x08rehearse\x18\x08 \x01(\x0b\x32\x18.muster.v1.RehearseOrderH\x00\x12(\n\x06launch\x18\t \x01(\x0b\x32\x16.muster.v1.LaunchOrderH\x00\x12&\n\x05reach\x18\x0e \x01(\x0b\x32\x15.muster.v1.ReachOrderH\x00\x12\"\n\x04stop\x18\n \x01(\x0b\x32\x14.muster.v1.StopOrder\x12\x0f\n\x07signals\x18\x0b \x03(\x05\x12\x16\n\x0estack_requests\x18\x0c \x01(\x05\x12\r\n\x05owner\x18\r \x01(\t\x12\r\n\x05nodes\x18\x0f \x01(\x05\x12\"\n\x04hold\x18\x1e \x01(\x0b\x32\x14.muster.v1.Placement\x12)\n\x07profile\x18\xb4\x01 \x01(\x0b\x32\x17.muster.v1.ProfileOrderB\x07\n\x05order\"\xe5\x05\n\rAttemptStatus\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x05\x12\x0c\n\x04\x64one\x18\x03 \x01(\x08\x12\x10\n\x08\x61\x63tivity\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x12\n\nclaim_lost\x18\x06 \x01(\x08\x12#\n\x07machine\x18\x07 \x01(\x0b\x32\x12.muster.v1.Machine\x12(\n\nrehearsals\x18\x08 \x03(\x0b\x32\x14.muster.v1.Rehearsal\x12\x0f\n\x07\x63ommand\x18\t \x03(\t\x12)\n\x05ranks\x18\n \x03(\x0b\x32\x1a.muster.v1.RankObservation\x12\x1c\n\x04gpus\x18\x0b \x03(\x0b\x32\x0e.muster.v1.Gpu\x12\x0e\n\x06sample\x18\x0c \x01(\x03\x12\x16\n\x0estack_requests\x18\r \x01(\x05\x12\x0e\n\x06\x64umped\x18\x0e \x01(\x08\x12\x1d\n\x04\x65xit\x18\x0f \x01(\x0b\x32\x0f.muster.v1.Exit\x12)\n\x08measures\x18\x1e \x01(\x0b\x32\x17.muster.v1.NodeMeasures\x12\r\n\x05unfit\x18\x10 \x01(\t\x12#\n\x04\x63ode\x18Z \x01(\x0b\x32\x15.muster.v1.CodeOnNode\x12#\n\x07\x63ontact\x18\x11 \x01(\x0b\x32\x12.muster.v1.Contact\x12#\n\x07reached\x18\x12 \x03(\x0b\x32\x12.muster.v1.Reached\x12\x11\n\tfree_port\x18\x13 \x01(\x05\x12\x13\n\x0b\x62\x65\x61\x63on_port\x18\x14 \x01(\x05\x12\r\n\x05\x63ores\x18x \x03(\x05\x12\x1a\n\x12memory_limit_bytes\x18y \x01(\x03\x12\x13\n\x0bgpus_idle_s\x18z \x01(\x01\x12\x19\n\x11gpus_idle_total_s\x18{ \x01(\x01\x12\x13\n\x0bgpus_read_s\x18| \x01(\x01\x12\x13\n\x0bgpus_busy_s\x18} \x01(\x01\x12\x19\n\x10share_used_bytes\x18\x8c\x01 \x01(\x03\"q\n\x0cLaunchRecord\x12)\n\nassignment\x18\x01 \x01(\x0b\x32\x15.muster.v1.Assignment\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.muster.v1.AttemptStatus\x12\x0c\n\x04shim\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,34 +42,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SURVEYORDER_QUARANTINEENTRY']._serialized_options = b'8\001'
   _globals['_PLACEMENT_ENVENTRY']._loaded_options = None
   _globals['_PLACEMENT_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_SURVEYORDER']._serialized_start=204
-  _globals['_SURVEYORDER']._serialized_end=366
-  _globals['_SURVEYORDER_QUARANTINEENTRY']._serialized_start=317
-  _globals['_SURVEYORDER_QUARANTINEENTRY']._serialized_end=366
-  _globals['_PROBEORDER']._serialized_start=368
-  _globals['_PROBEORDER']._serialized_end=412
-  _globals['_PLACEMENT']._serialized_start=414
-  _globals['_PLACEMENT']._serialized_end=527
-  _globals['_PLACEMENT_ENVENTRY']._serialized_start=485
-  _globals['_PLACEMENT_ENVENTRY']._serialized_end=527
-  _globals['_CONTACT']._serialized_start=530
-  _globals['_CONTACT']._serialized_end=685
-  _globals['_REACHORDER']._serialized_start=687
-  _globals['_REACHORDER']._serialized_end=809
-  _globals['_REACHED']._serialized_start=811
-  _globals['_REACHED']._serialized_end=851
-  _globals['_RENDEZVOUS']._serialized_start=853
-  _globals['_RENDEZVOUS']._serialized_end=930
-  _globals['_REHEARSEORDER']._serialized_start=933
-  _globals['_REHEARSEORDER']._serialized_end=1091
-  _globals['_LAUNCHORDER']._serialized_start=1094
-  _globals['_LAUNCHORDER']._serialized_end=1264
-  _globals['_STOPORDER']._serialized_start=1266
-  _globals['_STOPORDER']._serialized_end=1330
-  _globals['_ASSIGNMENT']._serialized_start=1333
-  _globals['_ASSIGNMENT']._serialized_end=1815
-  _globals['_ATTEMPTSTATUS']._serialized_start=1818
-  _globals['_ATTEMPTSTATUS']._serialized_end=2559
-  _globals['_LAUNCHRECORD']._serialized_start=2561
-  _globals['_LAUNCHRECORD']._serialized_end=2674
+  _globals['_SURVEYORDER']._serialized_start=232
+  _globals['_SURVEYORDER']._serialized_end=394
+  _globals['_SURVEYORDER_QUARANTINEENTRY']._serialized_start=345
+  _globals['_SURVEYORDER_QUARANTINEENTRY']._serialized_end=394
+  _globals['_PROBEORDER']._serialized_start=396
+  _globals['_PROBEORDER']._serialized_end=440
+  _globals['_PLACEMENT']._serialized_start=442
+  _globals['_PLACEMENT']._serialized_end=555
+  _globals['_PLACEMENT_ENVENTRY']._serialized_start=513
+  _globals['_PLACEMENT_ENVENTRY']._serialized_end=555
+  _globals['_CONTACT']._serialized_start=558
+  _globals['_CONTACT']._serialized_end=713
+  _globals['_REACHORDER']._serialized_start=715
+  _globals['_REACHORDER']._serialized_end=837
+  _globals['_REACHED']._serialized_start=839
+  _globals['_REACHED']._serialized_end=879
+  _globals['_RENDEZVOUS']._serialized_start=881
+  _globals['_RENDEZVOUS']._serialized_end=958
+  _globals['_REHEARSEORDER']._serialized_start=961
+  _globals['_REHEARSEORDER']._serialized_end=1119
+  _globals['_LAUNCHORDER']._serialized_start=1122
+  _globals['_LAUNCHORDER']._serialized_end=1292
+  _globals['_STOPORDER']._serialized_start=1294
+  _globals['_STOPORDER']._serialized_end=1358
+  _globals['_ASSIGNMENT']._serialized_start=1361
+  _globals['_ASSIGNMENT']._serialized_end=1886
+  _globals['_ATTEMPTSTATUS']._serialized_start=1889
+  _globals['_ATTEMPTSTATUS']._serialized_end=2630
+  _globals['_LAUNCHRECORD']._serialized_start=2632
+  _globals['_LAUNCHRECORD']._serialized_end=2745
 # @@protoc_insertion_point(module_scope)

@@ -14,6 +14,7 @@ import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.job_pb2
 import muster_proto.measures_pb2
+import muster_proto.profile_pb2
 import muster_proto.snapshot_pb2
 import muster_proto.watch_pb2
 import typing
@@ -349,6 +350,7 @@ class Assignment(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     NODES_FIELD_NUMBER: builtins.int
     HOLD_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     attempt_number: builtins.int
     job_id: builtins.str
@@ -384,6 +386,10 @@ class Assignment(google.protobuf.message.Message):
     def hold(self) -> global___Placement:
         """This node's plan, while it waits for the others'. It claims the GPUs and lets others prepare."""
 
+    @property
+    def profile(self) -> muster_proto.profile_pb2.ProfileOrder:
+        """The ranks record for as long as it is here, or until they have enough."""
+
     def __init__(
         self,
         *,
@@ -403,9 +409,10 @@ class Assignment(google.protobuf.message.Message):
         owner: builtins.str = ...,
         nodes: builtins.int = ...,
         hold: global___Placement | None = ...,
+        profile: muster_proto.profile_pb2.ProfileOrder | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["hold", b"hold", "launch", b"launch", "order", b"order", "probe", b"probe", "reach", b"reach", "rehearse", b"rehearse", "spec", b"spec", "stop", b"stop", "survey", b"survey"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_number", b"attempt_number", "hold", b"hold", "job_id", b"job_id", "launch", b"launch", "nodes", b"nodes", "order", b"order", "owner", b"owner", "probe", b"probe", "reach", b"reach", "rehearse", b"rehearse", "signals", b"signals", "spec", b"spec", "stack_requests", b"stack_requests", "step", b"step", "stop", b"stop", "survey", b"survey"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["hold", b"hold", "launch", b"launch", "order", b"order", "probe", b"probe", "profile", b"profile", "reach", b"reach", "rehearse", b"rehearse", "spec", b"spec", "stop", b"stop", "survey", b"survey"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_number", b"attempt_number", "hold", b"hold", "job_id", b"job_id", "launch", b"launch", "nodes", b"nodes", "order", b"order", "owner", b"owner", "probe", b"probe", "profile", b"profile", "reach", b"reach", "rehearse", b"rehearse", "signals", b"signals", "spec", b"spec", "stack_requests", b"stack_requests", "step", b"step", "stop", b"stop", "survey", b"survey"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["order", b"order"]) -> typing.Literal["survey", "probe", "rehearse", "launch", "reach"] | None: ...
 
 global___Assignment = Assignment

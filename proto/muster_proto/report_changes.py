@@ -15,6 +15,7 @@ def between(old: Report, new: Report) -> ReportChange:
         plan=new.plan if new.plan != old.plan else None,
         has_plan=new.HasField("plan"),
         provenance=new.provenance if new.provenance != old.provenance else None,
+        profile=new.profile if new.profile != old.profile else None,
     )
     for name, count in _LISTS.items():
         before, after = getattr(old, name), getattr(new, name)
@@ -39,11 +40,13 @@ def applied(old: Report, response: FollowResponse) -> Report:
     }
     plan = change.plan if change.HasField("plan") else old.plan
     known = change if change.HasField("provenance") else old
+    profiled = change if change.HasField("profile") else old
     new = Report(
         schema=old.schema,
         job=change.job if change.HasField("job") else old.job,
         plan=plan if change.has_plan else None,
         provenance=known.provenance if known.HasField("provenance") else None,
+        profile=profiled.profile if profiled.HasField("profile") else None,
         **lists,
     )
     for place, training in change.trainings.items():

@@ -13,6 +13,7 @@ import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.job_pb2
 import muster_proto.node_pb2
+import muster_proto.profile_pb2
 import muster_proto.snapshot_pb2
 import typing
 
@@ -929,6 +930,99 @@ class StacksResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["stacks", b"stacks"]) -> None: ...
 
 global___StacksResponse = StacksResponse
+
+@typing.final
+class TakeProfileRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    RECORDINGS_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    steps: builtins.int
+    """Zero lets the ranks choose."""
+    recordings: builtins.bool
+    """Send each rank's recording too, from which a trace is made."""
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        steps: builtins.int = ...,
+        recordings: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "recordings", b"recordings", "steps", b"steps"]) -> None: ...
+
+global___TakeProfileRequest = TakeProfileRequest
+
+@typing.final
+class TakeProfileResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROFILE_FIELD_NUMBER: builtins.int
+    RECORDING_FIELD_NUMBER: builtins.int
+    @property
+    def profile(self) -> muster_proto.profile_pb2.Profile:
+        """In the first message."""
+
+    @property
+    def recording(self) -> muster_proto.profile_pb2.RankRecording:
+        """One in each that follows."""
+
+    def __init__(
+        self,
+        *,
+        profile: muster_proto.profile_pb2.Profile | None = ...,
+        recording: muster_proto.profile_pb2.RankRecording | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["profile", b"profile", "recording", b"recording"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["profile", b"profile", "recording", b"recording"]) -> None: ...
+
+global___TakeProfileResponse = TakeProfileResponse
+
+@typing.final
+class PushProfileRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    PROFILE_ID_FIELD_NUMBER: builtins.int
+    RECORDING_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    profile_id: builtins.str
+    last: builtins.bool
+    """This node has no more to send."""
+    @property
+    def recording(self) -> muster_proto.profile_pb2.RankRecording:
+        """Without one, the worker only says that it has begun, and asks the time."""
+
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        profile_id: builtins.str = ...,
+        recording: muster_proto.profile_pb2.RankRecording | None = ...,
+        last: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["recording", b"recording"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "last", b"last", "profile_id", b"profile_id", "recording", b"recording"]) -> None: ...
+
+global___PushProfileRequest = PushProfileRequest
+
+@typing.final
+class PushProfileResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NOW_US_FIELD_NUMBER: builtins.int
+    now_us: builtins.int
+    """Unix microseconds by the coordinator's clock."""
+    def __init__(
+        self,
+        *,
+        now_us: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["now_us", b"now_us"]) -> None: ...
+
+global___PushProfileResponse = PushProfileResponse
 
 @typing.final
 class SyncRequest(google.protobuf.message.Message):

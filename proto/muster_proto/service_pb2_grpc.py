@@ -92,6 +92,11 @@ class JobsStub(object):
                 request_serializer=muster__proto_dot_service__pb2.StacksRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.StacksResponse.FromString,
                 _registered_method=True)
+        self.TakeProfile = channel.unary_stream(
+                '/muster.v1.Jobs/TakeProfile',
+                request_serializer=muster__proto_dot_service__pb2.TakeProfileRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.TakeProfileResponse.FromString,
+                _registered_method=True)
         self.ListNodes = channel.unary_unary(
                 '/muster.v1.Jobs/ListNodes',
                 request_serializer=muster__proto_dot_service__pb2.ListNodesRequest.SerializeToString,
@@ -189,6 +194,13 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TakeProfile(self, request, context):
+        """Looks at a running job's next steps. Cancelling the call makes the ranks stop recording.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListNodes(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -266,6 +278,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Stacks,
                     request_deserializer=muster__proto_dot_service__pb2.StacksRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.StacksResponse.SerializeToString,
+            ),
+            'TakeProfile': grpc.unary_stream_rpc_method_handler(
+                    servicer.TakeProfile,
+                    request_deserializer=muster__proto_dot_service__pb2.TakeProfileRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.TakeProfileResponse.SerializeToString,
             ),
             'ListNodes': grpc.unary_unary_rpc_method_handler(
                     servicer.ListNodes,
@@ -582,6 +599,33 @@ class Jobs(object):
             '/muster.v1.Jobs/Stacks',
             muster__proto_dot_service__pb2.StacksRequest.SerializeToString,
             muster__proto_dot_service__pb2.StacksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/muster.v1.Jobs/TakeProfile',
+            muster__proto_dot_service__pb2.TakeProfileRequest.SerializeToString,
+            muster__proto_dot_service__pb2.TakeProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -959,6 +1003,11 @@ class NodesStub(object):
                 request_serializer=muster__proto_dot_service__pb2.PushLogsRequest.SerializeToString,
                 response_deserializer=muster__proto_dot_service__pb2.PushLogsResponse.FromString,
                 _registered_method=True)
+        self.PushProfile = channel.unary_unary(
+                '/muster.v1.Nodes/PushProfile',
+                request_serializer=muster__proto_dot_service__pb2.PushProfileRequest.SerializeToString,
+                response_deserializer=muster__proto_dot_service__pb2.PushProfileResponse.FromString,
+                _registered_method=True)
         self.FetchSnapshot = channel.unary_stream(
                 '/muster.v1.Nodes/FetchSnapshot',
                 request_serializer=muster__proto_dot_service__pb2.ReadSnapshotRequest.SerializeToString,
@@ -996,6 +1045,13 @@ class NodesServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PushProfile(self, request, context):
+        """NOT_FOUND means that nobody waits for that profile any more.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FetchSnapshot(self, request, context):
         """The manifest and all blocks, of a job that is on the calling node.
         """
@@ -1025,6 +1081,11 @@ def add_NodesServicer_to_server(servicer, server):
                     servicer.PushLogs,
                     request_deserializer=muster__proto_dot_service__pb2.PushLogsRequest.FromString,
                     response_serializer=muster__proto_dot_service__pb2.PushLogsResponse.SerializeToString,
+            ),
+            'PushProfile': grpc.unary_unary_rpc_method_handler(
+                    servicer.PushProfile,
+                    request_deserializer=muster__proto_dot_service__pb2.PushProfileRequest.FromString,
+                    response_serializer=muster__proto_dot_service__pb2.PushProfileResponse.SerializeToString,
             ),
             'FetchSnapshot': grpc.unary_stream_rpc_method_handler(
                     servicer.FetchSnapshot,
@@ -1141,6 +1202,33 @@ class Nodes(object):
             '/muster.v1.Nodes/PushLogs',
             muster__proto_dot_service__pb2.PushLogsRequest.SerializeToString,
             muster__proto_dot_service__pb2.PushLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PushProfile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/muster.v1.Nodes/PushProfile',
+            muster__proto_dot_service__pb2.PushProfileRequest.SerializeToString,
+            muster__proto_dot_service__pb2.PushProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

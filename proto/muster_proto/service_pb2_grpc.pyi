@@ -88,6 +88,12 @@ class JobsStub:
         muster_proto.service_pb2.StacksResponse,
     ]
 
+    TakeProfile: grpc.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.TakeProfileRequest,
+        muster_proto.service_pb2.TakeProfileResponse,
+    ]
+    """Looks at a running job's next steps. Cancelling the call makes the ranks stop recording."""
+
     ListNodes: grpc.UnaryUnaryMultiCallable[
         muster_proto.service_pb2.ListNodesRequest,
         muster_proto.service_pb2.ListNodesResponse,
@@ -173,6 +179,12 @@ class JobsAsyncStub:
         muster_proto.service_pb2.StacksRequest,
         muster_proto.service_pb2.StacksResponse,
     ]
+
+    TakeProfile: grpc.aio.UnaryStreamMultiCallable[
+        muster_proto.service_pb2.TakeProfileRequest,
+        muster_proto.service_pb2.TakeProfileResponse,
+    ]
+    """Looks at a running job's next steps. Cancelling the call makes the ranks stop recording."""
 
     ListNodes: grpc.aio.UnaryUnaryMultiCallable[
         muster_proto.service_pb2.ListNodesRequest,
@@ -281,6 +293,14 @@ class JobsServicer(metaclass=abc.ABCMeta):
         request: muster_proto.service_pb2.StacksRequest,
         context: _ServicerContext,
     ) -> typing.Union[muster_proto.service_pb2.StacksResponse, collections.abc.Awaitable[muster_proto.service_pb2.StacksResponse]]: ...
+
+    @abc.abstractmethod
+    def TakeProfile(
+        self,
+        request: muster_proto.service_pb2.TakeProfileRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[muster_proto.service_pb2.TakeProfileResponse], collections.abc.AsyncIterator[muster_proto.service_pb2.TakeProfileResponse]]:
+        """Looks at a running job's next steps. Cancelling the call makes the ranks stop recording."""
 
     @abc.abstractmethod
     def ListNodes(
@@ -451,6 +471,12 @@ class NodesStub:
         muster_proto.service_pb2.PushLogsResponse,
     ]
 
+    PushProfile: grpc.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.PushProfileRequest,
+        muster_proto.service_pb2.PushProfileResponse,
+    ]
+    """NOT_FOUND means that nobody waits for that profile any more."""
+
     FetchSnapshot: grpc.UnaryStreamMultiCallable[
         muster_proto.service_pb2.ReadSnapshotRequest,
         muster_proto.service_pb2.SnapshotPart,
@@ -481,6 +507,12 @@ class NodesAsyncStub:
         muster_proto.service_pb2.PushLogsRequest,
         muster_proto.service_pb2.PushLogsResponse,
     ]
+
+    PushProfile: grpc.aio.UnaryUnaryMultiCallable[
+        muster_proto.service_pb2.PushProfileRequest,
+        muster_proto.service_pb2.PushProfileResponse,
+    ]
+    """NOT_FOUND means that nobody waits for that profile any more."""
 
     FetchSnapshot: grpc.aio.UnaryStreamMultiCallable[
         muster_proto.service_pb2.ReadSnapshotRequest,
@@ -520,6 +552,14 @@ class NodesServicer(metaclass=abc.ABCMeta):
         request: muster_proto.service_pb2.PushLogsRequest,
         context: _ServicerContext,
     ) -> typing.Union[muster_proto.service_pb2.PushLogsResponse, collections.abc.Awaitable[muster_proto.service_pb2.PushLogsResponse]]: ...
+
+    @abc.abstractmethod
+    def PushProfile(
+        self,
+        request: muster_proto.service_pb2.PushProfileRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[muster_proto.service_pb2.PushProfileResponse, collections.abc.Awaitable[muster_proto.service_pb2.PushProfileResponse]]:
+        """NOT_FOUND means that nobody waits for that profile any more."""
 
     @abc.abstractmethod
     def FetchSnapshot(

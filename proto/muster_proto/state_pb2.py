@@ -27,9 +27,10 @@ from muster_proto import finding_pb2 as muster__proto_dot_finding__pb2
 from muster_proto import hardware_pb2 as muster__proto_dot_hardware__pb2
 from muster_proto import job_pb2 as muster__proto_dot_job__pb2
 from muster_proto import node_pb2 as muster__proto_dot_node__pb2
+from muster_proto import profile_pb2 as muster__proto_dot_profile__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18muster_proto/state.proto\x12\tmuster.v1\x1a\x18muster_proto/event.proto\x1a\x1amuster_proto/finding.proto\x1a\x1bmuster_proto/hardware.proto\x1a\x16muster_proto/job.proto\x1a\x17muster_proto/node.proto\"\xf1\x01\n\x04Part\x12)\n\nassignment\x18\x01 \x01(\x0b\x32\x15.muster.v1.Assignment\x12(\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x18.muster.v1.AttemptStatus\x12(\n\nremembered\x18\x03 \x03(\x0b\x32\x14.muster.v1.Rehearsal\x12\x13\n\x0bgpu_ceiling\x18\x04 \x01(\x05\x12\r\n\x05ready\x18\x05 \x01(\x08\x12#\n\x07\x63ontact\x18\x06 \x01(\x0b\x32\x12.muster.v1.Contact\x12\x13\n\x0b\x62\x65\x61\x63on_port\x18\x07 \x01(\x05\x12\x0c\n\x04lost\x18\x08 \x01(\x08\"i\n\tNodeRules\x12\x11\n\tonly_node\x18\x01 \x01(\x08\x12\x18\n\x10needs_every_node\x18\x02 \x01(\x08\x12\x15\n\rwaits_on_node\x18\x03 \x01(\x08\x12\x18\n\x10own_environments\x18\x04 \x01(\x08\"\xeb\x07\n\x03Job\x12 \n\x04info\x18\x01 \x01(\x0b\x32\x12.muster.v1.JobInfo\x12 \n\x04spec\x18\x02 \x01(\x0b\x32\x12.muster.v1.JobSpec\x12$\n\x08\x61ttempts\x18\x03 \x03(\x0b\x32\x12.muster.v1.Attempt\x12$\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x12.muster.v1.Finding\x12\x1e\n\x05parts\x18\x05 \x03(\x0b\x32\x0f.muster.v1.Part\x12\x0b\n\x03uid\x18\x06 \x01(\t\x12\x12\n\npreflights\x18\x07 \x01(\x05\x12#\n\x05rules\x18\x15 \x01(\x0b\x32\x14.muster.v1.NodeRules\x12&\n\x07granted\x18\t \x01(\x0b\x32\x15.muster.v1.GpuRequest\x12)\n\nrendezvous\x18\n \x01(\x0b\x32\x15.muster.v1.Rendezvous\x12\x31\n\nshared_env\x18\x0b \x03(\x0b\x32\x1d.muster.v1.Job.SharedEnvEntry\x12&\n\x08spanning\x18\x0c \x03(\x0b\x32\x14.muster.v1.Rehearsal\x12\x13\n\x0bpost_mortem\x18\r \x01(\x08\x12\x0f\n\x07healing\x18\x0e \x01(\x08\x12\x32\n\nquarantine\x18\x0f \x03(\x0b\x32\x1e.muster.v1.Job.QuarantineEntry\x12.\n\x08\x65xcluded\x18\x10 \x03(\x0b\x32\x1c.muster.v1.Job.ExcludedEntry\x12\x11\n\tqueued_at\x18\x11 \x01(\x01\x12\x12\n\nnot_before\x18\x12 \x01(\x01\x12\r\n\x05ran_s\x18\x13 \x01(\x01\x12#\n\x07verdict\x18\x14 \x01(\x0b\x32\x12.muster.v1.Finding\x12\x15\n\x08restarts\x18\x16 \x01(\x05H\x00\x88\x01\x01\x12 \n\x06\x65vents\x18\x17 \x03(\x0b\x32\x10.muster.v1.Event\x12\x16\n\x0eidle_warned_at\x18x \x01(\x01\x12\x16\n\rheld_by_admin\x18\x8c\x01 \x01(\x08\x12\x17\n\x0epromised_nodes\x18\x8d\x01 \x03(\t\x12\x17\n\x0epromised_until\x18\x8e\x01 \x01(\x01\x12\x11\n\x08promises\x18\x8f\x01 \x01(\x05\x1a\x30\n\x0eSharedEnvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fQuarantineEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rExcludedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_restartsJ\x04\x08\x08\x10\tJ\x04\x08\x1e\x10\x1f\"Z\n\x05Sweep\x12 \n\x04info\x18\x01 \x01(\x0b\x32\x12.muster.v1.JobInfo\x12\x1d\n\x04grid\x18\x02 \x01(\x0b\x32\x0f.muster.v1.Grid\x12\x10\n\x08released\x18\x03 \x01(\x08\"\xb7\x02\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x07machine\x18\x02 \x01(\x0b\x32\x12.muster.v1.Machine\x12\x14\n\x07\x64rained\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x36\n\x0c\x64rained_gpus\x18\x04 \x03(\x0b\x32 .muster.v1.Node.DrainedGpusEntry\x12-\n\x07resumes\x18\x05 \x03(\x0b\x32\x1c.muster.v1.Node.ResumesEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x1a\x32\n\x10\x44rainedGpusEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cResumesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\n\n\x08_drained\"}\n\x05Usage\x12\n\n\x02\x61t\x18\x01 \x01(\x01\x12\x35\n\x0bgpu_seconds\x18\x02 \x03(\x0b\x32 .muster.v1.Usage.GpuSecondsEntry\x1a\x31\n\x0fGpuSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18muster_proto/state.proto\x12\tmuster.v1\x1a\x18muster_proto/event.proto\x1a\x1amuster_proto/finding.proto\x1a\x1bmuster_proto/hardware.proto\x1a\x16muster_proto/job.proto\x1a\x17muster_proto/node.proto\x1a\x1amuster_proto/profile.proto\"\xf1\x01\n\x04Part\x12)\n\nassignment\x18\x01 \x01(\x0b\x32\x15.muster.v1.Assignment\x12(\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x18.muster.v1.AttemptStatus\x12(\n\nremembered\x18\x03 \x03(\x0b\x32\x14.muster.v1.Rehearsal\x12\x13\n\x0bgpu_ceiling\x18\x04 \x01(\x05\x12\r\n\x05ready\x18\x05 \x01(\x08\x12#\n\x07\x63ontact\x18\x06 \x01(\x0b\x32\x12.muster.v1.Contact\x12\x13\n\x0b\x62\x65\x61\x63on_port\x18\x07 \x01(\x05\x12\x0c\n\x04lost\x18\x08 \x01(\x08\"i\n\tNodeRules\x12\x11\n\tonly_node\x18\x01 \x01(\x08\x12\x18\n\x10needs_every_node\x18\x02 \x01(\x08\x12\x15\n\rwaits_on_node\x18\x03 \x01(\x08\x12\x18\n\x10own_environments\x18\x04 \x01(\x08\"\x91\x08\n\x03Job\x12 \n\x04info\x18\x01 \x01(\x0b\x32\x12.muster.v1.JobInfo\x12 \n\x04spec\x18\x02 \x01(\x0b\x32\x12.muster.v1.JobSpec\x12$\n\x08\x61ttempts\x18\x03 \x03(\x0b\x32\x12.muster.v1.Attempt\x12$\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x12.muster.v1.Finding\x12\x1e\n\x05parts\x18\x05 \x03(\x0b\x32\x0f.muster.v1.Part\x12\x0b\n\x03uid\x18\x06 \x01(\t\x12\x12\n\npreflights\x18\x07 \x01(\x05\x12#\n\x05rules\x18\x15 \x01(\x0b\x32\x14.muster.v1.NodeRules\x12&\n\x07granted\x18\t \x01(\x0b\x32\x15.muster.v1.GpuRequest\x12)\n\nrendezvous\x18\n \x01(\x0b\x32\x15.muster.v1.Rendezvous\x12\x31\n\nshared_env\x18\x0b \x03(\x0b\x32\x1d.muster.v1.Job.SharedEnvEntry\x12&\n\x08spanning\x18\x0c \x03(\x0b\x32\x14.muster.v1.Rehearsal\x12\x13\n\x0bpost_mortem\x18\r \x01(\x08\x12\x0f\n\x07healing\x18\x0e \x01(\x08\x12\x32\n\nquarantine\x18\x0f \x03(\x0b\x32\x1e.muster.v1.Job.QuarantineEntry\x12.\n\x08\x65xcluded\x18\x10 \x03(\x0b\x32\x1c.muster.v1.Job.ExcludedEntry\x12\x11\n\tqueued_at\x18\x11 \x01(\x01\x12\x12\n\nnot_before\x18\x12 \x01(\x01\x12\r\n\x05ran_s\x18\x13 \x01(\x01\x12#\n\x07verdict\x18\x14 \x01(\x0b\x32\x12.muster.v1.Finding\x12\x15\n\x08restarts\x18\x16 \x01(\x05H\x00\x88\x01\x01\x12 \n\x06\x65vents\x18\x17 \x03(\x0b\x32\x10.muster.v1.Event\x12\x16\n\x0eidle_warned_at\x18x \x01(\x01\x12\x16\n\rheld_by_admin\x18\x8c\x01 \x01(\x08\x12\x17\n\x0epromised_nodes\x18\x8d\x01 \x03(\t\x12\x17\n\x0epromised_until\x18\x8e\x01 \x01(\x01\x12\x11\n\x08promises\x18\x8f\x01 \x01(\x05\x12$\n\x07profile\x18\xb4\x01 \x01(\x0b\x32\x12.muster.v1.Profile\x1a\x30\n\x0eSharedEnvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fQuarantineEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rExcludedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_restartsJ\x04\x08\x08\x10\tJ\x04\x08\x1e\x10\x1f\"Z\n\x05Sweep\x12 \n\x04info\x18\x01 \x01(\x0b\x32\x12.muster.v1.JobInfo\x12\x1d\n\x04grid\x18\x02 \x01(\x0b\x32\x0f.muster.v1.Grid\x12\x10\n\x08released\x18\x03 \x01(\x08\"\xb7\x02\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x07machine\x18\x02 \x01(\x0b\x32\x12.muster.v1.Machine\x12\x14\n\x07\x64rained\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x36\n\x0c\x64rained_gpus\x18\x04 \x03(\x0b\x32 .muster.v1.Node.DrainedGpusEntry\x12-\n\x07resumes\x18\x05 \x03(\x0b\x32\x1c.muster.v1.Node.ResumesEntry\x12\x0f\n\x07\x61\x64\x64ress\x18\x06 \x01(\t\x1a\x32\n\x10\x44rainedGpusEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cResumesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x42\n\n\x08_drained\"}\n\x05Usage\x12\n\n\x02\x61t\x18\x01 \x01(\x01\x12\x35\n\x0bgpu_seconds\x18\x02 \x03(\x0b\x32 .muster.v1.Usage.GpuSecondsEntry\x1a\x31\n\x0fGpuSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,28 +49,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODE_RESUMESENTRY']._serialized_options = b'8\001'
   _globals['_USAGE_GPUSECONDSENTRY']._loaded_options = None
   _globals['_USAGE_GPUSECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_PART']._serialized_start=172
-  _globals['_PART']._serialized_end=413
-  _globals['_NODERULES']._serialized_start=415
-  _globals['_NODERULES']._serialized_end=520
-  _globals['_JOB']._serialized_start=523
-  _globals['_JOB']._serialized_end=1526
-  _globals['_JOB_SHAREDENVENTRY']._serialized_start=1353
-  _globals['_JOB_SHAREDENVENTRY']._serialized_end=1401
-  _globals['_JOB_QUARANTINEENTRY']._serialized_start=1403
-  _globals['_JOB_QUARANTINEENTRY']._serialized_end=1452
-  _globals['_JOB_EXCLUDEDENTRY']._serialized_start=1454
-  _globals['_JOB_EXCLUDEDENTRY']._serialized_end=1501
-  _globals['_SWEEP']._serialized_start=1528
-  _globals['_SWEEP']._serialized_end=1618
-  _globals['_NODE']._serialized_start=1621
-  _globals['_NODE']._serialized_end=1932
-  _globals['_NODE_DRAINEDGPUSENTRY']._serialized_start=1822
-  _globals['_NODE_DRAINEDGPUSENTRY']._serialized_end=1872
-  _globals['_NODE_RESUMESENTRY']._serialized_start=1874
-  _globals['_NODE_RESUMESENTRY']._serialized_end=1920
-  _globals['_USAGE']._serialized_start=1934
-  _globals['_USAGE']._serialized_end=2059
-  _globals['_USAGE_GPUSECONDSENTRY']._serialized_start=2010
-  _globals['_USAGE_GPUSECONDSENTRY']._serialized_end=2059
+  _globals['_PART']._serialized_start=200
+  _globals['_PART']._serialized_end=441
+  _globals['_NODERULES']._serialized_start=443
+  _globals['_NODERULES']._serialized_end=548
+  _globals['_JOB']._serialized_start=551
+  _globals['_JOB']._serialized_end=1592
+  _globals['_JOB_SHAREDENVENTRY']._serialized_start=1419
+  _globals['_JOB_SHAREDENVENTRY']._serialized_end=1467
+  _globals['_JOB_QUARANTINEENTRY']._serialized_start=1469
+  _globals['_JOB_QUARANTINEENTRY']._serialized_end=1518
+  _globals['_JOB_EXCLUDEDENTRY']._serialized_start=1520
+  _globals['_JOB_EXCLUDEDENTRY']._serialized_end=1567
+  _globals['_SWEEP']._serialized_start=1594
+  _globals['_SWEEP']._serialized_end=1684
+  _globals['_NODE']._serialized_start=1687
+  _globals['_NODE']._serialized_end=1998
+  _globals['_NODE_DRAINEDGPUSENTRY']._serialized_start=1888
+  _globals['_NODE_DRAINEDGPUSENTRY']._serialized_end=1938
+  _globals['_NODE_RESUMESENTRY']._serialized_start=1940
+  _globals['_NODE_RESUMESENTRY']._serialized_end=1986
+  _globals['_USAGE']._serialized_start=2000
+  _globals['_USAGE']._serialized_end=2125
+  _globals['_USAGE_GPUSECONDSENTRY']._serialized_start=2076
+  _globals['_USAGE_GPUSECONDSENTRY']._serialized_end=2125
 # @@protoc_insertion_point(module_scope)

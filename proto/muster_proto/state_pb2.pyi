@@ -13,6 +13,7 @@ import muster_proto.finding_pb2
 import muster_proto.hardware_pb2
 import muster_proto.job_pb2
 import muster_proto.node_pb2
+import muster_proto.profile_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -178,6 +179,7 @@ class Job(google.protobuf.message.Message):
     PROMISED_NODES_FIELD_NUMBER: builtins.int
     PROMISED_UNTIL_FIELD_NUMBER: builtins.int
     PROMISES_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     uid: builtins.str
     """Random. Attempt ids begin with it."""
     preflights: builtins.int
@@ -248,6 +250,10 @@ class Job(google.protobuf.message.Message):
     def promised_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The nodes on which jobs were preempted for it, and the Unix time until which they are kept."""
 
+    @property
+    def profile(self) -> muster_proto.profile_pb2.Profile:
+        """The latest."""
+
     def __init__(
         self,
         *,
@@ -278,9 +284,10 @@ class Job(google.protobuf.message.Message):
         promised_nodes: collections.abc.Iterable[builtins.str] | None = ...,
         promised_until: builtins.float = ...,
         promises: builtins.int = ...,
+        profile: muster_proto.profile_pb2.Profile | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_restarts", b"_restarts", "granted", b"granted", "info", b"info", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_restarts", b"_restarts", "attempts", b"attempts", "events", b"events", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "held_by_admin", b"held_by_admin", "idle_warned_at", b"idle_warned_at", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "promised_nodes", b"promised_nodes", "promised_until", b"promised_until", "promises", b"promises", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "shared_env", b"shared_env", "spanning", b"spanning", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_restarts", b"_restarts", "granted", b"granted", "info", b"info", "profile", b"profile", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "spec", b"spec", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_restarts", b"_restarts", "attempts", b"attempts", "events", b"events", "excluded", b"excluded", "findings", b"findings", "granted", b"granted", "healing", b"healing", "held_by_admin", b"held_by_admin", "idle_warned_at", b"idle_warned_at", "info", b"info", "not_before", b"not_before", "parts", b"parts", "post_mortem", b"post_mortem", "preflights", b"preflights", "profile", b"profile", "promised_nodes", b"promised_nodes", "promised_until", b"promised_until", "promises", b"promises", "quarantine", b"quarantine", "queued_at", b"queued_at", "ran_s", b"ran_s", "rendezvous", b"rendezvous", "restarts", b"restarts", "rules", b"rules", "shared_env", b"shared_env", "spanning", b"spanning", "spec", b"spec", "uid", b"uid", "verdict", b"verdict"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_restarts", b"_restarts"]) -> typing.Literal["restarts"] | None: ...
 
 global___Job = Job

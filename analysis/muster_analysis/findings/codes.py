@@ -8,6 +8,7 @@ words here are then for Muster's own conclusion, and those of the known failure 
 from muster_analysis.findings.kinds import Code, Kind
 from muster_analysis.findings.known.gpus import P2P_REMEDY
 from muster_analysis.findings.known_failures import KNOWN_FAILURES
+from muster_analysis.findings.profile_codes import PROFILE_CODES
 from muster_analysis.findings.training_codes import TRAINING_CODES
 
 CODES: dict[str, Code] = {
@@ -287,5 +288,8 @@ CODES: dict[str, Code] = {
         "one of the audit's hooks failed and switched itself off",
         "The job is not affected. What the hook measures is shown as unknown.",
     ),
-    **{name: Code(Kind.TRAINING, *words) for name, words in TRAINING_CODES.items()},
+    **{
+        name: Code(Kind.TRAINING, *words)
+        for name, words in (TRAINING_CODES | PROFILE_CODES).items()
+    },
 }

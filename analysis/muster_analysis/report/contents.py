@@ -17,6 +17,8 @@ def report_of(job: Job) -> Report:
     )
     if job.spec.command:
         report.provenance.CopyFrom(_provenance(job.spec))
+    if job.HasField("profile"):
+        report.profile.CopyFrom(job.profile)
     report.attempts.extend(a for a in job.attempts if a.HasField("launched_at"))
     if job.attempts and not job.attempts[-1].HasField("launched_at"):
         dry_run = job.spec.purpose == job_pb2.PURPOSE_DRY_RUN

@@ -10,8 +10,9 @@ from muster.console.output import say, tell, view
 from muster_analysis.findings import identity
 from muster_analysis.report.terminal.findings import finding_lines
 from muster_analysis.report.terminal.machine import plan_lines
+from muster_analysis.report.terminal.profile import profile_lines
 from muster_analysis.report.terminal.style import styled
-from muster_proto import job_pb2
+from muster_proto import job_pb2, specs
 from muster_proto.job_pb2 import JobInfo, Report
 from muster_proto.util.text import printable
 
@@ -47,9 +48,17 @@ class Progress:
         self._activity = ActivityLine(every_pair=False)
         self._findings: set[tuple[int, int, str]] = set()
         self._attempts = 0
+        self._profiled_at = 0.0
 
     def update(self, report: Report) -> None:
         lines: list[str] = []
+        profile = report.profile
+        # One without steps may be of the start-up, and then a better one follows.
+        settled = profile.steps or specs.has_ended(report.job)
+        if profile.for_job and settled and profile.taken_at != self._profiled_at:
+            self._profiled_at = profile.taken_at
+            self._findings.update((f.attempt, f.severity, identity(f)) for f in profile.findings)
+            lines += profile_lines(profile, view())
         for found in report.findings:
             # A finding is rewritten as more ranks show it, which is no news.
             if (key := (found.attempt, found.severity, identity(found))) not in self._findings:

@@ -78,6 +78,7 @@ def build_spec(
         priority=options.priority,
         skip_preflight=options.no_preflight,
         skip_audit=options.no_audit,
+        profile=options.profile,
         stop_on=options.stop_on,
         metrics=options.metric,
         max_restarts=options.max_restarts,

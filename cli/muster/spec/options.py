@@ -247,6 +247,9 @@ class JobOptions(TorchrunOptions):
     )
     no_preflight: bool = _option("Skip the probes and the rehearsal.", default=False)
     no_audit: bool = _option("Do not measure or check the training loop.", default=False)
+    profile: bool = _option(
+        "Show which lines take the time, once the job has warmed up.", default=False
+    )
     stop_on: Annotated[Names, AfterValidator(_check_stoppable)] = _option(
         "Stop the job at this training finding, such as loss-not-finite. May be repeated.",
         "CODE",

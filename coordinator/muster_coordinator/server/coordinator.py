@@ -15,6 +15,7 @@ from muster_coordinator.notices.delivery import Courier
 from muster_coordinator.notices.job_notices import JobNotices
 from muster_coordinator.scheduling.admission import NeverFits, NotFound, OverLimit, Refused, TooMany
 from muster_coordinator.server.event_feed import EventFeed
+from muster_coordinator.server.profiles import Profiles
 from muster_coordinator.state.cluster import Cluster
 from muster_coordinator.storage.logs import Logs
 from muster_coordinator.storage.store import StoreError
@@ -70,6 +71,7 @@ class Coordinator:
         self.cluster, self.logs, self.now = cluster, logs, now
         self.store_errors = 0
         self.feed = EventFeed()
+        self.profiles = Profiles(cluster, now, self.wake)
         self.courier = Courier(self.NOTICE_TRIES, self.NOTICE_PATIENCE_S)
         self.notices = JobNotices(
             cluster.store,
@@ -166,6 +168,8 @@ class Coordinator:
             self._looked_at, self.cluster.changes.needs_scheduling = now, True
         with self.surviving():
             self.cluster.pass_time(now)
+        with self.surviving():
+            self.profiles.tick(now)
 
     def complain(self, error: StoreError) -> None:
         self.store_errors, self._store_failed_at = self.store_errors + 1, self.now()

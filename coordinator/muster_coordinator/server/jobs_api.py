@@ -163,6 +163,21 @@ class JobsApi(service_pb2_grpc.JobsServicer):
                     break
         return api.StacksResponse(stacks=stacks)
 
+    async def TakeProfile(
+        self, request: api.TakeProfileRequest, context: Context
+    ) -> AsyncIterator[api.TakeProfileResponse]:
+        async with self._stream(request.job_id, context) as job:
+            with self._coordinator.profiles.asking(job, request.steps) as taking:
+                self._coordinator.settle()
+                async for _ in self._coordinator.wakings(f"job {job.info.id}", context, "user"):
+                    if taking.refusal:
+                        raise Refused(taking.refusal)
+                    if taking.profile is not None:
+                        break
+            yield api.TakeProfileResponse(profile=taking.profile)
+            for recording in taking.recordings.values() if request.recordings else ():
+                yield api.TakeProfileResponse(recording=recording)
+
     async def ListNodes(
         self, request: api.ListNodesRequest, context: Context
     ) -> api.ListNodesResponse:

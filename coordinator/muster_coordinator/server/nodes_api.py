@@ -108,6 +108,14 @@ class NodesApi(service_pb2_grpc.NodesServicer):
             self._cluster.changes.jobs.add(request.job_id)
         return api.PushLogsResponse(position=position)
 
+    async def PushProfile(
+        self, request: api.PushProfileRequest, context: Context
+    ) -> api.PushProfileResponse:
+        async with self._coordinator.request(context):
+            node = await self._coordinator.caller(context, "node")
+            await self._coordinator.profiles.hear(node.name, request)
+        return api.PushProfileResponse(now_us=int(self._coordinator.now() * 1e6))
+
     async def FetchSnapshot(
         self, request: api.ReadSnapshotRequest, context: Context
     ) -> AsyncIterator[api.SnapshotPart]:

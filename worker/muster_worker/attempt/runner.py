@@ -9,7 +9,7 @@ from muster_proto import job_pb2
 from muster_proto.node_pb2 import Assignment, AttemptStatus, LaunchRecord
 from muster_proto.util import text
 from muster_worker import accounts
-from muster_worker.attempt import launching, log_upload, order_checks, reconcile
+from muster_worker.attempt import launching, log_upload, order_checks, profiling, reconcile
 from muster_worker.attempt.preparing import Preparation
 from muster_worker.attempt.reservation import Reservation
 from muster_worker.attempt.shells import Shells
@@ -32,7 +32,9 @@ class AttemptRunner:
         gpu_claims: claims.GpuClaims,
         push: log_upload.Push,
         shells: Shells,
+        push_profile: profiling.Push,
     ) -> None:
+        self._push_profile = push_profile
         self.attempt, self.has_launched, self._shells = attempt, False, shells
         self._settings, self._workspace, self._push = settings, workspace, push
         self._held = Reservation(survey.Turn(settings), gpu_claims)
@@ -189,11 +191,14 @@ class AttemptRunner:
         name = f"job {assignment.job_id}: attempt {assignment.attempt_number}"
         log.info("%s %s", name, "adopted" if self._adopted else "started")
         upload = log_upload.Upload(shim.folder, self.attempt, self._push)
+        profiler = profiling.Profiler(shim.work, self.attempt, self._push_profile)
         try:
-            watcher = Watcher(shim, self.attempt, self._workspace)
+            watcher = Watcher(shim, self.attempt, self._workspace, profiler)
             await watcher.watch(self._settings.hardware)
+            await profiler.finish()
             end = self.attempt.status.exit
             log.info("%s ended: %s", name, end.error or f"exit code {end.code}")
             end.lost_output.extend(await upload.finish())
         finally:
             upload.task.cancel()
+            await profiler.close()

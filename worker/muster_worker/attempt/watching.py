@@ -7,6 +7,7 @@ import time
 
 from muster_proto.watch_pb2 import RankObservation
 from muster_worker.attempt import gpu_share
+from muster_worker.attempt.profiling import Profiler
 from muster_worker.attempt.state import Attempt
 from muster_worker.attempt.workspaces import Workspace
 from muster_worker.hardware import Hardware
@@ -29,7 +30,10 @@ log = logging.getLogger("muster")
 class Watcher:
     """Fills in the attempt's status, and follows its latest orders."""
 
-    def __init__(self, shim: Supervised, attempt: Attempt, workspace: Workspace) -> None:
+    def __init__(
+        self, shim: Supervised, attempt: Attempt, workspace: Workspace, profiler: Profiler
+    ) -> None:
+        self._profiler = profiler
         self._shim, self._attempt, self._status = shim, attempt, attempt.status
         self._workspace, self._record_in = workspace, workspace.recording
         self._observer = RankObserver(shim.work, shim.pid, alone=attempt.assignment.nodes <= 1)
@@ -59,6 +63,7 @@ class Watcher:
             observer.note(await shim.events(max(due - time.monotonic(), 0)))
             assignment = self._attempt.assignment
             shim.pass_signals(assignment.signals)
+            await self._profiler.follow_order()
             if assignment.stack_requests > status.stack_requests:
                 self._report(await observer.sample_with_stacks())
                 status.stack_requests = assignment.stack_requests

@@ -14,6 +14,8 @@ from muster_proto.service_pb2 import (
     Ending,
     PushLogsRequest,
     PushLogsResponse,
+    PushProfileRequest,
+    PushProfileResponse,
     SyncRequest,
     SyncResponse,
 )
@@ -127,6 +129,10 @@ class Worker(abc.ABC):
         await self._connected.wait()
         return await self._nodes.PushLogs(request, timeout=PUSH_S)
 
+    async def _push_profile(self, request: PushProfileRequest) -> PushProfileResponse:
+        await self._connected.wait()
+        return await self._nodes.PushProfile(request, timeout=PUSH_S)
+
     async def _reconcile(self, assignments: Sequence[Assignment]) -> None:
         # An attempt is reported, and keeps its GPUs, until its processes have gone.
         over = reconcile.unwanted(self._runners, assignments)
@@ -149,7 +155,13 @@ class Worker(abc.ABC):
         gpu_claims = self._claims.setdefault(assignment.job_id, GpuClaims())
         attempt = Attempt(assignment, self._report_now)
         runner = AttemptRunner(
-            attempt, self._settings, workspace, gpu_claims, self._push, self._shells
+            attempt,
+            self._settings,
+            workspace,
+            gpu_claims,
+            self._push,
+            self._shells,
+            self._push_profile,
         )
         self._runners[assignment.attempt_id] = runner
         return runner

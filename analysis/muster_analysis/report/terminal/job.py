@@ -7,6 +7,7 @@ from muster_analysis.report.contents import known_origins, outcome_of
 from muster_analysis.report.events import describe
 from muster_analysis.report.terminal.findings import findings_lines
 from muster_analysis.report.terminal.machine import matrix_lines, plan_lines
+from muster_analysis.report.terminal.profile import profile_lines
 from muster_analysis.report.terminal.style import styled
 from muster_analysis.report.terminal.table import heading, table_lines
 from muster_analysis.report.terminal.training import NO_FIGURES, training_lines
@@ -105,6 +106,10 @@ def report_lines(report: Report, view: View, *, full: bool) -> Iterator[str]:
         yield from training_lines(attempt.training, attempt.metrics, view, full=full)
         if attempt.outcome == job_pb2.JOB_STATE_SUCCEEDED and _has_no_figures(attempt):
             yield styled(f"training: no figures, since {NO_FIGURES}", dim=True)
+    if report.HasField("profile"):
+        yield ""
+        shown = {found.code for found in report.findings}
+        yield from profile_lines(report.profile, view, full=full, shown=shown)
     if has_next_plan(report):
         yield ""
         yield from next_plan_lines(report)

@@ -45,11 +45,15 @@ def arm() -> None:
                 "safetensors.torch": _hook_safetensors,
                 "torch": _hook_training,
                 "torch.accelerator.graphs": lambda module: _hook_graphs(module.Graph),
+                "torch.autograd.profiler": lambda module: _profiling().hook_profiler(module),
                 "torch.cuda.graphs": lambda module: _hook_graphs(module.CUDAGraph),
                 "torch.distributed.distributed_c10d": _hook_c10d,
                 "torch.distributed.rendezvous": _hook_rendezvous,
                 "torch.multiprocessing": _hook_kill,
                 "torch.multiprocessing.spawn": _hook_spawn,
+                "torch.utils.data._utils.signal_handling": lambda module: _profiling().hook_loaders(
+                    module
+                ),
             }
         ),
     )
@@ -99,6 +103,10 @@ def _hook_safetensors(module: ModuleType) -> None:
         hooks.hook_safetensors(module)
 
 
+def _profiling() -> Any:
+    return importlib.import_module(".profiling", __package__)
+
+
 def _wake(rank: int) -> Sentinel:
     global _sentinel
     if _sentinel is None:
@@ -106,6 +114,7 @@ def _wake(rank: int) -> Sentinel:
         _sentinel = heartbeat.Sentinel(os.environ[FOLDER], rank)
         if f"{__package__}.audit.hooks" in sys.modules:
             _sentinel.begin_audit()
+        _safely(lambda: _profiling().listen("rank"))
     # Every time, since a script may have set RANK itself, and its children inherit that.
     os.environ[OWNER] = f"{os.getpid()}:{_identity()}"
     return _sentinel

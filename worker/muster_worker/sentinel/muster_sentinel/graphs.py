@@ -8,7 +8,7 @@ import functools
 import threading
 import time
 import weakref
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from . import groups
 
@@ -23,6 +23,8 @@ class Graphs:
         self.replays_in: collections.Counter[str] = collections.Counter()
         # Unix nanoseconds between which operations were captured, and did not run.
         self.captures: collections.deque[tuple[int, int]] = collections.deque(maxlen=1024)
+        # Set while a profile is taken.
+        self.before_capture: Callable[[], None] | None = None
         self._open: dict[int, tuple[int, dict[str, int]]] = {}
         self._groups: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
         self._reading = threading.Lock()
@@ -42,6 +44,8 @@ class Graphs:
 
         @functools.wraps(begin)
         def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            if before := self.before_capture:
+                before()
             self._open[id(graph)] = time.time_ns(), _counts()
             if self._reading.acquire(timeout=READ_S):
                 self._reading.release()

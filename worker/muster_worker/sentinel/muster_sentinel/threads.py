@@ -14,7 +14,7 @@ MAX_THREADS = 64
 
 _WAITS = ("/threading.py", "/queue.py")
 _FUTURES = ("/concurrent/futures/_base.py", "/multiprocessing/pool.py")
-_POOLS = ("/concurrent/futures/thread.py", "/multiprocessing/pool.py")
+POOLS = ("/concurrent/futures/thread.py", "/multiprocessing/pool.py")
 
 
 def others(innermost: dict[int, FrameType]) -> Stacks:
@@ -32,7 +32,7 @@ def awaited(main: list[FrameType], stacks: Stacks) -> list[threading.Thread]:
     A metrics thread knows none of these, so its chatter cannot hide a deadlock.
     """
     if any(_is_in(frame, _FUTURES) for frame in main[-6:]):
-        return [t for t, frames in stacks.items() if any(_is_in(f, _POOLS) for f in frames)]
+        return [t for t, frames in stacks.items() if any(_is_in(f, POOLS) for f in frames)]
     waited_on = next(frame for frame in main[-4:] if _is_in(frame, _WAITS)).f_locals.get("self")
     if isinstance(waited_on, threading.Thread) or waited_on is None:
         return [thread for thread in stacks if thread is waited_on]
@@ -60,7 +60,7 @@ def at_work(stacks: Stacks) -> list[int]:
         thread.native_id or 0
         for thread, frames in stacks.items()
         if frames
-        and not _is_in(frames[-1], _POOLS)
+        and not _is_in(frames[-1], POOLS)
         and (
             not thread.daemon
             or isinstance(thread, threading.Timer)

@@ -21,6 +21,8 @@ from .saves import Saver
 
 # None in a process that is no rank.
 audit: Audit | None = None
+# While a profile is taken, it is told of each optimizer step and each backward pass.
+profile: Any = None
 
 _tally = Tally()
 # The optimizer of a step that ran in compiled code, and has not been counted yet.
@@ -48,8 +50,8 @@ def steps() -> int:
 
 
 def forget() -> None:
-    global audit
-    audit = None
+    global audit, profile
+    audit = profile = None
     _tally.reset()
 
 
@@ -111,7 +113,7 @@ def _watched(
 
 
 def _replace(owner: Any, name: str, wrapper: Any) -> None:
-    _skip_frame(hide_from_warnings(wrapper).__code__)
+    skip_frame(hide_from_warnings(wrapper).__code__)
     setattr(owner, name, functools.wraps(getattr(owner, name))(wrapper))
 
 
@@ -150,6 +152,17 @@ def _stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
         )
     else:
         _observe("steps", Audit.stepped, optimizer)
+    if profile is not None:
+        tell_profile("stepped", optimizer)
+
+
+def tell_profile(event: str, subject: Any) -> None:
+    _observe("profiles", _tell_profile, event, subject)
+
+
+def _tell_profile(_: Audit, event: str, subject: Any) -> None:
+    if told := profile:
+        getattr(told, event)(subject)
 
 
 def catch_up() -> None:
@@ -173,7 +186,8 @@ def _eval_frame() -> Any:
     return getattr(getattr(sys.modules["torch"]._C, "_dynamo", None), "eval_frame", None)
 
 
-def _skip_frame(code: Any) -> None:
+def skip_frame(code: Any) -> None:
+    """Keep Dynamo from compiling it."""
     frames = _eval_frame()
     if hasattr(frames, "set_code_exec_strategy"):
         action = frames._FrameAction
@@ -188,8 +202,8 @@ def _hide_from_dynamo(torch: Any) -> None:
     if frames is None:
         return
     functions: Any = _observe, _watched, _stepped, catch_up, _in_backward, _computed, _tracing
-    for function in functions:
-        _skip_frame(function.__code__)
+    for function in (*functions, tell_profile):
+        skip_frame(function.__code__)
     _set_eval_frame = frames.set_eval_frame
     _tracing = (
         getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
@@ -247,6 +261,8 @@ def _hook_backward(torch: Any) -> None:
             return original(*args, **kwargs)
         if _compiled is not None:
             catch_up()
+        if profile is not None:
+            tell_profile("backward_begins", args[:1])
         if not _tally.resting:
             return _watched(original, "backward", begins, ended, args, kwargs)
         _tally.backwards += 1

@@ -1,0 +1,52 @@
+"""Recording a loader worker. It can end at any moment, so it writes as it goes."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import multiprocessing
+import os
+import sys
+import threading
+from types import FrameType
+
+from . import LOADER_SUFFIX, MAX_LOADER_BYTES, Order, sampler
+
+
+def record(order: Order) -> None:
+    rank = multiprocessing.parent_process()
+    stem, main = f"{order.stem}.{rank and rank.pid}", threading.main_thread().ident or 0
+    timeline, was_idle = sampler.Timeline(), True
+
+    def write() -> None:
+        file.write(json.dumps(timeline.take(), separators=(",", ":")).encode() + b"\n")
+
+    def look() -> tuple[list[FrameType], str]:
+        nonlocal was_idle
+        frames = _within_loop(sampler.walk(sys._current_frames().get(main)))
+        idle = not frames or _is_awaiting_indices(frames[-1])
+        if idle and not was_idle:
+            write()  # that may have been its last batch
+        was_idle = idle
+        return ([], sampler.IDLE) if idle else (frames, "")
+
+    def goes_on() -> bool:
+        write()
+        return order.stands() and file.tell() < MAX_LOADER_BYTES
+
+    path = f"{stem}.{os.getpid()}{LOADER_SUFFIX}"
+    with contextlib.suppress(OSError), open(path, "xb", buffering=0) as file:
+        sampler.sample(timeline, look, goes_on)
+
+
+def _within_loop(frames: list[FrameType]) -> list[FrameType]:
+    """Outside it, a forked worker has the stack that its parent had."""
+    for depth, frame in enumerate(frames):
+        if frame.f_code.co_name == "_worker_loop":
+            return frames[:depth]
+    return []
+
+
+def _is_awaiting_indices(outermost: FrameType) -> bool:
+    code = outermost.f_code
+    return code.co_name == "get" and code.co_filename.endswith("/multiprocessing/queues.py")
