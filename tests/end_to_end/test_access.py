@@ -37,6 +37,7 @@ def test_only_the_owner_and_administrators_read_or_control_a_job(lab):
         lambda: bob.status(job),
         lambda: list(bob.logs(job)),
         lambda: bob.stacks(job),
+        lambda: bob.profile(job),
         lambda: bob.signal(job, 10),
         lambda: bob.cancel(job),
         lambda: ann.drain("any"),

@@ -26,7 +26,7 @@ def test_one_persons_dashboard_needs_its_secret_its_name_and_its_own_forms(muste
         assert entered.status == 200 and "httponly" in entered.getheader("Set-Cookie").lower()
         policy = entered.getheader("Content-Security-Policy")
         assert "default-src 'none'" in policy and "unsafe" not in policy
-        for page in ("", "/logs", "/waits", "/cancel", "/stacks"):
+        for page in ("", "/logs", "/waits", "/cancel", "/stacks", "/profile"):
             answer = owner.ask(f"/jobs/r1{page}")
             assert answer.status == 200 and "&lt;img src=x&gt;{{7*7}}&#34; style=" in answer.text
             assert "<img src=x" not in answer.text and url.partition("=")[2] not in answer.text

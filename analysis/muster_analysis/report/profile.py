@@ -55,8 +55,18 @@ def differences(profile: Profile) -> Iterator[str]:
         yield f"{who} wait{'s' * (len(waiting) == 1)} {amount} for other ranks"
 
 
+def operator_rows(profile: Profile, *, on_gpu: bool) -> list[list[str]]:
+    """With a heading."""
+    rows = [
+        [one.name, quantities.percent(one.share), quantities.number(one.calls_per_step)]
+        for one in profile.operators
+        if one.on_gpu == on_gpu
+    ]
+    return [["Kernels" if on_gpu else "Operators", "share", "calls a step"], *rows] if rows else []
+
+
 def gpu_rows(profile: Profile) -> list[list[str]]:
-    """With a heading. Ranks that are alike share a row."""
+    """The same. Ranks that are alike share a row."""
     ranks = [rank for rank in profile.ranks if rank.HasField("gpu")]
     figures = [[getattr(rank.gpu, part) for part in GPU_PARTS] for rank in ranks]
     step_s = profile.seconds / max(profile.steps, 1)

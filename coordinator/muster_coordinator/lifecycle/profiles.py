@@ -18,5 +18,5 @@ def withdraw_order(job: Job) -> None:
 
 def keep(job: Job, profile: Profile) -> None:
     """What the audit can find too is left to it, since it sees the whole run."""
+    record(job, [found for found in profile.findings if found.code in PROFILE_CODES])
     job.profile.CopyFrom(profile)
-    record(job, [found for found in job.profile.findings if found.code in PROFILE_CODES])

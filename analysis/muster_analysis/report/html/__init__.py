@@ -12,7 +12,16 @@ import jinja2
 from markupsafe import Markup
 
 from muster_analysis.report.contents import known_origins, trained_attempt
-from muster_analysis.report.html import charts, curves, findings, pairs, steps, timeline, verdict
+from muster_analysis.report.html import (
+    charts,
+    curves,
+    findings,
+    pairs,
+    profile,
+    steps,
+    timeline,
+    verdict,
+)
 from muster_analysis.report.terminal.findings import describe_frame
 from muster_analysis.report.terminal.training import NO_FIGURES
 from muster_analysis.report.terminal.training_tables import settings, tables
@@ -30,9 +39,9 @@ def page(report: Report, view: View) -> str:
 def parts(report: Report, view: View) -> dict[str, Any]:
     """What the templates draw. The dashboard's page of a job is made of the same."""
     # The page's head says that a run is simulated.
-    cards = findings.cards(
-        f for f in report.findings if not (f.code == "simulated" and report.job.simulated)
-    )
+    shown = [f for f in report.findings if not (f.code == "simulated" and report.job.simulated)]
+    codes = {found.code for found in shown}
+    cards = findings.cards([*shown, *(f for f in report.profile.findings if f.code not in codes)])
     attempt = trained_attempt(report)
     return {
         "view": view,
@@ -45,6 +54,7 @@ def parts(report: Report, view: View) -> dict[str, Any]:
         "timeline": timeline.timeline(report, view.now),
         "training": _training(report, view),
         "charts": curves.charts(attempt.training, attempt.metrics),
+        "profile": profile.section(report.profile, view) if report.HasField("profile") else None,
         "launched": any(attempt.HasField("launched_at") for attempt in report.attempts),
     }
 

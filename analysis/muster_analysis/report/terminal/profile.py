@@ -12,7 +12,7 @@ from muster_proto.finding_pb2 import Finding
 from muster_proto.profile_pb2 import LineShare, Profile
 from muster_proto.util import quantities, text
 
-BRIEF_LINES, BRIEF_OPERATORS, BRIEF_ROWS = 6, 3, 4
+BRIEF_LINES, BRIEF_ROWS = 6, 4
 BRIEF_SHARE = 0.02
 WIDEST_PLACE = 22
 
@@ -28,8 +28,9 @@ def profile_lines(
     if compared := list(words.differences(profile))[:rows]:
         yield from ("", *map(styled, compared))
     yield ""
-    yield from _operator_lines(profile, view, full)
-    for table in (words.gpu_rows(profile), words.memory_rows(profile)):
+    operators = [words.operator_rows(profile, on_gpu=on_gpu) for on_gpu in (True, False)]
+    yield from (_in_one_line(table, view) for table in operators if table and not full)
+    for table in (*operators * full, words.gpu_rows(profile), words.memory_rows(profile)):
         if table:
             body = [[f"  {who}", *rest] for who, *rest in table[1:][:rows]]
             yield from table_lines([heading(*table[0]), *body], view.columns)
@@ -66,22 +67,16 @@ def _line_rows(profile: Profile, lines: Sequence[LineShare], view: View) -> Iter
             yield styled(_cut(via, view.columns), dim=True)
 
 
-def _operator_lines(profile: Profile, view: View, full: bool) -> Iterator[str]:
-    for title, on_gpu in (("Kernels", True), ("Operators", False)):
-        some = [operator for operator in profile.operators if operator.on_gpu == on_gpu]
-        if some and full:
-            rows = [
-                [f"  {o.name}", quantities.percent(o.share), quantities.number(o.calls_per_step)]
-                for o in some
-            ]
-            yield from table_lines([heading(title, "share", "calls a step"), *rows], view.columns)
-        elif some:
-            room = max((view.columns - 11) // BRIEF_OPERATORS - 6, 8)
-            named = (
-                f"{_cut(o.name.removeprefix('aten::'), room)} {quantities.percent(o.share)}"
-                for o in some[:BRIEF_OPERATORS]
-            )
-            yield styled(f"{title:<11}", bold=True) + styled(", ".join(named))
+def _in_one_line(table: Sequence[Sequence[str]], view: View) -> str:
+    """As many of the operators as fit."""
+    (title, *_), *rows = table
+    line = ""
+    for name, share, _ in rows:
+        more = f"{', ' * bool(line)}{_cut(name.removeprefix('aten::'), 36)} {share}"
+        if 11 + len(line + more) > view.columns:
+            break
+        line += more
+    return styled(f"{title:<11}", bold=True) + styled(line)
 
 
 def _cut(line: str, width: int) -> str:

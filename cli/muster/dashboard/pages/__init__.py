@@ -13,6 +13,7 @@ PAGES: list[type[Page]] = [
     job.OverviewPage,
     job.CancelPage,
     job.StacksPage,
+    job.ProfilePage,
     waits.WaitsPage,
     logs.LogsPage,
 ]

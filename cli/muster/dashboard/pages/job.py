@@ -14,7 +14,7 @@ from muster_analysis.live import activity, words
 from muster_analysis.live.tracker import stored_progress
 from muster_analysis.report import html
 from muster_analysis.report.contents import trained_attempt
-from muster_analysis.report.html.findings import Card
+from muster_analysis.report.html.findings import Card, cards
 from muster_proto import specs
 from muster_proto.contract_json import to_json
 from muster_proto.finding_pb2 import Finding, Stack
@@ -95,6 +95,26 @@ class StacksPage(Page):
     def act(self, form: Mapping[str, str]) -> None:
         job = self.lab.job(self.name)
         self._stacks = job.client().stacks(job.id)
+
+
+class ProfilePage(Page):
+    """It shows the job's latest. Taking one slows the job for a moment, so only a form does it."""
+
+    path, template, period_s = "/jobs/{name}/profile", "job_profile.html", None
+
+    def content(self) -> Content:
+        report = self.lab.report(self.name)
+        values = {
+            "job": report.job,
+            "profile": html.parts(report, view())["profile"],
+            "cards": cards(report.profile.findings),
+        }
+        return Content(f"Profile of {words.title_of(report.job)}", values)
+
+    def act(self, form: Mapping[str, str]) -> str:
+        job = self.lab.job(self.name)
+        job.client().profile(job.id)
+        return address("jobs", job.id, "profile")
 
 
 class HtmlReport(Download):
