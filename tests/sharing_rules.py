@@ -140,7 +140,7 @@ class SharingRules:
                 if job.promises > before[job.info.id].promises:
                     self._check_eviction(job, before, cluster)
                 if job.parts and not (before[job.info.id].parts or job.post_mortem):
-                    _check_no_theft(job, jobs, now)
+                    _check_no_theft(job, jobs, before, now)
 
     def _check_eviction(self, job, before, cluster):
         self.seen["preemptions"] += 1
@@ -279,9 +279,15 @@ def _host_holds(job, node, staying, ahead):
     )
 
 
-def _check_no_theft(job, jobs, now):
-    names = {node.name for node in job.attempts[-1].nodes} if job.granted.max else set()
+def _check_no_theft(job, jobs, before, now):
+    names = {node.name for node in job.attempts[-1].nodes}
     for other in jobs:
+        if not (job.spec.gpus.max and other.spec.gpus.max):
+            # Cores and memory are given at once, so within a pass the job may have come first.
+            asks = any(one.spec.cpus or one.spec.memory_bytes for one in (job, other))
+            rival = asks or job.spec.gpus.max == other.spec.gpus.max
+            if not rival or other.promises > before[other.info.id].promises:
+                continue
         waits = other.info.state == job_pb2.JOB_STATE_QUEUED and now < other.promised_until
         kept = names & set(other.promised_nodes) - set(other.excluded)
         if waits and kept and job.spec.priority <= other.spec.priority:
