@@ -95,7 +95,7 @@ class ModelNode:
         return [shim for shim in self.shims.values() if shim.exit is None]
 
     def look(self, job_id=None):
-        seen = hw.Machine(cpus=self.hardware.cpus)
+        seen = hw.Machine(cpus=self.hardware.cpus, isolation=self.hardware.isolation)
         if self.has_driver:
             seen.CopyFrom(self.hardware)
             for index in self._claimed(but=job_id):

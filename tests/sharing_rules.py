@@ -176,8 +176,9 @@ class SharingRules:
         ahead = [old for old in waiting if old.spec.priority >= job.spec.priority]
 
         staying = [old for key, old in going.items() if key not in left]
-        # Jobs that started in this pass take room too.
+        # Jobs that started in this pass take room too. A look for a cause is soon over.
         new = [one for key, one in cluster.jobs.items() if one.parts and not before[key].parts]
+        new = [one for one in new if not one.post_mortem]
         if len(job.promised_nodes) < job.spec.min_nodes or not fits([*staying, *new]):
             raise Violation(
                 f"jobs were preempted for nothing: job {job.info.id} still cannot start"
@@ -267,6 +268,8 @@ def _host_holds(job, node, staying, ahead):
     machine = node.record.machine
     placed = [(j, n) for j in staying for n in j.attempts[-1].nodes if n.name == node.name]
     shares = [host_share(j.spec, machine, len(n.gpus) or j.granted.max) for j, n in placed]
+    if machine.isolation.split_by_gpu and not machine.gpus:
+        shares += [(CORES, HOST_BYTES) for other, _ in placed if other.granted.max]
     kept = [host_share(other.spec, machine, other.spec.gpus.min) for other in ahead]
     wanted = host_share(job.spec, machine, job.spec.gpus.min)
     # A job with no GPU takes a core even if it asks for none.

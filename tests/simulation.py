@@ -440,9 +440,8 @@ class Simulation:
         for job in self.cluster.jobs.values():
             for share in job.attempts[-1].nodes if job.parts and not job.post_mortem else ():
                 given[share.name] += [(gpu, share.share_bytes) for gpu in share.gpus]
-                # A node that has come back without its driver has no GPUs to split itself by.
-                known = self.cluster.nodes[share.name].record.machine
-                hosts[share.name].append(host_share(job.spec, known, len(share.gpus)))
+                hardware = self.nodes[share.name].hardware
+                hosts[share.name].append(host_share(job.spec, hardware, len(share.gpus)))
         for name, gpus in given.items():
             check_cards(name, gpus)
             check_host(name, hosts[name])

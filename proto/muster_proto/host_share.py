@@ -47,5 +47,7 @@ def per_gpu(machine: Machine) -> HostShare:
 
 def share_of(spec: JobSpec, machine: Machine, gpus: int) -> HostShare:
     """`machine` has all of the node's GPUs, and the job has `gpus` of them."""
+    if gpus and machine.isolation.split_by_gpu and not machine.gpus:
+        return whole(machine)  # while the driver is away, the job's part could be any
     each, part = per_gpu(machine), part_of_gpu(specs.share_bytes(spec), machine.gpus)
     return asked_by(spec).on_shared_gpu(each, part).or_default(each, gpus)

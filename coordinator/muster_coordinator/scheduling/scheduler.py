@@ -409,7 +409,9 @@ def _may_pass(job: Waiting, reserved: Reserved, room: Room, now: float) -> bool:
     if not job.need.max_gpus:
         return False
     needed = _fewest(ahead.need, room)
-    if _free(ahead.need, room) - max(job.need.max_gpus, 0) >= needed and job.need.max_gpus != ALL:
+    joins = _gaps(job.need, room) and not ahead.need.share_bytes  # and so takes no idle GPU
+    takes = 0 if joins else job.need.max_gpus
+    if takes != ALL and _free(ahead.need, room) - takes >= needed:
         return True
     older = sum(tenant.gpus for tenant in room.tenants if tenant.since < ahead.queued_at)
     free, room_at = _free(ahead.need, room), now
