@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from common import Row, at_least, at_most, single, spread, start, workplace, write
+from common import Row, at_least, at_most, run_part, single, spread, start, workplace, write
 
 RUN = "run", "--gpus", 0, "--nproc-per-node", 2
 HANG_TIMEOUT_S = 5
@@ -18,6 +18,9 @@ dist.init_process_group("gloo")
 dist.barrier()
 
 def fault():
+    # At any moment between two ticks.
+    time.sleep(0.25 * (os.getppid() * 0.618 % 1))
+    dist.barrier()
     if rank == 1:
         open("fault", "w").write(str(time.time()))
 
@@ -31,15 +34,21 @@ def flood():
 """
 MISMATCH = "fault()\ndist.barrier() if rank else dist.all_reduce(torch.ones(1))"
 PROVEN = {
-    "A proven hang": MISMATCH,
+    "A mismatch": MISMATCH,
     "The same, with ranks that ignore SIGTERM": f"signal.signal(15, signal.SIG_IGN)\n{MISMATCH}",
     "The same, while a rank prints 50 MB/s of invalid UTF-8": (
         f"rank or threading.Thread(target=flood, daemon=True).start()\ntime.sleep(2)\n{MISMATCH}"
     ),
 }
+CYCLE = """
+groups = [dist.new_group(), dist.new_group()]
+fault()
+dist.all_reduce(torch.ones(1), group=groups[rank])
+"""
+PROVEN["A cycle"] = CYCLE
 IDLE = "fault()\nthreading.Event().wait() if rank else dist.barrier()"
 
-# Steps of 20 ms for a while, then a pause in which one rank waits, twice over.
+# Steps of 20 ms for a while, then a pause in which one rank waits, three times over.
 COST = """
 import json, psutil
 def sentinel_cpu_s():
@@ -47,16 +56,22 @@ def sentinel_cpu_s():
     thread = int(beat.split(b'"sentinel_thread":')[1].split(b",")[0].split(b"}")[0])
     return int(open(f"/proc/self/task/{thread}/schedstat").read().split()[0]) / 1e9
 
-readings = []
-for _ in range(3):
-    began, cpu = time.time(), sentinel_cpu_s() if readings and watched else 0
+def share(work):
+    began, cpu = time.time(), sentinel_cpu_s() if watched else 0
+    work()
+    dist.barrier()
+    return 100 * (sentinel_cpu_s() - cpu) / (time.time() - began) if watched else 0
+
+def train():
     for step in range(500):
         dist.all_reduce(torch.ones(8))
         time.sleep(0.02)
-    time.sleep(5 * rank)
-    dist.barrier()
-    share = (sentinel_cpu_s() - cpu) / (time.time() - began) if watched else 0
-    readings.append((share, psutil.Process().memory_info().rss / 1e6))
+
+time.sleep(1)
+readings = [
+    (share(train), share(lambda: time.sleep(5 * rank)), psutil.Process().memory_info().rss / 1e6)
+    for _ in range(3)
+]
 if rank == 0:
     json.dump(readings, open(sys.argv[1], "w"))
 """
@@ -91,11 +106,12 @@ def cost() -> list[Row]:
         watched, plain = (
             json.loads((folder / f"{n}.json").read_text()) for n in ("watched", "plain")
         )
-    shares = [100 * share for share, _ in watched[1:]]
-    extra = [ours[1] - theirs[1] for ours, theirs in zip(watched, plain, strict=True)]
+    training, waiting, _ = zip(*watched, strict=True)
+    extra = [ours[2] - theirs[2] for ours, theirs in zip(watched, plain, strict=True)]
     memory = single(max(extra), "MB", 1, ", ".join(f"{megabytes:.1f}" for megabytes in extra))
     return [
-        Row("Sentinel's share of a core for each rank", at_most(0.1, "%"), spread(shares, "%")),
+        Row("The sentinel's share of a core", at_most(0.1, "%"), spread(training, "%", 3)),
+        Row("The same, while its rank waits", None, spread(waiting, "%", 3)),
         Row(
             "A rank's memory beyond torchrun's, the most after 15, 30 and 45 s",
             at_most(10, "MB"),
@@ -105,9 +121,13 @@ def cost() -> list[Row]:
 
 
 def measure() -> list[Row]:
+    return [*verdicts(), *cost()]
+
+
+def verdicts(runs: int = 7) -> list[Row]:
     rows = []
     for name, source in PROVEN.items():
-        named, gone, rates = zip(*(hang(source) for _ in range(3)), strict=True)
+        named, gone, rates = zip(*(hang(source) for _ in range(runs)), strict=True)
         rows += [
             Row(f"{name}: named", at_most(1), spread(named)),
             Row(f"{name}: gone", at_most(5), spread(gone)),
@@ -117,4 +137,8 @@ def measure() -> list[Row]:
             rate = spread(rates, "MB/s", 1)
             rows.append(Row("The rate at which that rank printed", at_least(49, "MB/s"), rate))
     late = [hang(IDLE, "--hang-timeout", HANG_TIMEOUT_S)[1] - HANG_TIMEOUT_S for _ in range(3)]
-    return [*rows, Row("An idle hang: gone, after its timeout", at_most(3), spread(late)), *cost()]
+    return [*rows, Row("An idle hang: gone, after its timeout", at_most(3), spread(late))]
+
+
+if __name__ == "__main__":
+    run_part(verdicts, cost)

@@ -28,6 +28,8 @@ from muster_proto.watch_pb2 import Collective
 
 # Proof needs waits that have lasted over more than two samples.
 PROOF_S = 0.5
+# A mismatch rests on what was entered, and not on idleness, so two samples and heartbeats will do.
+MISMATCH_S = 0.2
 # Latecomers to a mismatch get this long to arrive, since they decide who is the minority.
 LATECOMERS_S = 1.5
 
@@ -56,8 +58,9 @@ def find_stall(
     groups, waiting = Groups(ranks), set(waited)
     waits = {rank: waits_of(ranks[rank], ranks, waiting, groups) for rank in waited}
     settled = {rank for rank, seconds in waited.items() if seconds >= PROOF_S}
+    heard_twice = {n for n, s in waited.items() if s >= MISMATCH_S and ranks[n].silent_s < s}
     return (
-        _mismatch(ranks, waits, settled, waited, groups)
+        _mismatch(ranks, waits, settled | heard_twice, waited, groups)
         or _deserted(ranks, waits, settled)
         or _cycle(ranks, waits, settled)
         or _unproven(ranks, waits, waited, frozen)

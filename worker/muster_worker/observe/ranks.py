@@ -37,6 +37,7 @@ from muster_worker.shim.processes import Tree, is_alive, read_proc, stat_fields
 
 TREE_AGE_S = 1.0
 SILENT_S = 1.5
+SKIPPED_BEAT_S = 0.4
 # A rank that has loaded torch and still has no heartbeat after this long never will.
 CHECK_IN_S = 1.0
 # A helper's world may be complete a moment before the job's own, which is not worth a warning.
@@ -200,7 +201,9 @@ class RankObserver:
         rank.resident_bytes = int(b"".join(stat[21:22]) or 0) * mmap.PAGESIZE
 
         meter, progress = self._meters[number], (rank.pid, rank.heartbeat.progress)
-        if self._progress.get(number) != progress:
+        # A rank whose collectives go on gives no stack, and skips every other beat.
+        going_on = speaks and not rank.heartbeat.stack and rank.silent_s < SKIPPED_BEAT_S
+        if self._progress.get(number) != progress or going_on:
             self._progress[number] = progress
             meter.reset(now)
             return rank

@@ -84,7 +84,7 @@ class Graphs:
 
 def _counts() -> dict[str, int]:
     try:
-        return groups.counts()
+        return groups.counts(set())
     except Exception:  # the recorder meets the same error, and reports it
         return {}
 

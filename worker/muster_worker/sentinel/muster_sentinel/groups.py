@@ -54,16 +54,21 @@ def members(group: Any) -> list[int]:
     return sorted(c10d()._pg_group_ranks.get(group, ()))
 
 
-def counts() -> dict[str, int]:
+def counts(single: set[tuple[str, int]]) -> dict[str, int]:
     """How many operations each group has begun. Gloo counts sends and receives too.
 
-    A group with two backends gives NCCL's count, and Gloo's under its name and "/gloo".
+    A group with two backends gives NCCL's count, and Gloo's under its name and "/gloo". Those with
+    one are remembered in `single`, since asking costs more than counting.
     """
     found = {}
     for group, name in list(c10d()._pg_names.items()):
         found[name] = _count(group)
+        if (name, id(group)) in single:
+            continue
         if len(served := _backends(group)) > 1 and "gloo" in served:
             found[f"{name}/gloo"] = _count(served["gloo"])
+        else:
+            single.add((name, id(group)))
     return found
 
 

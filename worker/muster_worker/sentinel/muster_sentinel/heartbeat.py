@@ -23,6 +23,11 @@ from .recorder import Recorder
 TICK_S = 0.25
 # Reading entries holds the GIL for a few milliseconds, so ordinary long steps are spared it.
 TICKS_BEFORE_DUMP = 3
+# A few stalls each minute get their second look and their dump at once, to name a hang sooner.
+SECOND_LOOK_S = 0.05
+EARLY_DUMPS_PER_MINUTE = 3
+# While collectives go on, only one tick in so many reads the recorders.
+LIGHT_TICKS = 16
 # A tick can fail once because the script makes or destroys a group in the middle of it.
 FAILURES_BEFORE_BLIND = 3
 MAX_BLIND_SPOTS = 8
@@ -44,7 +49,9 @@ class Sentinel:
         self._beat = 0
         self._recorder = Recorder()
         self._position: object = None
-        self._frozen_ticks = self._failures = 0
+        self._ticks = self._frozen_ticks = self._failures = 0
+        self._looks_again = False
+        self._dumped_early_at = [-60.0] * EARLY_DUMPS_PER_MINUTE
         self._main_ident = threading.main_thread().ident or 0
         self._handled: tuple[int, dict[str, Any]] = 0, {}
         self._over = False
@@ -147,7 +154,7 @@ class Sentinel:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self._lasting["sentinel_thread"] = _thread.get_native_id()
         while True:
-            time.sleep(TICK_S)
+            time.sleep(SECOND_LOOK_S if self._looks_again else TICK_S)
             with self._ticking, contextlib.suppress(Exception):
                 if self._over:
                     return
@@ -209,42 +216,58 @@ class Sentinel:
         return {"handling": self._handled[1]}
 
     def _tick(self) -> None:
-        self._lasting["steps"] = GRAPHS.replays + (self._measures.steps if self._measures else 0)
-        self._lasting["pace"] = self._measures and self._measures.pace()
         in_group, recorder = self._is_in_group(), self._recorder
         if not self._lasting.get("joining") and _is_initialized():
             raise LookupError("the rank has joined a process group by an unknown way")
-        if in_group and recorder.poll():
+        second_look, self._looks_again = self._looks_again, False
+        lightly, self._ticks = self._ticks % LIGHT_TICKS > 0, self._ticks + 1
+        stacks_wanted = os.access(self._want_stacks, os.F_OK)
+        moved = in_group and recorder.poll(lightly and not stacks_wanted)
+        if moved:
             self._lasting["progress"] += 1
-            self._learn(recorder.abilities())
             self._frozen_ticks, self._position = 0, None
-            if not os.path.exists(self._want_stacks):
-                self._latest = {}
-                self._write()
-                return
-        self._frozen_ticks += 1
+            if not (self._latest or stacks_wanted or self._ticks % 2):
+                return  # the last beat still holds, and writing is half of a tick's cost
+        self._lasting["steps"] = GRAPHS.replays + (self._measures.steps if self._measures else 0)
+        self._lasting["pace"] = self._measures and self._measures.pace()
+        if moved and not stacks_wanted:
+            if not lightly:
+                self._learn(recorder.abilities())
+            self._latest = {}
+            self._write()
+            return
+        self._frozen_ticks += not second_look
+        if in_group and self._frozen_ticks <= 1:
+            self._learn(recorder.abilities())
 
         fields = self._look_at_threads()
         if GRAPHS.capturing:
             fields["still"] = False  # nothing that it enters now is run
         elif in_group:
-            # Until the entries are in, a wait would be taken for one that the recorder misses.
-            call = fields.get("call", {})
-            if recorder.needs_dump(call):
-                if self._frozen_ticks < TICKS_BEFORE_DUMP:
-                    fields["still"] = False
-                else:
-                    self._latest = dict(fields, **recorder.observe(), dumping=recorder.nccl)
-                    self._latest["still"] &= bool(self._latest["collectives"])
-                    self._write()
-                    recorder.dump(call)
-                    self._learn(recorder.abilities())
+            if recorder.needs_dump(fields.get("call", {})):
+                self._dump_when_due(recorder, fields, second_look)
             fields.update(recorder.observe())
         self._latest = fields
         error = None if fields.get("interactive") else _uncaught()
         if error is not None:
             self.finish(error)
         self._write()
+
+    def _dump_when_due(self, recorder: Recorder, fields: dict[str, Any], second_look: bool) -> None:
+        now = time.monotonic()
+        if second_look and fields["still"]:
+            self._dumped_early_at = [*self._dumped_early_at[1:], now]
+        elif self._frozen_ticks < TICKS_BEFORE_DUMP:
+            # Until the entries are in, a wait would be taken for one that the recorder misses.
+            fields["still"] = False
+            first_look = self._frozen_ticks == 1 and not second_look
+            self._looks_again = first_look and now - self._dumped_early_at[0] >= 60
+            return
+        self._latest = dict(fields, **recorder.observe(), dumping=recorder.nccl)
+        self._latest["still"] &= bool(self._latest["collectives"])
+        self._write()
+        recorder.dump(fields.get("call", {}))
+        self._learn(recorder.abilities())
 
 
 def _is_initialized() -> bool:

@@ -19,10 +19,11 @@ DUMP_SUFFIX = ".stacks"
 MEASURES_SUFFIX = ".measures"
 
 _HEADER = struct.Struct("<QII")  # beat, length, checksum
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def write(fd: int, beat: int, fields: dict[str, Any]) -> None:
-    payload = json.dumps(fields, separators=(",", ":")).encode()
+    payload = _ENCODER.encode(fields).encode()
     if len(payload) <= MAX_BYTES:
         os.pwrite(fd, _HEADER.pack(beat, len(payload), zlib.crc32(payload)) + payload, 0)
 

@@ -28,6 +28,7 @@ class Recorder:
         self._identity: object = None
         self._backends: set[str] = set()
         self._counts: dict[str, int] = {}
+        self._single: set[tuple[str, int]] = set()
         # When each count was last seen to change.
         self._counted_ns: dict[str, int] = {}
         # By backend and group id, the numbers of the operations last begun and last finished.
@@ -43,26 +44,35 @@ class Recorder:
     def nccl(self) -> bool:
         return "nccl" in self._backends
 
-    def poll(self) -> bool:
-        """Whether anything began or ended since the last poll. It touches no CUDA event."""
-        counts = groups.counts()
+    def poll(self, lightly: bool = False) -> bool:
+        """Whether anything began or ended since the last poll. It touches no CUDA event.
+
+        If counts have moved, a light poll leaves the recorders unread. The next that finds them
+        level then has nothing to compare with, and does not see what ended in between.
+        """
+        if not lightly:
+            self._single.clear()
+        counts = groups.counts(self._single)
         identity = [id(group) for group in list(groups.c10d()._pg_group_ranks)], list(counts)
-        statuses = {backend: self._status(backend) for backend in _READERS}
-        if (counts, identity, statuses) == (self._counts, self._identity, self._statuses):
+        begun = (counts, identity) != (self._counts, self._identity)
+        before = self._statuses
+        self._statuses = {} if begun and lightly else {one: self._status(one) for one in _READERS}
+        if not begun and before in ({}, self._statuses):
             return False
         if identity != self._identity:
+            self._single.clear()
             self._groups = groups.live()
             self._backends = {backend for group in self._groups for backend in group.backends}
         self._counted_ns = {
             name: self._counted_ns[name] if self._counts.get(name) == count else time.time_ns()
             for name, count in counts.items()
         }
-        self._counts, self._identity, self._statuses = counts, identity, statuses
+        self._counts, self._identity = counts, identity
         self._summaries = None
         return True
 
     def _is_behind(self, backend: str) -> bool:
-        return any(begun != done for begun, done in self._statuses[backend].values())
+        return any(begun != done for begun, done in self._statuses.get(backend, {}).values())
 
     def abilities(self) -> dict[str, Any]:
         """The heartbeat's fields that say what can be seen."""
