@@ -26,7 +26,7 @@ from muster_worker.shim.messages import (
     Stop,
     Suspend,
 )
-from muster_worker.shim_process import Confinement, Context, ShimProcess, ShimSpec
+from muster_worker.shim_process import Confinement, Context, ShimProcess, short_lived
 
 log = logging.getLogger("muster")
 
@@ -49,8 +49,7 @@ class Supervised:
 
     @classmethod
     def start(cls, program: str, context: Context, *, grace_s: float = 0) -> "Supervised":
-        """For one of Muster's own programs, or a shell."""
-        return cls.of(ShimProcess(ShimSpec(program, context, grace_s=grace_s, patience_s=2)))
+        return cls.of(ShimProcess(short_lived(program, context, grace_s)))
 
     @classmethod
     def of(cls, started: ShimProcess) -> "Supervised":

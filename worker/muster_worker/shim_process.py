@@ -76,6 +76,11 @@ class ShimSpec:
     patience_s: float = KILL_PATIENCE_S
 
 
+def short_lived(program: str, context: Context, grace_s: float = 0) -> ShimSpec:
+    """For one of Muster's own programs, or a shell."""
+    return ShimSpec(program, context, grace_s=grace_s, patience_s=2)
+
+
 class ShimProcess:
     def __init__(self, spec: ShimSpec) -> None:
         self.spec, context = spec, spec.context
@@ -134,7 +139,7 @@ class ShimProcess:
 
 
 class Standby:
-    """A shim that was started on a guess, whose torchrun loads before anyone waits for it."""
+    """A shim that was started on a guess, whose program loads before anyone waits for it."""
 
     def __init__(self) -> None:
         self._shim: ShimProcess | None = None

@@ -15,6 +15,7 @@ from muster_worker.preflight.cache import digest, software_key
 from muster_worker.preflight.probing import Prober
 from muster_worker.preflight.rehearsing import rehearse
 from muster_worker.settings import Settings
+from muster_worker.shim_process import Standby, short_lived
 
 
 class Preparation:
@@ -27,6 +28,7 @@ class Preparation:
         self._attempt, self._settings = attempt, settings
         self._workspace, self._held = workspace, held
         self._listener: asyncio.Server | None = None
+        self._rehearsal = Standby()
 
     async def survey(self) -> None:
         assignment, status = self._attempt.assignment, self._attempt.status
@@ -68,6 +70,9 @@ class Preparation:
 
     async def probe(self) -> None:
         attempt, context = self._attempt, self._workspace.probing
+        if self._workspace.may_stand_by(attempt.assignment.spec):
+            # New pairs mean a new rehearsal, which can import torch meanwhile.
+            self._rehearsal.start(short_lived("rehearsal", self._workspace.job))
         prober = Prober(self.machine, self._settings.hardware, context, self._cache, attempt.say)
         await prober.probe([(pair.a, pair.b) for pair in attempt.assignment.probe.pairs])
         attempt.status.machine.CopyFrom(self.machine)
@@ -84,9 +89,11 @@ class Preparation:
         attempt, order = self._attempt, self._attempt.assignment.rehearse
         if not self.claim(order.placement):
             return
-        context = self._workspace.confined_to(order.placement.gpus)
+        spec = short_lived("rehearsal", self._workspace.confined_to(order.placement.gpus))
         rehearsal = asyncio.create_task(
-            rehearse(self.machine, order, self._settings.hardware, context)
+            rehearse(
+                self.machine, order, self._settings.hardware, lambda: self._rehearsal.take(spec)
+            )
         )
         try:
             while not rehearsal.done() and not attempt.assignment.HasField("stop"):
@@ -112,6 +119,7 @@ class Preparation:
     def finish(self) -> None:
         self._held.turn.give()
         self._stop_listening()
+        self._rehearsal.discard()
 
     def _stop_listening(self) -> None:
         if self._listener:

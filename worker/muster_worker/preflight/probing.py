@@ -86,7 +86,7 @@ class Prober:
         self._gpus = {gpu.index: gpu for gpu in machine.gpus}
         self._links: dict[Check, hw.Link] = {ends(link): link for link in machine.links}
         self._checks: list[Check] = []
-        self._total = 0
+        self._total, self._has_hung = 0, False
         self._spare: Supervised | None = None
 
     async def probe(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -113,8 +113,11 @@ class Prober:
                 **program_order(self._hardware, gpus),
                 env={"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)},
                 checks=[[indices.index(gpu) for gpu in check] for check in batch],
+                has_hung=self._has_hung,
             )
         )
+        if self._has_hung and any(len(check) == 2 for check in batch):
+            self._start_spare()
         current: Check = ()
         opening = -1
         try:
@@ -171,6 +174,7 @@ class Prober:
                 self._quarantine(check[0], reason)
             return not reason and "error" not in result and result["event"] == "result"
         link = judge_pair(result)
+        self._has_hung |= link.state == hw.LINK_STATE_HUNG
         said = result if result["event"] == "result" else ProbeResult(event="result")
         self._remember(check, link, said.get("widths", (None, None)))
         if result.get("phase") == "context":

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
@@ -16,7 +17,7 @@ from muster_worker.preflight.deadlines import timed_events
 from muster_worker.programs.messages import RehearsalOrder, RehearsalResult
 from muster_worker.sentinel.muster_sentinel.record import read_untrusted
 from muster_worker.shim_client import Supervised
-from muster_worker.shim_process import Context
+from muster_worker.shim_process import ShimProcess
 
 _OUTCOMES = {
     "error": hw.REHEARSAL_OUTCOME_ERROR,
@@ -69,7 +70,7 @@ def _logs_in(folder: Path) -> list[str]:
 
 
 async def rehearse(
-    machine: hw.Machine, order: RehearseOrder, hardware: Hardware, context: Context
+    machine: hw.Machine, order: RehearseOrder, hardware: Hardware, start: Callable[[], ShimProcess]
 ) -> hw.Rehearsal:
     placement, meeting = order.placement, order.rendezvous
     gpus = [gpu for gpu in machine.gpus if gpu.index in placement.gpus]
@@ -79,7 +80,7 @@ async def rehearse(
     if meeting.nodes:
         speeds.append(SLOWEST_NETWORK_GBPS)
     ranks = max(len(gpus), 1)  # a CPU job's network is rehearsed too
-    program = Supervised.start("rehearsal", context)
+    program = Supervised.of(start())
     try:
         program.order(
             RehearsalOrder(

@@ -61,6 +61,8 @@ class DeviceOrder(TypedDict):
 class ProbeOrder(Order, DeviceOrder):
     # One GPU alone or a pair, by their places in `gpus`.
     checks: list[list[int]]
+    # A pair of this machine has just hung for the whole of its deadline.
+    has_hung: bool
 
 
 class RehearsalOrder(Order, DeviceOrder):

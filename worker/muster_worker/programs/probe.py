@@ -6,6 +6,8 @@ because a CUDA error can poison every later call.
 
 from __future__ import annotations
 
+import time
+
 import torch
 
 from .channel import Channel, begin_phase, take_order
@@ -17,6 +19,9 @@ BUFFER_BYTES = 16 << 20
 # Tried first, to learn how long the whole buffer may take.
 FIRST_BYTES = 256 << 10
 COPY_S = 5.0
+# Once one pair has hung, the next is likelier to than to be slow. Its first direct copy then gets
+# only this long, or this many times what its far larger copies through the host just took.
+SUSPECT_S, SUSPECT_TIMES = 1.5, 10
 
 
 class _WrongBytes(Exception):
@@ -51,13 +56,16 @@ class _Probe:
         self._checked_copy((gpu, gpu), source, target, None)
         return ProbeResult(event="result")
 
-    def pair(self, a: int, b: int, width_files: list[str]) -> ProbeResult:
+    def pair(self, a: int, b: int, width_files: list[str], suspect: bool) -> ProbeResult:
         if not self._devices.offers_p2p(a, b):
             return ProbeResult(event="result", advertised=False)
         ways = ((a, b), (b, a))
-        host = [self._speed(way, "host") for way in ways]
+        began = time.monotonic()
+        host = [self._speed(way, "host", COPY_S) for way in ways]
+        brief_s = max(SUSPECT_S, SUSPECT_TIMES * (time.monotonic() - began))
+        first_s = min(brief_s, COPY_S) if suspect else COPY_S
         widths = [_read_width(file) for file in width_files]  # before the link idles again
-        direct = [self._speed(way, "direct") for way in ways]
+        direct = [self._speed(way, "direct", first_s) for way in ways]
         for source, target in ways:
             # A strided copy runs a kernel on peer memory, as NCCL does.
             self._begin("direct", COPY_S + 20 * FIRST_BYTES / (min(direct) * 1e9))
@@ -67,14 +75,14 @@ class _Probe:
             event="result", advertised=True, host_gbps=host, direct_gbps=direct, widths=widths
         )
 
-    def _speed(self, way: tuple[int, int], route: str) -> float:
+    def _speed(self, way: tuple[int, int], route: str, first_allow_s: float) -> float:
         def copy(size: int, allow_s: float) -> float:
             self._begin(route, allow_s)
             source, target = (self._buffers[gpu][: size // 4] for gpu in way)
             through = self._staging[: size // 4] if route == "host" else None
             return self._checked_copy(way, source, target, through)
 
-        first_s = copy(FIRST_BYTES, COPY_S)
+        first_s = copy(FIRST_BYTES, first_allow_s)
         expected_s = first_s * BUFFER_BYTES / FIRST_BYTES
         if expected_s > 1:
             return FIRST_BYTES / first_s / 1e9  # it crawls, and the whole would tell no more
@@ -123,9 +131,8 @@ def main(channel: Channel) -> int:
             if len(check) == 1:
                 result = probe.alone(check[0])
             else:
-                result = probe.pair(
-                    check[0], check[1], [order["gpus"][g]["width_file"] for g in check]
-                )
+                width_files = [order["gpus"][gpu]["width_file"] for gpu in check]
+                result = probe.pair(check[0], check[1], width_files, order["has_hung"])
         except _WrongBytes as wrong:
             result = ProbeResult(event="result", wrong=str(wrong), phase=probe.phase)
         except Exception as error:
