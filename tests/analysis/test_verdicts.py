@@ -172,6 +172,12 @@ def test_different_sizes_are_a_mismatch_that_shows_both_shapes():
     assert "float[2]" in verdict.summary and "float[4]" in verdict.summary
 
 
+@pytest.mark.parametrize(("silent_s", "seconds"), [(0, 0.25), (0.3, 0.5)])
+def test_a_mismatch_is_proven_sooner_if_both_ranks_have_said_so_twice(silent_s, seconds):
+    ranks = [nccl_rank(0, ("0", 8)), nccl_rank(1, ("0", 16), silent_s=silent_s)]
+    assert first_verdict(ranks, 3, step_s=0.25)[1] == seconds
+
+
 def test_nccl_collectives_queued_in_opposite_orders_are_a_cycle():
     ranks = [nccl_rank(0, ("a", 8), ("b", 8)), nccl_rank(1, ("b", 8), ("a", 8))]
     verdict, seconds = first_verdict(ranks, 200)

@@ -162,6 +162,25 @@ def outlast_the_timeout(job):
     assert job.process.poll() is None, job.err
 
 
+def test_a_job_of_long_steps_has_its_recorder_dumped_only_a_few_times(muster):
+    source = """
+        native, dumps = torch._C._distributed_c10d, []
+        read = native._dump_fr_trace_json
+        native._dump_fr_trace_json = lambda whole, *more: dumps.append(whole) or read(whole, *more)
+        join()
+        dumps.clear()
+        slow = 0
+        for step in range(10):
+            began = time.monotonic()
+            time.sleep(0.65 * RANK)
+            dist.barrier()
+            slow += time.monotonic() - began > 0.75  # a stall by any measure, on a busy machine
+        RANK or tell(sum(dumps) - slow)
+        leave()
+    """
+    assert int(muster.job(source).out) <= 3
+
+
 def test_watching_keeps_nothing_of_the_scripts_alive(muster):
     source = """
         import gc, weakref

@@ -177,6 +177,16 @@ def test_no_cuda_event_is_queried_during_a_capture_or_after_one_without_need(mon
     assert (torch.look()["collectives"], torch.dumps) == ([], 1)
 
 
+def test_light_polls_see_what_begins_and_then_what_ends(monkeypatch):
+    torch, reader = Torch(monkeypatch), recorder.Recorder()
+    assert reader.poll()
+    torch.count += 1
+    assert [reader.poll(lightly=True) for _ in range(3)] == [True, False, False]
+    assert reader.needs_dump({})
+    torch.done = 1
+    assert [reader.poll(lightly=True) for _ in range(2)] == [True, False]
+
+
 @pytest.mark.parametrize("collectives", [0, 1])
 def test_replays_count_in_the_groups_that_the_graph_holds(monkeypatch, collectives):
     torch = Torch(monkeypatch)
