@@ -1,4 +1,7 @@
-"""How long a snapshot and a sweep take to submit, to a real coordinator on loopback."""
+"""How long jobs, snapshots and sweeps take to submit, to a real coordinator on loopback.
+
+`python benchmarks/experiments.py loop 300` and `... large` run one part.
+"""
 
 import getpass
 import os
@@ -10,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from cluster import coordinator
-from common import Figure, Row, at_most, cpu_s, spread, workplace, write
+from common import Figure, Row, at_most, cpu_s, run_part, spread, workplace, write
 from muster import Client, Rejected
 from muster.spec.submission import submission_of
 from muster_coordinator.auth import issuing
@@ -20,14 +23,31 @@ FILES, FILE_BYTES, ROUNDS = 5000, 10_000, 3
 
 
 def measure() -> list[Row]:
+    return [*loop(), *large()]
+
+
+def loop(calls: int = 300) -> list[Row]:
+    """Plain jobs from a clean repository, for which git has the most to find out."""
+    with workplace() as folder, coordinator(folder) as (_, database):
+        project, times_ms = _project(folder / "project", 20), []
+        token = issuing.token_for(database, Identity("user", getpass.getuser())).encode()
+        with Client(token) as client:
+            for seed in range(calls + 1):
+                began = time.perf_counter()
+                client.submit("train.py", "--seed", seed, workdir=project, gpus=1)
+                times_ms.append(1000 * (time.perf_counter() - began))
+    return [Row("`Client.submit` in a loop", at_most(10, "ms"), spread(times_ms[1:], "ms", 1))]
+
+
+def large() -> list[Row]:
     times: list[list[tuple[float, float]]] = []
     with workplace() as code:
-        large, small = _project(code / "large", FILES - 1), _project(code / "small", 20)
+        whole, small = _project(code / "large", FILES - 1), _project(code / "small", 20)
         for _ in range(ROUNDS):
             with workplace() as folder, coordinator(folder) as (_, database):
                 token = issuing.token_for(database, Identity("user", getpass.getuser())).encode()
                 with Client(token) as client:
-                    times.append(_round(client, large, small))
+                    times.append(_round(client, whole, small))
     snapshot = f"Submitting a snapshot of {FILES:,} files and {FILES * FILE_BYTES // 10**6} MB"
     measures = [
         (snapshot, at_most(2)),
@@ -89,3 +109,7 @@ def _timed(call: Callable[[], object]) -> tuple[float, float]:
     used, began = cpu_s(psutil.Process()), time.perf_counter()
     call()
     return time.perf_counter() - began, cpu_s(psutil.Process()) - used
+
+
+if __name__ == "__main__":
+    run_part(loop, large)

@@ -110,6 +110,7 @@ class Client:
         """`run_socket` reaches the private coordinator of a `muster run` instead."""
         self._socket = run_socket
         self._channel: grpc.Channel | None = None
+        self._stub: Stub | None = None
         if run_socket is None:
             if not (token := token or saved_token()):
                 raise Denied("you are not logged in to a cluster; run `muster login`")
@@ -127,7 +128,7 @@ class Client:
     def close(self) -> None:
         if self._channel:
             self._channel.close()
-            self._channel = None
+            self._channel = self._stub = None
 
     def submit(self, script: str | os.PathLike[str], *args: object, **options: Any) -> str:
         """Queue a script or a spec file, and return the id. `options` has a spec's other keys."""
@@ -508,7 +509,8 @@ class Client:
             elif self._channel is None:
                 route = find_route(self._token)
                 self._channel = grpc.secure_channel(route.target, route.credentials, route.options)
-            yield Stub(self._channel)
+            self._stub = self._stub or Stub(self._channel)
+            yield self._stub
         except NoAnswer as error:
             raise _Interrupted(str(error)) from error
         except grpc.RpcError as error:
@@ -516,7 +518,7 @@ class Client:
                 raise Unreachable("the coordinator is of an earlier release; upgrade it") from error
             if error.code() in _ERRORS:
                 raise _ERRORS[error.code()](error.details() or "refused") from error
-            self._channel = None  # other threads may still be using it
+            self._channel = self._stub = None  # other threads may still be using it
             who = (
                 "the run does not answer; is it suspended?"
                 if self._socket

@@ -1,14 +1,18 @@
 """What git knows of a folder. Each answer is None outside a repository, or without git."""
 
+import contextlib
 import os
+import re
 import subprocess
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator, Sequence
 
 # A run must not wait long for what only describes it.
 DESCRIBE_S = 5.0
 LIST_S = 60.0
 
 _UNTRACKED = "ls-files", "-z", "--others", "--exclude-standard"
+_STATUS = "status", "--porcelain=v2", "--branch", "--no-ahead-behind", "--untracked-files=no"
 
 
 def top_folder(folder: str) -> str | None:
@@ -20,17 +24,20 @@ def is_ignored(folder: str) -> bool:
     return _git(folder, "check-ignore", "--quiet", ".") is not None
 
 
-def commit(folder: str) -> str | None:
-    found = _git(folder, "rev-parse", "--verify", "--quiet", "HEAD")
-    return found and found.strip()
+def checkout(folder: str) -> tuple[str, bool | None] | None:
+    """The commit, and whether the code differs from it. Nothing short of asking git can tell.
 
-
-def is_dirty(folder: str) -> bool | None:
-    """Of untracked files only code counts, or every run's outputs would make the next one dirty."""
-    changed = _git(folder, "status", "--porcelain", "--untracked-files=no")
-    if changed == "":
-        changed = _git(folder, *_UNTRACKED, ":/*.py", ":/*.yaml", ":/*.yml")
-    return None if changed is None else bool(changed)
+    Of untracked files only code counts, or every run's outputs would make the next one dirty.
+    """
+    status, untracked = _ask(folder, _STATUS, (*_UNTRACKED, ":/*.py", ":/*.yaml", ":/*.yml"))
+    if status is None:  # perhaps only for lack of time
+        commit = _git(folder, "rev-parse", "--verify", "--quiet", "HEAD")
+        return (commit.strip(), None) if commit else None
+    if not (head := re.search(r"(?m)^# branch\.oid ([0-9a-f]+)$", status)):
+        return None
+    if re.search(r"(?m)^[^#]", status):
+        return head[1], True
+    return head[1], None if untracked is None else bool(untracked)
 
 
 def files(top: str, patterns: Iterable[str]) -> list[str] | None:
@@ -41,13 +48,39 @@ def files(top: str, patterns: Iterable[str]) -> list[str] | None:
 
 
 def _git(folder: str, *arguments: str, timeout_s: float = DESCRIBE_S) -> str | None:
+    return _ask(folder, arguments, timeout_s=timeout_s)[0]
+
+
+def _ask(folder: str, *questions: Sequence[str], timeout_s: float = DESCRIBE_S) -> list[str | None]:
+    """All at once, since most of the time goes to starting git."""
+    with contextlib.ExitStack() as stack:
+        started = [stack.enter_context(_started(folder, question)) for question in questions]
+        deadline = time.monotonic() + timeout_s
+        return [_answer(process, deadline) if process else None for process in started]
+
+
+@contextlib.contextmanager
+def _started(folder: str, arguments: Sequence[str]) -> Iterator[subprocess.Popen[bytes] | None]:
     try:
-        done = subprocess.run(
+        process = subprocess.Popen(
             ["git", "--no-optional-locks", "-C", folder, *arguments],
             stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=timeout_s,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except OSError:
+        yield None
+        return
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _answer(process: subprocess.Popen[bytes], deadline: float) -> str | None:
+    try:
+        output, _ = process.communicate(timeout=max(deadline - time.monotonic(), 0.1))
+    except subprocess.TimeoutExpired:
         return None
-    return None if done.returncode else os.fsdecode(done.stdout)
+    return None if process.returncode else os.fsdecode(output)

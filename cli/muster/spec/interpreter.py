@@ -6,15 +6,20 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from muster.errors import BadInput
 
 OLDEST_TORCH = (1, 10)  # the first with torchrun
 OLDEST_PYTHON = (3, 8)
 ANSWER_S = 120
+# A start-up hook can depend on anything, so no answer is trusted for longer.
+REMEMBER_S = 10.0
+# A file's times may be this coarse, so a second change within it would not show.
+FILE_CLOCK_S = 2.0
 
 # Any Python can run this, so that even one that is too old can say so.
 _DESCRIBE = """
@@ -22,7 +27,7 @@ import json, os, sys
 facts = {"python": list(sys.version_info[:2]), "executable": sys.executable}
 facts["unreadable"] = [path for path in sys.argv[1:] if not os.access(path, os.R_OK)]
 if sys.version_info >= (3, 8):
-    import importlib.util
+    import glob, importlib.util, site
     sys.path[:] = [entry for entry in sys.path if entry]
     spec = importlib.util.find_spec("torch")
     if spec and spec.origin:
@@ -35,6 +40,9 @@ if sys.version_info >= (3, 8):
         nccl = sorted(n for n in os.listdir(folder + "/..") if n.startswith("nvidia_nccl"))
         facts["torch"] = str(names["__version__"])
         facts["build"] = [folder, names.get("git_version"), nccl, names.get("cuda")]
+        hooks = [p for entry in sys.path for p in glob.glob(glob.escape(entry) + "/*.pth")]
+        home = [sys.executable, sys.prefix + "/pyvenv.cfg", site.getusersitepackages() or ""]
+        facts["sources"] = home + sys.path + hooks + [folder + "/version.py", folder + "/.."]
 print("\\n" + json.dumps(facts))
 """
 
@@ -44,6 +52,29 @@ class Interpreter:
     path: str
     # Differs whenever torch or its NCCL does.
     torch_build: str
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """It holds until one of the files and folders changes that it was read from."""
+
+    question: object
+    interpreter: Interpreter
+    asked_at: float
+    stamps: dict[str, "_Stamp | None"]
+
+    def holds(self) -> bool:
+        fresh = 0 <= time.time() - self.asked_at < REMEMBER_S
+        return fresh and all(_stamp(path) == stamp for path, stamp in self.stamps.items())
+
+
+class _Stamp(NamedTuple):
+    inode: int
+    changed_at: float
+
+
+# The latest of each interpreter, for a program that submits in a loop.
+_answers: dict[str, _Answer] = {}
 
 
 class _NoTorch(BadInput):
@@ -74,8 +105,25 @@ def choose(
 
 
 def describe(path: str, env: Mapping[str, str]) -> Interpreter:
+    question, asked_at = (os.path.realpath("/proc/self/cwd"), dict(env)), time.time()
+    if (known := _answers.get(path)) and known.question == question and known.holds():
+        return known.interpreter
     facts = _ask([path, "-c", _DESCRIBE], path, env)
-    return Interpreter(path, json.dumps([facts["torch"], *facts["build"]]))
+    found = Interpreter(path, json.dumps([facts["torch"], *facts["build"]]))
+    stamps = {source: _stamp(source) for source in facts["sources"]}
+    settled = all(s.changed_at < asked_at - FILE_CLOCK_S for s in stamps.values() if s)
+    # A wrapper, as pyenv's are, may choose another interpreter next time.
+    if settled and facts["executable"] == path:
+        _answers[path] = _Answer(question, found, asked_at, stamps)
+    return found
+
+
+def _stamp(path: str) -> _Stamp | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return _Stamp(found.st_ino, found.st_ctime)
 
 
 def describe_in(

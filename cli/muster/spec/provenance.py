@@ -35,8 +35,8 @@ def provenance_of(spec: JobSpec) -> Provenance:
         torch=torch, cuda=cuda or "none", nccl=(nccl and nccl[1]) if cuda else "none"
     )
     for place in dict.fromkeys(filter(None, (folder, os.fsdecode(spec.workdir)))):
-        if commit := git.commit(place):
-            found.MergeFrom(Provenance(git_commit=commit, git_dirty=git.is_dirty(place)))
+        if checkout := git.checkout(place):
+            found.MergeFrom(Provenance(git_commit=checkout[0], git_dirty=checkout[1]))
             break
     return found
 
