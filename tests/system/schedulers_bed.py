@@ -75,17 +75,17 @@ class Site:
 
 
 class Slurm(Site):
-    """Each node has 4 GPUs. No host knows another's name, as where only slurm.conf has them."""
+    """Each node has `gpus`. No host knows another's name, as where only slurm.conf has them."""
 
-    def __init__(self, folder, env, settings=""):
-        self._settings = settings
+    def __init__(self, folder, env, settings="", gpus=4):
+        self._settings, self._gpus = settings, gpus
         super().__init__(folder, env)
 
     def start(self):
         state = self.state
-        for index in range(4):
+        for index in range(self._gpus):
             os.mknod(state / f"gpu{index}", 0o20666, os.stat("/dev/null").st_rdev)
-        (state / "gres.conf").write_text(f"Name=gpu File={state}/gpu[0-3]\n")
+        (state / "gres.conf").write_text(f"Name=gpu File={state}/gpu[0-{self._gpus - 1}]\n")
         (state / "slurm.conf").write_text(f"""
             ClusterName=test
             SlurmctldHost=head(10.77.0.1)
@@ -104,7 +104,7 @@ class Slurm(Site):
             SlurmdParameters=config_overrides
             SchedulerParameters=batch_sched_delay=0,sched_interval=1
             GresTypes=gpu
-            NodeName=n[1-2] NodeAddr=10.77.0.[2-3] CPUs=8 Gres=gpu:4
+            NodeName=n[1-2] NodeAddr=10.77.0.[2-3] CPUs=8 Gres=gpu:{self._gpus}
             PartitionName=gpu Nodes=ALL Default=YES State=UP
             {self._settings}
         """)
