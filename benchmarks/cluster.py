@@ -7,12 +7,14 @@ one part. `... faults 500 2000` runs 500 schedules from seed 2000 on.
 import asyncio
 import contextlib
 import gc
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +45,7 @@ from muster_proto.service_pb2_grpc import JobsStub, NodesStub
 from muster_proto.util.timeouts import within
 from muster_proto.watch_pb2 import RankObservation
 from muster_worker.attempt.watching import CALM_REPORT_S, SAMPLE_S
+from muster_worker.service.pace import Pace
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -127,11 +130,11 @@ def _under_load(
     """With ranks making progress, and then with ranks waiting on every worker."""
     with workplace() as folder, coordinator(folder) as (process, database):
 
-        def route(kind: str, name: str) -> tokens.Route:
-            return tokens.find_route(issuing.token_for(database, Identity(kind, name)))
+        def token(kind: str, name: str) -> tokens.Token:
+            return issuing.token_for(database, Identity(kind, name))
 
-        nodes = [route("node", f"node{n}") for n in range(workers)]
-        users = [route("user", f"user{n}") for n in range(USERS)]
+        nodes = [tokens.find_route(token("node", f"node{n}")) for n in range(workers)]
+        users = [token("user", f"user{n}") for n in range(USERS)]
         return asyncio.run(_load(process, nodes, users, queued, seconds, ended, every_s))
 
 
@@ -159,22 +162,31 @@ def idle(seconds: int = 60) -> list[Row]:
 
 
 class SyntheticWorker:
-    """Answers every order at once, and reports on its ranks as often as watching.py would."""
+    """Answers every order at once. It samples as often as watching.py, and has the real pace."""
 
     def __init__(self, route: tokens.Route) -> None:
         self.job_id, self.waiting, self.hung, self.reports = "", False, False, 0
         self._route, self._machine = route, machine(RANKS, lambda a, b: "NV12")
         self._statuses: dict[str, AttemptStatus] = {}
-        self._changed = asyncio.Event()
+        self._pace = Pace()
         self._reads = False
         self._ranks = [_rank(number) for number in range(RANKS)]
 
     async def serve(self) -> None:
         async with channel_of(self._route) as channel:
+            self._sample()
             async for response in NodesStub(channel).Sync(self._reports()):
                 self._statuses = {a.attempt_id: self._answer(a) for a in response.assignments}
-                self._reads = response.wants_readings
-                self._changed.set()
+                self._reads, self._pace.gaps = response.wants_readings, response.gaps
+                self._pace.news()
+
+    def _sample(self) -> None:
+        for status in self._statuses.values():
+            for rank in status.ranks if self.hung else ():
+                rank.heartbeat.still = True
+            self._pace.sample(status)
+        period_s = SAMPLE_S if self.waiting or self.hung else CALM_REPORT_S
+        asyncio.get_running_loop().call_later(period_s, self._sample)
 
     def _answer(self, assignment) -> AttemptStatus:
         status = self._statuses.get(assignment.attempt_id)
@@ -198,17 +210,15 @@ class SyntheticWorker:
         return status
 
     async def _reports(self):
+        self._pace.sending(())
         yield api.SyncRequest(machine=self._machine)
         while True:
-            period_s = SAMPLE_S if self.waiting or self.hung else CALM_REPORT_S
-            timer = asyncio.get_running_loop().call_later(period_s, self._changed.set)
-            await self._changed.wait()
-            timer.cancel()
-            self._changed.clear()
+            await self._pace.until_due()
             for status in self._statuses.values():
                 status.sample += bool(status.ranks)
                 for rank in status.ranks:
                     self._advance(rank, status.sample)
+            self._pace.sending(self._statuses.values())
             self.reports += 1
             due = self._reads and self.reports % 2
             readings = [_reading(index, self.reports) for index in range(RANKS) if due]
@@ -255,7 +265,7 @@ def spec_of(number: int, gpus: int) -> job_pb2.JobSpec:
         command=[b"train.py", f"--seed={number}".encode()],
         python="/opt/conda/bin/python",
         workdir=b"/project",
-        environment=ENVIRONMENT,
+        environment=[*ENVIRONMENT, f"USER=user{number % USERS}".encode()],
         gpus=job_pb2.GpuRequest(min=gpus, max=gpus),
         time_limit_s=(None, 3600 * (1 + number % 24))[number % 2],
     )
@@ -264,33 +274,37 @@ def spec_of(number: int, gpus: int) -> job_pb2.JobSpec:
 async def _load(
     process: psutil.Process,
     nodes: list[tokens.Route],
-    routes: list[tokens.Route],
+    people: list[tokens.Token],
     queued: int,
     seconds: int,
     ended: int,
     every_s: float,
 ) -> list[Phase]:
     workers = [SyntheticWorker(route) for route in nodes]
-    tasks = [asyncio.create_task(worker.serve()) for worker in workers]
-    users = [JobsStub(channel_of(route)) for route in routes]
+    tasks: list[asyncio.Task] = []
+    users = [JobsStub(channel_of(tokens.find_route(person))) for person in people]
     owners = {}
+    # In a process of their own, users do not wait for the workers' event loop.
+    apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
-    async def submit(number: int, gpus: int) -> float:
-        user, began = users[number % USERS], time.perf_counter()
-        request = api.SubmitRequest(spec=spec_of(number, gpus), request_key=uuid.uuid4().hex)
-        owners[(await user.Submit(request, timeout=PATIENCE_S)).job_id] = user
-        return time.perf_counter() - began
+    async def submit(number: int, gpus: int) -> None:
+        user = users[number % USERS]
+        owners[await _submit(user, number, gpus)] = user
 
     async def fill() -> None:
-        for number in range(len(workers)):
-            await submit(number, RANKS)
-        while not all(worker.job_id for worker in workers):
-            await asyncio.sleep(0.2)
+        for first in range(0, len(workers), 20):
+            await asyncio.gather(
+                *(submit(n, RANKS) for n in range(len(workers))[first : first + 20])
+            )
         for first in range(0, queued + ended, 20):
             numbers = range(first, min(first + 20, queued + ended))
             await asyncio.gather(*(submit(n, (1, 2, 4, 8, 8)[n % 5]) for n in numbers))
             for job_id in list(owners)[len(workers) :] if first < ended else ():
                 await owners.pop(job_id).Cancel(api.CancelRequest(job_id=job_id))
+        # Each gets one of the oldest jobs, which fill a node.
+        tasks.extend(asyncio.create_task(worker.serve()) for worker in workers)
+        while not all(worker.job_id for worker in workers):
+            await asyncio.sleep(0.2)
 
     async def hang(worker: SyntheticWorker) -> float:
         job_id, began, worker.hung = worker.job_id, time.perf_counter(), True
@@ -302,13 +316,9 @@ async def _load(
 
     async def steady(hanging: list[SyntheticWorker]) -> Phase:
         began, before = time.perf_counter(), cpu_s(process)
-        reports, submissions = sum(worker.reports for worker in workers), []
+        reports = sum(worker.reports for worker in workers)
         hangs = asyncio.gather(*map(hang, hanging))
-        # On a timetable, so that a pause of the coordinator's delays every submission due in it.
-        for number in range(int(seconds / every_s)):
-            await asyncio.sleep(began + number * every_s - time.perf_counter())
-            submissions.append(asyncio.create_task(submit(number, RANKS)))
-        latencies = sorted(await asyncio.gather(*submissions))
+        latencies = await asyncio.wrap_future(apart.submit(_latencies, people, seconds, every_s))
         took = time.perf_counter() - began
         cores = (cpu_s(process) - before) / took
         rate = (sum(worker.reports for worker in workers) - reports) / took
@@ -316,14 +326,41 @@ async def _load(
 
     try:
         await within(fill(), PATIENCE_S)
+        gc.freeze()  # or the workers, unlike real ones, would all pause together
+        await asyncio.wrap_future(apart.submit(_latencies, people, 0, every_s))
         progressing = await steady(workers[:HANGS])
         for worker in workers:
             worker.waiting = True
         return [progressing, await steady(workers[-HANGS:])]
     finally:
+        apart.shutdown(wait=False)
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _submit(user: JobsStub, number: int, gpus: int) -> str:
+    request = api.SubmitRequest(spec=spec_of(number, gpus), request_key=uuid.uuid4().hex)
+    return (await user.Submit(request, timeout=PATIENCE_S)).job_id
+
+
+def _latencies(people: list[tokens.Token], seconds: int, every_s: float) -> list[float]:
+    """On a timetable, so that a pause of the coordinator's delays every submission due in it."""
+
+    async def submit_all() -> list[float]:
+        channels = [channel_of(tokens.find_route(person)) for person in people]
+        await asyncio.gather(*(channel.channel_ready() for channel in channels))
+        users, began = list(map(JobsStub, channels)), time.perf_counter()
+
+        async def submit(number: int) -> float:
+            due = began + number * every_s
+            await asyncio.sleep(due - time.perf_counter())
+            await _submit(users[number % USERS], number, RANKS)
+            return time.perf_counter() - due
+
+        return sorted(await asyncio.gather(*map(submit, range(int(seconds / every_s)))))
+
+    return asyncio.run(submit_all())
 
 
 def channel_of(route: tokens.Route) -> grpc.aio.Channel:

@@ -16,6 +16,7 @@ NAMES = (
     "audit",
     "diagnose",
     "cluster",
+    "throughput",
     "follow",
     "live",
     "profiles",
@@ -24,5 +25,6 @@ NAMES = (
     "sharing",
 )
 
-modules = map(importlib.import_module, sys.argv[1:] or NAMES)
-sys.exit(print_table(row for module in modules for row in module.measure()))
+if __name__ == "__main__":
+    modules = map(importlib.import_module, sys.argv[1:] or NAMES)
+    sys.exit(print_table(row for module in modules for row in module.measure()))

@@ -1033,8 +1033,13 @@ class SyncRequest(google.protobuf.message.Message):
     ATTEMPTS_FIELD_NUMBER: builtins.int
     SIGNALS_FIELD_NUMBER: builtins.int
     READINGS_FIELD_NUMBER: builtins.int
+    PREPARES_TOGETHER_FIELD_NUMBER: builtins.int
     node: builtins.str
     """Under `muster run`. On a cluster the credential names the node."""
+    prepares_together: builtins.bool
+    """The worker lets its attempts survey in turn, however long that takes, so it can be given
+    several to prepare at once.
+    """
     @property
     def machine(self) -> muster_proto.hardware_pb2.Machine:
         """In the first message, and when it changes."""
@@ -1057,11 +1062,33 @@ class SyncRequest(google.protobuf.message.Message):
         attempts: collections.abc.Iterable[muster_proto.node_pb2.AttemptStatus] | None = ...,
         signals: collections.abc.Iterable[builtins.int] | None = ...,
         readings: collections.abc.Iterable[muster_proto.hardware_pb2.Gpu] | None = ...,
+        prepares_together: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["machine", b"machine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "machine", b"machine", "node", b"node", "readings", b"readings", "signals", b"signals"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "machine", b"machine", "node", b"node", "prepares_together", b"prepares_together", "readings", b"readings", "signals", b"signals"]) -> None: ...
 
 global___SyncRequest = SyncRequest
+
+@typing.final
+class ReportGaps(google.protobuf.message.Message):
+    """The least time from one report to the next, if only its samples of the ranks are new."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALM_S_FIELD_NUMBER: builtins.int
+    STALL_S_FIELD_NUMBER: builtins.int
+    calm_s: builtins.float
+    """While every rank makes progress, whether or not it waits in between."""
+    stall_s: builtins.float
+    def __init__(
+        self,
+        *,
+        calm_s: builtins.float = ...,
+        stall_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calm_s", b"calm_s", "stall_s", b"stall_s"]) -> None: ...
+
+global___ReportGaps = ReportGaps
 
 @typing.final
 class SyncResponse(google.protobuf.message.Message):
@@ -1104,6 +1131,7 @@ class SyncResponse(google.protobuf.message.Message):
     RESUMES_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
     WANTS_READINGS_FIELD_NUMBER: builtins.int
+    GAPS_FIELD_NUMBER: builtins.int
     wants_readings: builtins.bool
     """Someone is looking at the GPUs."""
     @property
@@ -1120,6 +1148,8 @@ class SyncResponse(google.protobuf.message.Message):
     def ending(self) -> global___Ending:
         """The last message to each node of a `muster run`."""
 
+    @property
+    def gaps(self) -> global___ReportGaps: ...
     def __init__(
         self,
         *,
@@ -1128,8 +1158,9 @@ class SyncResponse(google.protobuf.message.Message):
         resumes: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         ending: global___Ending | None = ...,
         wants_readings: builtins.bool = ...,
+        gaps: global___ReportGaps | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ending", b"ending"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "drained_gpus", b"drained_gpus", "ending", b"ending", "resumes", b"resumes", "wants_readings", b"wants_readings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "gaps", b"gaps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "drained_gpus", b"drained_gpus", "ending", b"ending", "gaps", b"gaps", "resumes", b"resumes", "wants_readings", b"wants_readings"]) -> None: ...
 
 global___SyncResponse = SyncResponse

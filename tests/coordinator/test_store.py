@@ -28,7 +28,8 @@ def test_databases_of_the_first_schema_open_whole(tmp_path):
     cluster = SharedQueue(database, 0)
     assert cluster.jobs.find("1").info.state == job_pb2.JOB_STATE_CANCELLED
     queued = cluster.jobs["2"]
-    assert (queued.info.owner, list(queued.spec.environment)) == ("ann", [b"A=1"])
+    with cluster.jobs.changing(0, queued):
+        assert (queued.info.owner, list(queued.spec.environment)) == ("ann", [b"A=1"])
     assert cluster.nodes["a"].record.drained_gpus == {1: "loud fan"}
     assert credentials.identify(database, "an old secret", 0) == ("user", "ann", False)
     chunks, _ = logs.Logs(restored(tmp_path, "logs")).read("1", 0)

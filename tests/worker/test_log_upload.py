@@ -19,7 +19,7 @@ from muster_worker.shim import logfile
 def test_output_is_waited_for_or_reported(tmp_path, monkeypatch, code, cancels, lost):
     monkeypatch.setattr(log_upload, "RETRY_S", 0)
     logfile.Writer(str(tmp_path), 1).write(logfile.Chunk(1, 0, b"hello\n"))
-    attempt, calls = Attempt(Assignment(attempt_number=1), lambda: None), []
+    attempt, calls = Attempt(Assignment(attempt_number=1), lambda: None, lambda: None), []
 
     async def push(request):
         calls.append(request)

@@ -32,6 +32,7 @@ from muster_coordinator.lifecycle.running import (
     ask_for_stacks,
     cancel,
     discount,
+    is_overdue,
     judge,
     lose_node,
     pass_signal,
@@ -44,9 +45,8 @@ from muster_proto.state_pb2 import Job
 
 __all__ = [
     "answers", "ask_for_stacks", "begin_attempt", "cancel", "create", "discount", "end", "hear",
-    "is_launching", "judge", "lose_node", "may_restart", "pass_signal", "pass_time", "preempt",
-    "record", "record_metrics", "refuse", "requeue", "set_activity",
-    "weigh_idleness",
+    "is_launching", "is_overdue", "judge", "lose_node", "may_restart", "pass_signal", "pass_time",
+    "preempt", "record", "record_metrics", "refuse", "requeue", "set_activity", "weigh_idleness",
 ]  # fmt: skip
 
 

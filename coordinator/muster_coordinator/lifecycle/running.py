@@ -123,11 +123,15 @@ def lose_node(job: Job, index: int, why: str, watch: hangs.Watch, now: float) ->
     _conclude_if_over(job, watch, now)
 
 
-def pass_time(job: Job, now: float) -> None:
-    if job.info.state != job_pb2.JOB_STATE_RUNNING or not job.spec.HasField("time_limit_s"):
-        return
+def is_overdue(job: Job, now: float) -> bool:
+    if not job.spec.HasField("time_limit_s") or job.info.state != job_pb2.JOB_STATE_RUNNING:
+        return False
     attempt = job.attempts[-1]
-    if job.ran_s + now - attempt.launched_at >= job.spec.time_limit_s and not attempt.outcome:
+    return job.ran_s + now - attempt.launched_at >= job.spec.time_limit_s and not attempt.outcome
+
+
+def pass_time(job: Job, now: float) -> None:
+    if is_overdue(job, now):
         summary = f"the job reached its time limit of {text.duration(job.spec.time_limit_s)}"
         record(job, [finding("time-limit", ERROR, summary)])
         _stop(job, job_pb2.JOB_STATE_TIMED_OUT, SHUTDOWN_GRACE_S)

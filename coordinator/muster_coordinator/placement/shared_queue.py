@@ -15,10 +15,10 @@ from muster_coordinator.scheduling import (
     limits,
     scheduler,
 )
-from muster_coordinator.scheduling.host_room import HostRoom
 from muster_coordinator.scheduling.policy import LabPolicy
 from muster_coordinator.scheduling.preemption import Eviction
-from muster_coordinator.scheduling.queue import Queue
+from muster_coordinator.scheduling.queue import Queue, Sorting
+from muster_coordinator.scheduling.standings import Standings
 from muster_coordinator.state import worker_sync
 from muster_coordinator.state.cluster import NODE_TIMEOUT_S, Cluster, describe
 from muster_coordinator.state.ledger import Ledger
@@ -43,11 +43,8 @@ class SharedQueue(Cluster):
         self._usage.at = now
         self._queue = Queue(patience_s=lost_nodes.PATIENCE * node_timeout_s)
         self._quotas: dict[str, admission.Quota] = collections.defaultdict(admission.Quota)
-        # Of the queued jobs, as the last pass left them.
-        self._reasons: dict[str, str] = {}
-        self._places: dict[str, int] = {}
-        # Those of them that wait for more than room.
-        self._held_back: set[str] = set()
+        self._standings = Standings(Sorting(), {}, (), {}, {})
+        self._in_use = fair_share.InUse()
         self.sweeps, self.snapshots = SweepTable(store, self.jobs, self.changes), Snapshots(store)
         self.limits, self.ledger = (
             LimitTable.FromString(store.setting("limits") or b""),
@@ -66,14 +63,10 @@ class SharedQueue(Cluster):
             raise admission.NotFound(
                 "the snapshot is no longer kept; `muster rerun --current-code` takes a new one"
             )
-        sizes = {
-            n: scheduler.Room(n, 0, node.record.machine.gpus, host=HostRoom.of(node.record.machine))
-            for n, node in self.nodes.items()
-        }
-        need = scheduler.need_of(spec, (), self.nodes.have_gpus)
-        if why := scheduler.why_never(need, sizes):
+        need, capacity = scheduler.need_of(spec, (), self.nodes.have_gpus), self.nodes.capacity
+        if why := capacity.why_never(need):
             raise admission.NeverFits(why)
-        limits.enforce(limits.of(self.limits, owner), spec, need, list(sizes.values()))
+        limits.enforce(limits.of(self.limits, owner), spec, need, list(capacity.rooms.values()))
         return "", NodeRules()
 
     def set_limits(self, user: str, given: Limits, clear: Sequence[str] = ()) -> None:
@@ -114,45 +107,47 @@ class SharedQueue(Cluster):
 
     def place(self, now: float) -> None:
         if not self._queue.entries:
+            self._standings = Standings(Sorting(), {}, (), {}, {})
             return
         rooms = self.nodes.rooms(now)
-        sorting = self._queue.sort_out(rooms, functools.cache(self.info_of), now)
+        sorting = self._queue.sort_out(
+            self.nodes.capacity.why_never,
+            scheduler.most_starts(rooms.values()),
+            functools.cache(self.info_of),
+            now,
+        )
         with self.jobs.changing(now, *(job for job, _, _ in sorting.refused)):
             for job, state, cause in sorting.refused:
                 lifecycle.refuse(job, state, cause, now)
         for job in sorting.post_mortems:
             with self.jobs.changing(now, job):
                 self._look_for_cause(job, self.nodes, now)
-        gates, usage = self.sweeps.gates(), self._usage.gpu_seconds
+        gates, usage = self.sweeps.gates(), dict(self._usage.gpu_seconds)
+        in_use = dict(self._in_use.by_owner)
         policy = self._policy(rooms, now)
         starts, reasons = scheduler.schedule(
             sorting.ready,
             list(rooms.values()),
-            self._in_use(),
+            in_use,
             usage,
             now,
             gates,
             policy if policy.matters else None,
         )
-        reasons |= sorting.reasons
-        self.changes.jobs |= {key for key, why in reasons.items() if self._reasons.get(key) != why}
-        self._reasons, self._places, self._held_back = (
-            reasons,
-            {},
-            {*sorting.reasons, *policy.barred},
-        )
-        self._held_back.update(*(self.sweeps.open[key] for key in gates if gates[key].places <= 0))
-        for start in starts:
-            with self.jobs.changing(now, job := self.jobs[start.id]):
-                self._begin_on(job, start.nodes, start.granted, now)
+        shut = (self.sweeps.open[key] for key in gates if gates[key].places <= 0)
+        was = self._standings.read
+        self._standings = Standings(sorting, reasons, policy.barred.union(*shut), in_use, usage)
+        # Whoever follows a job that was not read looks again soon enough.
+        self.changes.jobs |= {k for k, why in self._standings.read.items() if was.get(k) != why}
+        with self.jobs.changing(now, *(self.jobs[start.id] for start in starts)):
+            for start in starts:
+                self._begin_on(self.jobs[start.id], start.nodes, start.granted, now)
         for eviction in policy.evictions:
             self._evict(eviction, now)
 
     def explain(self, info: JobInfo, now: float) -> None:
-        if info.id in self._reasons:
-            # The scheduler gives its reasons in the order of turns.
-            self._places = self._places or {key: n for n, key in enumerate(self._reasons, 1)}
-            info.activity, info.queue_place = self._reasons[info.id], self._places[info.id]
+        if info.id in self._queue.entries and (standing := self._standings.of(info.id)):
+            info.queue_place, info.activity = standing
         placed = self.jobs.placed.get(info.id)
         down = [name for name in placed.nodes if not self.nodes.is_up(name, now)] if placed else []
         if placed and down:
@@ -164,14 +159,16 @@ class SharedQueue(Cluster):
             )
 
     def queue_head(self, now: float) -> dict[str, float | None]:
-        head = list(itertools.islice(self._reasons, QUEUE_HEAD))
-        ready = [self._queue.entries[job_id] for job_id in head if job_id not in self._held_back]
+        head = dict(itertools.islice(self._standings.in_turn(), QUEUE_HEAD))
+        ready = [self._queue.entries[job_id] for job_id, only_room in head.items() if only_room]
         starts = forecast.expected_starts(ready, list(self.nodes.rooms(now).values()), now)
         return {job_id: starts.get(job_id) for job_id in head}
 
     def orders(self, name: str) -> SyncResponse:
         orders = super().orders(name)
         orders.wants_readings = self.nodes.readings_wanted is not None
+        if gaps := worker_sync.report_gaps(self.nodes):
+            orders.gaps.CopyFrom(gaps)
         return orders
 
     def hear(self, name: str, request: SyncRequest, now: float, address: str = "") -> None:
@@ -184,18 +181,20 @@ class SharedQueue(Cluster):
                 self._index(self.jobs[job_id])
 
     def pass_time(self, now: float) -> None:
-        fair_share.charge(self._usage, self._in_use(), now)
+        fair_share.charge(self._usage, self._in_use.by_owner, now)
         super().pass_time(now)
-        silent = (
-            placed.job
-            for placed in self.jobs.placed.values()
-            if any(self.nodes.is_silent(name, now) for name in placed.nodes)
-        )
-        self.jobs.change_each(now, silent, lambda job: self._weigh_silence(job, now))
+        silent = {
+            job_id: job
+            for name, node in self.nodes.items()
+            if self.nodes.is_silent(name, now)
+            for job_id, job in node.jobs.items()
+        }
+        self.jobs.change_each(now, silent.values(), lambda job: self._weigh_silence(job, now))
         idle = {
             job_id: seconds
             for job_id, placed in self.jobs.placed.items()
-            if (seconds := worker_sync.gpus_idle_s(placed, self.nodes, now)) is not None
+            if (placed.job.idle_warned_at or worker_sync.may_be_idle(placed, self.nodes))
+            and (seconds := worker_sync.gpus_idle_s(placed, self.nodes, now)) is not None
             and (seconds or placed.job.idle_warned_at)
         }
 
@@ -250,19 +249,16 @@ class SharedQueue(Cluster):
         super()._hear_job(job, node, now)
 
     def _index(self, job: Job) -> None:
-        self._quotas[job.info.owner].count(job)
+        self._quotas[job.info.owner].count(job, self.jobs.environments.size_of(job))
+        self._in_use.count(job)
         self._queue.remove(job.info.id)
         self._promised.discard(job.info.id)
-        if self._reasons.pop(job.info.id, None):
-            self._places = {}
+        self._standings.forget(job.info.id)
         if not job.parts and not specs.has_ended(job.info):
             self._queue.add(job, self.jobs.order[job.info.id], self.nodes.have_gpus)
             if job.promised_nodes:
                 self._promised.add(job.info.id)
         self.sweeps.hear(job)
-
-    def _in_use(self) -> dict[str, int]:
-        return fair_share.gpus_in_use(placed.job for placed in self.jobs.placed.values())
 
     def _weigh_silence(self, job: Job, now: float) -> None:
         if not lifecycle.is_launching(job):

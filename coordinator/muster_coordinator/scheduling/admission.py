@@ -40,11 +40,11 @@ class Quota:
         self.sizes: dict[str, int] = {}
         self.bytes = 0
 
-    def count(self, job: Job) -> None:
+    def count(self, job: Job, size: int) -> None:
         if specs.has_ended(job.info):
             self.bytes -= self.sizes.pop(job.info.id, 0)
         elif job.info.id not in self.sizes:
-            self.sizes[job.info.id] = job.spec.ByteSize()
+            self.sizes[job.info.id] = size
             self.bytes += self.sizes[job.info.id]
 
 

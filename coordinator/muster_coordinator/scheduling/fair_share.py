@@ -1,20 +1,28 @@
 """What each user holds and has used, by which the scheduler takes turns."""
 
-from collections.abc import Iterable, Mapping
+import collections
+from collections.abc import Mapping
 
 from muster_proto.state_pb2 import Job, Usage
 
 USAGE_HALF_LIFE_S = 24 * 3600
 
 
-def gpus_in_use(jobs: Iterable[Job]) -> dict[str, int]:
-    """By owner. A CPU job counts as one GPU on each node."""
-    in_use: dict[str, int] = {}
-    for job in jobs:
-        in_use[job.info.owner] = in_use.get(job.info.owner, 0) + max(job.granted.max, 1) * len(
-            job.parts
-        )
-    return in_use
+class InUse:
+    """A CPU job counts as one GPU on each node."""
+
+    def __init__(self) -> None:
+        self.by_owner: collections.Counter[str] = collections.Counter()
+        self._by_job: dict[str, int] = {}
+
+    def count(self, job: Job) -> None:
+        """Each job that is added or changed."""
+        self.by_owner[job.info.owner] -= self._by_job.pop(job.info.id, 0)
+        if gpus := max(job.granted.max, 1) * len(job.parts):
+            self.by_owner[job.info.owner] += gpus
+            self._by_job[job.info.id] = gpus
+        if not self.by_owner[job.info.owner]:
+            del self.by_owner[job.info.owner]
 
 
 def charge(usage: Usage, in_use: Mapping[str, int], now: float) -> None:

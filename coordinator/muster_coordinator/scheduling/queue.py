@@ -1,7 +1,8 @@
 """The queued jobs, and which of them the scheduler gets to see."""
 
+import bisect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from muster_analysis.findings import ERROR, finding
@@ -14,11 +15,16 @@ from muster_proto.state_pb2 import Job
 
 # Each time, the job then failed to launch. After so many it waits like any other.
 MAX_PROMISES = 3
+# Of jobs that are alike, a pass reads so many more than can start. One keeps room, the next finds
+# that its owner's limit is spoken for, and the last has the reason that all behind it have.
+READ_BEYOND = 3
 
 
 @dataclass
 class Sorting:
     ready: list[scheduler.Waiting] = field(default_factory=list)
+    # The ready jobs that a pass need not read, by the id of the last one like them that it does.
+    unread: dict[str, list[scheduler.Waiting]] = field(default_factory=dict)
     # They look for the cause of their end, on the nodes that they ran on.
     post_mortems: list[Job] = field(default_factory=list)
     refused: list[tuple[Job, JobState.ValueType, Finding]] = field(default_factory=list)
@@ -34,35 +40,48 @@ class Queue:
         self._jobs: dict[str, Job] = {}
         # Jobs that room alone may not start. Only their records are read in each pass.
         self._conditional: set[str] = set()
+        # All the others, oldest first among those that are alike.
+        self._kinds: dict[scheduler.Waiting, list[scheduler.Waiting]] = {}
         self._unfit_since: dict[scheduler.Need, float] = {}
 
     def add(self, job: Job, order: int, cluster_has_gpus: bool) -> None:
         job_id = job.info.id
-        self.entries[job_id] = _entry(job, order, cluster_has_gpus)
+        entry = self.entries[job_id] = _entry(job, order, cluster_has_gpus)
         self._jobs[job_id] = job
-        if job.post_mortem or job.spec.after or job.not_before or job.info.held_by:
+        put_off = job.spec.after or job.not_before or job.info.held_by
+        if put_off or job.post_mortem or job.promised_nodes:
             self._conditional.add(job_id)
+        else:
+            bisect.insort(self._kinds.setdefault(_kind(entry), []), entry, key=_order)
 
     def remove(self, job_id: str) -> None:
-        self.entries.pop(job_id, None)
+        if (entry := self.entries.pop(job_id, None)) and job_id not in self._conditional:
+            alike = self._kinds[kind := _kind(entry)]
+            del alike[bisect.bisect_left(alike, entry.order, key=_order)]
+            if not alike:
+                del self._kinds[kind]
         self._jobs.pop(job_id, None)
         self._conditional.discard(job_id)
 
     def sort_out(
         self,
-        rooms: Mapping[str, scheduler.Room],
+        why_never: Callable[[scheduler.Need], str | None],
+        most_starts: Callable[[scheduler.Waiting], int],
         info_of: Callable[[str], JobInfo | None],
         now: float,
     ) -> Sorting:
-        needs = {entry.need for entry in self.entries.values()}
-        unfit = {need: why for need in needs if (why := scheduler.why_never(need, rooms))}
+        sorting, special = Sorting(), [self.entries[job_id] for job_id in self._conditional]
+        needs = {entry.need for entry in (*self._kinds, *special)}
+        unfit = {need: why for need in needs if (why := why_never(need))}
         self._unfit_since = {need: self._unfit_since.get(need, now) for need in unfit}
-        sorting, special = Sorting(), []
-        for job_id, entry in self.entries.items():
-            if job_id in self._conditional or (unfit and entry.need in unfit):
-                special.append((job_id, entry))
-            else:
-                sorting.ready.append(entry)
+        for kind, alike in self._kinds.items():
+            if kind.need in unfit:
+                special += alike
+                continue
+            count = most_starts(kind) + READ_BEYOND
+            sorting.ready += alike[:count]
+            if len(alike) > count:
+                sorting.unread[alike[count - 1].id] = alike[count:]
         # Oldest first, so that one pass cancels a whole chain of jobs that wait for each other.
         ended: dict[str, JobInfo] = {}
 
@@ -70,7 +89,8 @@ class Queue:
             queued = self._jobs.get(other)  # in a long chain most are, and need no reading
             return ended.get(other) or (queued.info if queued else info_of(other))
 
-        for job_id, entry in sorted(special, key=lambda item: item[1].order):
+        for entry in sorted(special, key=_order):
+            job_id = entry.id
             job, why = self._jobs[job_id], unfit.get(entry.need)
             pending, failed = _dependency(job, look_up)
             if job.post_mortem:
@@ -98,6 +118,15 @@ class Queue:
         # Nodes join one by one, and a driver can load after its worker. Neither may empty the
         # queue. But a node that has tried this job and failed will not change its mind.
         return bool(need.excluded) or now - self._unfit_since[need] >= self._patience_s
+
+
+def _kind(entry: scheduler.Waiting) -> scheduler.Waiting:
+    """Equal for jobs of which none can start before an older one."""
+    return entry._replace(id="", order=0, queued_at=0)
+
+
+def _order(entry: scheduler.Waiting) -> int:
+    return entry.order
 
 
 def _entry(job: Job, order: int, cluster_has_gpus: bool) -> scheduler.Waiting:

@@ -13,8 +13,9 @@ a time.
 import collections
 import functools
 import heapq
+import itertools
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -122,6 +123,8 @@ class Start(NamedTuple):
 
 # The job for which room is kept, by `_lane`.
 Reserved = dict[tuple[str, bool], Waiting]
+# The lower, the better a node suits a need.
+_Merit = tuple[float, int, int, int, str]
 
 
 class Policy:
@@ -200,14 +203,12 @@ def _gaps(need: Need, room: Room) -> list[int]:
 
 def capable(need: Need, rooms: Iterable[Room]) -> list[Room]:
     """The nodes that could run the job if they were empty, healthy and up."""
-    return [
-        room
-        for room in rooms
-        if (not need.only or room.name in need.only)
-        and room.name not in need.excluded
-        and _count(need, room.gpus) >= _fewest(need, room)
-        and room.host.could_hold(need.host)
-    ]
+    able = [room for room in rooms if _count(need, room.gpus) >= _fewest(need, room)]
+    if need.only or need.excluded:
+        able = [
+            r for r in able if r.name in (need.only or [r.name]) and r.name not in need.excluded
+        ]
+    return [room for room in able if room.host.could_hold(need.host)] if any(need.host) else able
 
 
 def alike(need: Need, rooms: list[Room]) -> list[Room]:
@@ -253,6 +254,24 @@ def describe(need: Need) -> str:
     wanted += f" plus {host_room.describe(host)}" if any(host) else ""
     wanted += f" on each of {need.min_nodes} nodes" if need.min_nodes > 1 else ""
     return wanted + (f" on {' or '.join(sorted(need.only))}" if need.only else "")
+
+
+def most_starts(rooms: Collection[Room]) -> Callable[[Waiting], int]:
+    """No more than so many jobs like this one can start, or preempt others, in one pass."""
+    free = collections.Counter(len(room.unassigned) for room in rooms if room.open)
+    cards = sum(len(room.shared) for room in rooms) + sum(free.elements())
+    cores = sum(max(room.cpus, 1) for room in rooms)
+    victims = collections.Counter(t.priority for r in rooms for t in r.tenants if t.preemptible)
+
+    def most(job: Waiting) -> int:
+        need, evictions = job.need, sum(n for p, n in victims.items() if p < job.priority)
+        if need.share_bytes:
+            return evictions + cards * specs.MAX_SHARERS
+        if not need.max_gpus:
+            return evictions + cores
+        return evictions + sum(gpus // max(need.min_gpus, 1) * n for gpus, n in free.items())
+
+    return most
 
 
 def in_turn(
@@ -302,7 +321,7 @@ def schedule(
     # limit gets it into kept room. This holds the reason, and the limit that is worth trying below.
     failed: dict[Need, tuple[str, float]] = {}
     started: collections.Counter[str] = collections.Counter()
-    policy = policy or Policy()
+    policy, choices = policy or Policy(), _Choices(rooms)
     for job, barred in policy.vetted(in_turn(queue, in_use, usage)):
         # No room is kept for such a job, which could not use it.
         if gates and (gate := gates.get(job.sweep)) and started[job.sweep] >= gate.places:
@@ -314,14 +333,14 @@ def schedule(
         known = failed.get(job.need)
         is_first = known is None
         if known is None or job.time_limit_s < known[1] or job.id in policy.promised:
-            able = capable(job.need, rooms)
-            if start := _start(job, able, reserved, now):
+            able = choices.capable(job.need)
+            if start := _start(job, choices, reserved, now):
                 starts.append(start)
                 started[job.sweep] += 1
                 in_use[job.owner] += max(start.granted.max, 1) * len(start.nodes)
                 policy.count(job, start.nodes, start.granted.max)
                 continue
-            reason, kept = _why_waiting(job, able, reserved, now)
+            reason, kept = _why_waiting(job, choices, reserved, now)
             known = failed[job.need] = reason, job.time_limit_s if kept else -math.inf
         if making_room := policy.make_room(job, reserved):
             started[job.sweep] += 1
@@ -347,12 +366,12 @@ def _asked(need: Need, room: Room) -> HostShare:
 
 
 def _has_room(need: Need, room: Room) -> bool:
-    if not room.host.holds(_asked(need, room), _fewest(need, room)):
-        return False
     if need.max_gpus:
-        return room.open and _free(need, room) >= _fewest(need, room)
-    # Ranks may outnumber cores, but then the job has the node's CPU share to itself.
-    return room.open and (not room.cpus_taken or room.cpus_taken + need.cpus <= room.cpus)
+        enough = _free(need, room) >= _fewest(need, room)
+    else:
+        # Ranks may outnumber cores, but then the job has the node's CPU share to itself.
+        enough = not room.cpus_taken or room.cpus_taken + need.cpus <= room.cpus
+    return enough and room.open and room.host.holds(_asked(need, room), _fewest(need, room))
 
 
 def _given(need: Need, room: Room) -> int:
@@ -425,28 +444,54 @@ def _may_pass(job: Waiting, reserved: Reserved, room: Room, now: float) -> bool:
     return _count(ahead.need, room.gpus) - older < needed
 
 
-def _start(job: Waiting, able: list[Room], reserved: Reserved, now: float) -> Start | None:
-    need = job.need
-    fitting = [
-        room
-        for room in able
-        if not (room.preparing and need.max_gpus) and fits(job, room, reserved, now)
-    ]
-    fitting = alike(need, fitting)
-    if len(fitting) < need.min_nodes:
-        return None
+class _Choices:
+    """The nodes that could take each need. One is looked at again only after a start on it."""
 
-    given = functools.partial(_given, need)
-    # The most that the job can use, then the tightest fit, which keeps whole nodes for large jobs.
-    fitting.sort(key=lambda room: (-given(room), len(room.idle), room.cpus_taken, room.name))
-    if need.share_bytes:
-        fitting.sort(key=lambda room: min(_gaps(need, room), default=math.inf))
-    chosen = fitting[: need.max_nodes]
-    count = min(map(given, chosen))
+    def __init__(self, rooms: Sequence[Room]) -> None:
+        self.capable = functools.cache(lambda need: capable(need, rooms))
+        self._merits: dict[Need, dict[str, _Merit | None]] = collections.defaultdict(dict)
+
+    def roomy(self, need: Need) -> list[Room]:
+        """Those that have room, best first."""
+        merits, able = self._merits[need], self.capable(need)
+        merits.update({r.name: _merit(need, r) for r in able if r.name not in merits})
+        roomy = (room for room in able if merits[room.name])
+        return sorted(roomy, key=lambda room: merits[room.name] or ())
+
+    def forget(self, room: Room) -> None:
+        for merits in self._merits.values():
+            merits.pop(room.name, None)
+
+
+def _merit(need: Need, room: Room) -> _Merit | None:
+    """The most that the job can use, then the tightest fit, which keeps whole nodes for large jobs.
+
+    Before both, a share goes where it fills a gap best.
+    """
+    if not _has_room(need, room):
+        return None
+    gap = min(_gaps(need, room), default=math.inf)
+    return gap, -_given(need, room), len(room.idle), room.cpus_taken, room.name
+
+
+def _start(job: Waiting, choices: _Choices, reserved: Reserved, now: float) -> Start | None:
+    need = job.need
+    fitting: Iterable[Room] = (
+        room
+        for room in choices.roomy(need)
+        if not (room.preparing and need.max_gpus) and _may_pass(job, reserved, room, now)
+    )
+    if need.min_gpus == ALL:
+        fitting = alike(need, list(fitting))
+    chosen = list(itertools.islice(fitting, need.max_nodes))
+    if len(chosen) < need.min_nodes:
+        return None
+    count = min(_given(need, room) for room in chosen)
     for room in chosen:
         room.cpus_taken += need.cpus
         room.host = room.host.less(room.host.share(_asked(need, room), count))
         room.preparing |= bool(count)
+        choices.forget(room)
     fewest = count if len(chosen) > 1 or need.min_gpus == ALL else need.min_gpus
     return Start(job.id, sorted(room.name for room in chosen), GpuRequest(min=fewest, max=count))
 
@@ -469,16 +514,16 @@ def _reserve(job: Waiting, able: list[Room], reserved: Reserved) -> list[str]:
 
 
 def _why_waiting(
-    job: Waiting, able: list[Room], reserved: Reserved, now: float
+    job: Waiting, choices: _Choices, reserved: Reserved, now: float
 ) -> tuple[str, bool]:
     """The reason, and whether that is room being kept for another job."""
-    need = job.need
+    need, able = job.need, choices.capable(job.need)
     if len(alike(need, able)) < need.min_nodes:
         return "waiting for a node to join", False
     if len([room for room in able if room.open]) < need.min_nodes:
         closed = [room.name for room in able if not room.open]
         return f"waiting for nodes that are down, drained or unfit: {', '.join(closed[:8])}", False
-    roomy = [room for room in able if _has_room(need, room)]
+    roomy = choices.roomy(need)
     if len(alike(need, roomy)) < need.min_nodes:
         most = max((_free(need, room) for room in able if room.open), default=0)
         free = (

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import math
 import time
-import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
@@ -22,12 +21,13 @@ from muster_coordinator.storage.store import StoreError
 from muster_proto import specs
 from muster_proto.job_pb2 import JobInfo
 from muster_proto.rpc.channels import grpc
-from muster_proto.util.timeouts import within
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 
 TICK_S = 0.25
+# A tick looks at every running job. With many, ticks are further apart, to take about this share.
+TICK_SHARE, LONGEST_TICK_S = 0.02, 1.0
 # How soon a revoked token loses the streams that it has open.
 RECHECK_S = 2.0
 # Workers try again every second, so a failed write this recent means that writes still fail.
@@ -83,9 +83,7 @@ class Coordinator:
         cluster.changes.subscribers += [self.feed.add, lambda _: self.wake("events")]
         cluster.changes.subscribers.append(self.notices.hear)
         self._store_failed_at = self._complained_at = self._schedule_at = self._looked_at = 0.0
-        self._wakers: weakref.WeakValueDictionary[str, asyncio.Event] = (
-            weakref.WeakValueDictionary()
-        )
+        self._wakers: dict[str, set[asyncio.Event]] = {}
 
     async def caller(self, context: Context, kind: str) -> Identity:
         return Identity(kind, "", admin=True)
@@ -127,20 +125,31 @@ class Coordinator:
             changed.clear()
 
     def wake(self, topic: str) -> None:
-        if event := self._wakers.pop(topic, None):
+        for event in self._wakers.get(topic, ()):
             event.set()
 
     async def wakings(self, topic: str, context: Context, kind: str) -> AsyncIterator[None]:
         """Now, after each change, and now and then, for as long as the caller's token holds."""
-        checked_at = self.now()
-        while True:
-            event = self._wakers.setdefault(topic, asyncio.Event())
-            yield
-            with contextlib.suppress(asyncio.TimeoutError):
-                await within(event.wait(), RECHECK_S)
-            if self.now() - checked_at >= RECHECK_S:
-                checked_at = self.now()
-                await self.caller(context, kind)
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+        check_at = loop.time() + RECHECK_S
+        self._wakers.setdefault(topic, set()).add(event)
+        try:
+            while True:
+                event.clear()
+                yield
+                timer = loop.call_at(check_at, event.set)
+                try:
+                    await event.wait()
+                finally:
+                    timer.cancel()
+                if (late_s := loop.time() - check_at) >= 0:
+                    # On the call's own beat, or those that one pause held up would stay together.
+                    check_at += (late_s // RECHECK_S + 1) * RECHECK_S
+                    await self.caller(context, kind)
+        finally:
+            self._wakers[topic].remove(event)
+            if not self._wakers[topic]:
+                del self._wakers[topic]
 
     async def changes(
         self, topic: str, read: Callable[[], T], context: Context, kind: str
@@ -153,14 +162,15 @@ class Coordinator:
                 last = current
 
     async def keep_time(self) -> None:
-        ticked_at = self.now()
+        ticked_at, pause_s = self.now(), TICK_S
         while True:
-            await asyncio.sleep(TICK_S)
+            await asyncio.sleep(pause_s)
             now = self.now()
             if now - ticked_at > 10 * TICK_S:
                 self.cluster.excuse(now - ticked_at, now)
             ticked_at = now
             self.tick(now)
+            pause_s = min(max((self.now() - now) / TICK_SHARE, TICK_S), LONGEST_TICK_S)
             self.settle()
 
     def tick(self, now: float) -> None:

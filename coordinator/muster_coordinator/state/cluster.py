@@ -83,8 +83,8 @@ class Cluster(abc.ABC):
 
     def pass_time(self, now: float) -> None:
         self.nodes.pass_time(now)
-        limited = (p.job for p in self.jobs.placed.values() if p.job.spec.HasField("time_limit_s"))
-        self.jobs.change_each(now, limited, lambda job: lifecycle.pass_time(job, now))
+        overdue = (p.job for p in self.jobs.placed.values() if lifecycle.is_overdue(p.job, now))
+        self.jobs.change_each(now, overdue, lambda job: lifecycle.pass_time(job, now))
 
     def excuse(self, gap_s: float, now: float) -> None:
         """The coordinator stood still for this long, so the nodes' silence is not their own."""

@@ -13,6 +13,7 @@ from muster_analysis.watch.hangs import Watch
 from muster_coordinator.lifecycle.events import Mark, mark, note_events
 from muster_coordinator.scheduling.admission import NotFound
 from muster_coordinator.state.changes import Changes
+from muster_coordinator.state.environments import Environments
 from muster_coordinator.state.node_table import NodeTable
 from muster_coordinator.storage.store import Store
 from muster_proto import specs
@@ -30,7 +31,7 @@ class Placed:
 
 
 class JobTable(dict[str, Job]):
-    """By id."""
+    """By id. A queued job's record has its environment only from its first change on."""
 
     def __init__(self, store: Store, nodes: NodeTable, changes: Changes) -> None:
         super().__init__()
@@ -38,6 +39,7 @@ class JobTable(dict[str, Job]):
         self.placed: dict[str, Placed] = {}
         # Each job's place in the order of submission.
         self.order: dict[str, int] = {}
+        self.environments = Environments()
         # Told of each job that is added or changed.
         self.on_change: Callable[[Job], None] = lambda job: None
 
@@ -73,6 +75,8 @@ class JobTable(dict[str, Job]):
     @contextlib.contextmanager
     def changing(self, now: float, *jobs: Job) -> Iterator[None]:
         """All of the jobs change, in one commit, or none does."""
+        for job in jobs:
+            self.environments.give_back(job)
         before = [(job, _frozen(job), mark(job)) for job in jobs]
         try:
             yield
@@ -104,6 +108,7 @@ class JobTable(dict[str, Job]):
             raise failure
 
     def _admit(self, job: Job, order: int) -> None:
+        job = job if job.parts else self.environments.take_from(job)
         self[job.info.id], self.order[job.info.id] = job, order
         self._index(job)
 

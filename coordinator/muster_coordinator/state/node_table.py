@@ -2,6 +2,7 @@
 
 from muster_coordinator.scheduling import scheduler
 from muster_coordinator.scheduling.admission import NotFound
+from muster_coordinator.scheduling.capacity import Capacity
 from muster_coordinator.state.changes import Changes
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.store import Store
@@ -26,6 +27,9 @@ class NodeTable(dict[str, LiveNode]):
         self.readings_wanted: tuple[float, float] | None = None
         # Once true it stays so, since a driver may be away for a while.
         self.have_gpus = any(node.record.machine.gpus for node in self.values())
+        self.capacity = Capacity()
+        for name, node in self.items():
+            self.capacity.set(name, node.record.machine)
 
     def is_silent(self, name: str, now: float) -> bool:
         return now - self[name].heard_at >= self.timeout_s
@@ -118,6 +122,7 @@ class NodeTable(dict[str, LiveNode]):
         if not self[name].jobs:
             self._store.remove_node(name)
             del self[name]
+            self.capacity.remove(name)
             self._up.discard(name)
             self._changes.needs_scheduling = True
             self._publish(event_pb2.EVENT_KIND_NODE_REMOVED, name, now)
@@ -133,6 +138,7 @@ class NodeTable(dict[str, LiveNode]):
     def _save(self, record: Node) -> None:
         self._store.save_node(record)
         self.setdefault(record.name, LiveNode(record, 0)).record = record
+        self.capacity.set(record.name, record.machine)
         self.touch(record.name)
         self._changes.needs_scheduling = True
         self.have_gpus |= bool(record.machine.gpus)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from muster_analysis.planning import health
 from muster_analysis.planning.subset import links_among
@@ -34,6 +34,7 @@ class LiveNode:
     jobs: dict[str, Job] = field(default_factory=dict)
     # The room as the record and the jobs leave it. Whoever changes either clears it.
     known_room: scheduler.Room | None = None
+    _attempt_ids: set[str] = field(default_factory=set)
     # The latest of every GPU, which the worker sends only while someone looks.
     readings: Sequence[hw.Gpu] = ()
     read_at: float = -math.inf
@@ -63,10 +64,6 @@ class LiveNode:
         others = (job for job in self.jobs.values() if job is not but and not job.post_mortem)
         return {gpu for job in others for gpu in self.share_of(job).gpus}
 
-    def strays(self) -> set[str]:
-        """Attempts that the worker still has, and is about to stop."""
-        return set(self.statuses) - {job.attempts[-1].id for job in self.jobs.values()}
-
     def machine(self) -> hw.Machine:
         machine = hw.Machine()
         machine.CopyFrom(self.record.machine)
@@ -80,10 +77,14 @@ class LiveNode:
 
     def room(self, up: bool) -> scheduler.Room:
         """A copy, which the scheduler may fill."""
-        known = self.known_room = self.known_room or self._room()
-        # The GPUs of strays are not free until the worker confirms that they have gone.
-        preparing = known.preparing or bool(self.strays())
-        return replace(known, open=up and known.open, preparing=preparing)
+        if self.known_room is None:
+            self.known_room = self._room()
+            self._attempt_ids = {job.attempts[-1].id for job in self.jobs.values()}
+        room = scheduler.Room(**vars(self.known_room))
+        room.open &= up
+        # An ended attempt's GPUs are not free until the worker confirms that it has gone.
+        room.preparing |= not self.statuses.keys() <= self._attempt_ids
+        return room
 
     def _room(self) -> scheduler.Room:
         machine, taken = self.machine(), self.taken()

@@ -2,18 +2,29 @@
 
 from muster_analysis.findings import frames
 from muster_analysis.watch import verdicts
+from muster_analysis.watch.hangs import LONGEST_STEP_S
 from muster_coordinator import lifecycle
 from muster_coordinator.state.job_table import Placed
 from muster_coordinator.state.node_table import NodeTable
 from muster_coordinator.state.nodes import LiveNode
 from muster_proto.finding_pb2 import Stack
 from muster_proto.node_pb2 import AttemptStatus
-from muster_proto.service_pb2 import SyncResponse
+from muster_proto.service_pb2 import ReportGaps, SyncResponse
 from muster_proto.state_pb2 import Job
 
 # A verdict needs samples no older than this from every node.
 FRESH_SAMPLE_S = 3.0
 JUDGE_EVERY_S = 0.2
+# From all nodes together, if ranks stand still on every one.
+STALL_REPORTS_PER_S = 1024
+
+
+def report_gaps(nodes: NodeTable) -> ReportGaps | None:
+    """None for a small cluster. They grow in steps, since each changes every node's orders."""
+    # The watch would count a longer gap as time in which Muster did not run.
+    stall_s = min(len(nodes) // 64 * 64 / STALL_REPORTS_PER_S, LONGEST_STEP_S)
+    calm_s = min(2 * stall_s, nodes.timeout_s / 5)
+    return ReportGaps(calm_s=calm_s, stall_s=min(stall_s, calm_s)) if stall_s else None
 
 
 def orders(node: LiveNode) -> SyncResponse:
@@ -65,6 +76,11 @@ def stacks(job: Job, nodes: NodeTable) -> list[Stack] | None:
     ranks = [rank for status in statuses for rank in status.ranks]
     dumps = [Stack(ranks=[r.rank], label=d.label, frames=d.frames) for r in ranks for d in r.dumps]
     return [*verdicts.stacks(ranks), *frames.grouped(dumps)]
+
+
+def may_be_idle(placed: Placed, nodes: NodeTable) -> bool:
+    """A quick look, which rules out most jobs."""
+    return any(status.gpus_idle_s for status in nodes[placed.nodes[0]].statuses.values())
 
 
 def gpus_idle_s(placed: Placed, nodes: NodeTable, now: float) -> float | None:

@@ -183,9 +183,9 @@ class Store(Database):
         )
         return found[0][0] if found else None
 
-    def open_jobs(self) -> list[tuple[int, Job]]:
+    def open_jobs(self) -> Iterator[tuple[int, Job]]:
         found = self.rows("SELECT number, body FROM jobs WHERE ended = 0 ORDER BY number")
-        return [(number, _read_job(body)) for number, body in found]
+        return ((number, _read_job(body)) for number, body in found)
 
     def page(self, *, ended: bool, owner: str | None, before: int, limit: int) -> list[JobInfo]:
         found = self.rows(

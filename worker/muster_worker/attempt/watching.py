@@ -80,7 +80,7 @@ class Watcher:
                     self._workspace.expect_restart()
                 if any(map(_may_be_stalled, ranks)) or due - self._reported_at > CALM_REPORT_S:
                     self._offer_measures()
-                    self._report(ranks)
+                    self._report(ranks, routine=not status.HasField("measures"))
                     self._record(ranks)
         ranks, end = observer.conclude(shim.end)
         self._measures.refresh(observer.reporters)
@@ -104,7 +104,7 @@ class Watcher:
             self._measures_due = now + min((now - self._began) / 8, LONGEST_MEASURES_GAP_S)
             self._status.measures.CopyFrom(self._measures.measures())
 
-    def _report(self, ranks: list[RankObservation]) -> None:
+    def _report(self, ranks: list[RankObservation], *, routine: bool = False) -> None:
         self._status.ClearField("ranks")
         room = MAX_STATUS_BYTES
         for rank in ranks:
@@ -121,7 +121,7 @@ class Watcher:
         if self._status.gpus_read_s >= self._saved_read_s + SAVE_USE_S:
             self._saved_read_s = self._status.gpus_read_s
             self._workspace.save_use(self._status)
-        self._attempt.changed()
+        (self._attempt.sampled if routine else self._attempt.changed)()
 
     async def _follow_health(self, hardware: Hardware, indices: list[int]) -> None:
         if indices:

@@ -2,7 +2,6 @@
 
 import abc
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Sequence
 from typing import cast
 
@@ -19,16 +18,15 @@ from muster_proto.service_pb2 import (
     SyncRequest,
     SyncResponse,
 )
-from muster_proto.util.timeouts import within
 from muster_worker.attempt import reconcile
 from muster_worker.attempt.runner import AttemptRunner
 from muster_worker.attempt.shells import Shells
 from muster_worker.attempt.state import Attempt
 from muster_worker.attempt.workspaces import Workspace
 from muster_worker.preflight.claims import GpuClaims
+from muster_worker.service.pace import Pace
 from muster_worker.settings import Settings
 
-HEARTBEAT_S = 1.0
 PUSH_S = 20.0
 
 
@@ -40,7 +38,7 @@ class Worker(abc.ABC):
         self._runners: dict[str, AttemptRunner] = {}
         self._claims: dict[str, GpuClaims] = {}
         self._shells = Shells(settings)
-        self._changed = asyncio.Event()
+        self._pace = Pace()
         self._connected = asyncio.Event()
         self._leaving = False
         self._signals: list[int] = []
@@ -65,13 +63,14 @@ class Worker(abc.ABC):
     async def serve(self, channel: grpc.aio.Channel) -> Ending | None:
         """Work for the coordinator at the other end, until the call ends. Attempts outlast it."""
         self._nodes = cast("service_pb2_grpc.NodesAsyncStub", service_pb2_grpc.NodesStub(channel))
-        self._changed = asyncio.Event()  # an earlier call's reader may still wait on the old one
-        call = self._nodes.Sync(self._reports(self._changed))
+        self._pace = Pace()  # an earlier call's reader may still wait on the old one
+        call = self._nodes.Sync(self._reports(self._pace))
         try:
             async for response in call:
                 self._connected.set()
                 if response.HasField("ending"):
                     return response.ending
+                self._pace.gaps = response.gaps
                 await self._reconcile(self._accept(response))
         finally:
             self._connected.clear()
@@ -80,7 +79,7 @@ class Worker(abc.ABC):
 
     def tell_of_signal(self, number: int) -> None:
         self._signals.append(number)
-        self._changed.set()
+        self._pace.news()
 
     @property
     def is_stopping(self) -> bool:
@@ -98,7 +97,7 @@ class Worker(abc.ABC):
     def leave(self) -> None:
         """Make `serve` end its call cleanly, and return."""
         self._leaving = True
-        self._changed.set()
+        self._pace.news()
 
     async def close(self) -> None:
         for runner in self._runners.values():
@@ -108,12 +107,12 @@ class Worker(abc.ABC):
         for runner in self._runners.values():
             runner.suspend(suspended)
 
-    async def _reports(self, changed: asyncio.Event) -> AsyncIterator[SyncRequest]:
+    async def _reports(self, pace: Pace) -> AsyncIterator[SyncRequest]:
         sent = None
-        while not self._leaving and changed is self._changed:
-            changed.clear()
+        while not self._leaving and pace is self._pace:
             machine = self._machine()
             statuses = [runner.attempt.status for runner in self._runners.values()]
+            pace.sending(statuses)
             news, sent = None if machine == sent else machine, machine
             yield SyncRequest(
                 node=self._settings.name,
@@ -122,8 +121,7 @@ class Worker(abc.ABC):
                 signals=self._signals,
                 readings=self._new_readings(),
             )
-            with contextlib.suppress(asyncio.TimeoutError):
-                await within(changed.wait(), HEARTBEAT_S)
+            await pace.until_due()
 
     async def _push(self, request: PushLogsRequest) -> PushLogsResponse:
         await self._connected.wait()
@@ -146,14 +144,16 @@ class Worker(abc.ABC):
             await self._after_attempts()
         for attempt_id in over:
             del self._runners[attempt_id]
-            self._changed.set()
+            self._pace.news()
         for assignment in assignments:
             if assignment.attempt_id not in self._runners:
                 self._begin(assignment, self._workspace())
 
     def _begin(self, assignment: Assignment, workspace: Workspace) -> AttemptRunner:
         gpu_claims = self._claims.setdefault(assignment.job_id, GpuClaims())
-        attempt = Attempt(assignment, self._report_now)
+        attempt: Attempt = Attempt(
+            assignment, self._report_now, lambda: self._pace.sample(attempt.status)
+        )
         runner = AttemptRunner(
             attempt,
             self._settings,
@@ -167,4 +167,4 @@ class Worker(abc.ABC):
         return runner
 
     def _report_now(self) -> None:
-        self._changed.set()
+        self._pace.news()

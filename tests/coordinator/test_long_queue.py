@@ -1,0 +1,94 @@
+"""What a coordinator does to stay quick with many jobs and nodes, which nobody must notice."""
+
+import random
+
+import pytest
+
+from machines import machine
+from model_lab import ModelLab
+from muster_coordinator.scheduling import admission, queue, scheduler
+from muster_proto import job_pb2
+from muster_proto.service_pb2 import SyncRequest
+from muster_proto.sharing_pb2 import Limits
+
+
+def _history(seed):
+    """Each job's standing as time passes, and then where and when it ran."""
+    pick, lab = random.Random(seed).choice, ModelLab(4, 2)
+    if seed % 2:
+        lab.cluster.set_limits("", Limits(max_gpus=4))
+    kinds = [
+        {"gpus": pick((0, 1, 2, 4)), "owner": pick("ab"), "priority": pick((0, 0, 1)),
+         "time_limit_s": pick((None, 40))}
+        for _ in range(4)
+    ]  # fmt: skip
+    jobs, seen = [lab.submit(seconds=pick((3, 20)), **pick(kinds)) for _ in range(40)], []
+    while lab.cluster.jobs:
+        lab.run(25)
+        lab.cluster.schedule(lab.now)
+        for job in jobs:
+            lab.cluster.explain(info := job_pb2.JobInfo(id=job.info.id), lab.now)
+            seen.append((info.queue_place, info.activity))
+    return seen, [(job.info.started_at, job.info.place) for job in jobs]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_reading_part_of_the_queue_decides_and_says_the_same_as_reading_all(seed, monkeypatch):
+    partly = _history(seed)
+    monkeypatch.setattr(queue, "READ_BEYOND", 1000)
+    assert partly == _history(seed)
+
+
+def test_a_pass_on_a_full_cluster_reads_only_the_first_of_jobs_that_are_alike(monkeypatch):
+    lab, read, schedule = ModelLab(2), [], scheduler.schedule
+    lab.start(2)
+    jobs = [lab.submit(1) for _ in range(100)]
+    monkeypatch.setattr(
+        scheduler, "schedule", lambda ready, *rest: read.extend(ready) or schedule(ready, *rest)
+    )
+    lab.cluster.schedule(lab.now)
+    assert len(read) == queue.READ_BEYOND
+    assert lab.why(jobs[-1]) == "waiting for 1 GPU; the most free on a node is 0"
+    assert list(lab.cluster.queue_head(lab.now)) == [job.info.id for job in jobs[:50]]
+
+
+def test_each_job_gets_its_own_environment_however_long_it_has_waited():
+    lab = ModelLab(1)
+    wanted = [[b"A=1", b"B=2"], [b"A=1", b"B=2"], [], [b"A=3"]]
+    ids = [lab.submit(1, seconds=5, environment=each).info.id for each in wanted]
+    given, started = {}, lab.started
+
+    def note(name, assignment):
+        given[assignment.job_id] = list(assignment.spec.environment)
+        started(name, assignment)
+
+    lab.started = note
+    lab.run(12)
+    lab.restart()
+    lab.run(100)
+    assert [given[job_id] for job_id in ids] == wanted
+
+
+def test_environments_that_are_kept_once_still_count_for_each_job(monkeypatch):
+    monkeypatch.setattr(admission, "MAX_BYTES", 25_000)
+    lab, large = ModelLab(1), [b"A=" + b"1" * 10_000]
+    lab.submit(environment=large)
+    lab.submit(environment=large)
+    with pytest.raises(admission.TooMany):
+        lab.submit(environment=large)
+
+
+def test_a_node_that_changes_its_gpus_changes_what_is_admitted():
+    lab = ModelLab(2)
+    with pytest.raises(admission.NeverFits):
+        lab.submit(4)
+    lab.cluster.hear("n0", SyncRequest(machine=machine(4)), lab.now)
+    lab.submit(4)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "calm_s", "stall_s"), [(63, 0, 0), (256, 0.5, 0.25), (1100, 2, 1)]
+)
+def test_only_a_large_cluster_asks_for_gaps_between_reports(nodes, calm_s, stall_s):
+    gaps = ModelLab(*[0] * nodes).cluster.orders("n0").gaps
+    assert (gaps.calm_s, gaps.stall_s) == (calm_s, stall_s)
