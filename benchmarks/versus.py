@@ -1,11 +1,13 @@
 """Muster beside plain torchrun, in alternation, on the same script.
 
-`python benchmarks/versus.py PART [RUNS]` runs one of start, steps, restarts and commands.
+`python benchmarks/versus.py PART [RUNS]` runs one of start, rate, steps, restarts and commands.
 """
 
+import contextlib
 import itertools
 import json
 import os
+import signal
 import statistics
 import subprocess
 import time
@@ -31,12 +33,22 @@ from common import (
 
 JOB = str(Path(__file__).with_name("jobs") / "paced.py")
 MACHINE = str(Path(__file__).parents[1] / "examples/four-1080ti.yaml")
-TORCHRUN = [str(Path(MUSTER).with_name("torchrun")), "--standalone", "--nproc-per-node=2"]
-# Simulated, so that the survey and the cached plan are on the path.
-MUSTER_RUN = [MUSTER, "run", "--gpus=2", f"--simulate={MACHINE}"]
 # The audit looks at every step at first, and at few later.
 DENSE_STEPS = 128
+TURN_S = 2.0
 FAULTS = ["80:hang", "180:crash", "280:hang", "380:crash", "480:hang"]
+
+
+def launchers(ranks: int = 2) -> tuple[list[str], list[str]]:
+    """Muster's is simulated, so that the survey and the cached plan are on the path."""
+    torchrun = str(Path(MUSTER).with_name("torchrun"))
+    return (
+        [MUSTER, "run", f"--gpus={ranks}", f"--simulate={MACHINE}"],
+        [torchrun, "--standalone", f"--nproc-per-node={ranks}"],
+    )
+
+
+MUSTER_RUN, TORCHRUN = launchers()
 
 
 @dataclass
@@ -49,26 +61,79 @@ class Run:
         return [entry["at"] for entry in self.events if entry["event"] == event]
 
     @property
+    def steps(self) -> list[tuple[float, float]]:
+        """When each of one rank's began and ended, on the monotonic clock."""
+        return list(itertools.pairwise(next(e["ends"] for e in self.events if "ends" in e)))
+
+    @property
     def weights(self) -> set[str]:
         return {entry["weights"] for entry in self.events if "weights" in entry}
 
 
 def measure() -> list[Row]:
-    return [*start(), *steps(), *restarts(), *commands()]
+    return [*start(), *rate(), *steps(), *restarts(), *commands()]
 
 
 def start(runs: int = 15) -> list[Row]:
-    with workplace() as folder:
-        pairs = _alternate(folder, runs, lambda launcher: run(folder, launcher, 3))
-    first = [[max(r.times("collective")) - r.began for r in side] for side in pairs]
+    rows = []
+    for ranks, target in ((1, 0.65), (2, 0.8)):
+        with workplace() as folder:
+            pairs = _alternate(folder, runs, lambda launcher: run(folder, launcher, 3), ranks)
+        first = [[max(r.times("collective")) - r.began for r in side] for side in pairs]
+        name = f"Command to first collective, with {ranks} rank{'s' * (ranks > 1)}"
+        rows.append(Row(name, at_most(target, "times"), ratio(*first)))
     last = [[r.ended - max(r.times("last step")) for r in side] for side in pairs]
-    return [
-        Row("Command to first collective", at_most(0.8, "times"), ratio(*first)),
-        Row("Last step to exit", at_most(0.3, "s more"), difference(*last)),
-    ]
+    return [*rows, Row("Last step to exit", at_most(0.3, "s more"), difference(*last))]
 
 
-def steps(runs: int = 9, count: int = 1000) -> list[Row]:
+def rate(rounds: int = 8, count: int = 1200) -> list[Row]:
+    """A machine's speed drifts by more than the difference, so two live jobs take short turns."""
+    ratios = []
+    with workplace() as folder:
+        for number in range(rounds):
+            order = slice(None, None, 1 if number % 2 else -1)
+            ours, theirs = _take_turns(folder, launchers()[order], count)[order]
+            ratios.append(theirs / ours)
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    note = f"standard error {error:.4f}, over {rounds} pairs of jobs"
+    figure = single(statistics.mean(ratios), "times", 4, note)
+    return [Row("Steps each second, past the first 128", at_least(0.998, "times"), figure)]
+
+
+def _take_turns(folder: Path, pair: Sequence[Sequence[str]], count: int) -> list[float]:
+    """Each job's mean step. All of one's processes are stopped while the other has its turn."""
+    jobs = []
+    for number, launcher in enumerate(pair):
+        (own := folder / str(number)).mkdir(exist_ok=True)
+        process, began = _launch(own, launcher, [count])
+        _wait_for_steps(own, process)
+        time.sleep(DENSE_STEPS * 0.03)
+        family = [process, *process.children(recursive=True)]
+        _signal(family, signal.SIGSTOP)
+        jobs.append((own, began, family, []))
+    while not any("last step" in (own / "events").read_text() for own, *_ in jobs):
+        for _, _, family, turns in jobs:
+            _signal(family[::-1], signal.SIGCONT)
+            began = time.perf_counter()
+            time.sleep(TURN_S)
+            turns.append((began, time.perf_counter()))
+            _signal(family, signal.SIGSTOP)
+    means = []
+    for own, began, family, turns in jobs:
+        _signal(family[::-1], signal.SIGCONT)
+        steps = _finish(own, family[0], began).steps
+        whole = [b - a for a, b in steps for on, off in turns[:-1] if on < a and b < off]
+        means.append(statistics.mean(whole))
+    return means
+
+
+def _signal(family: Sequence[psutil.Process], number: int) -> None:
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def steps(runs: int = 3, count: int = 1000) -> list[Row]:
     def steady(launcher: Sequence[str]) -> tuple[float, ...]:
         taken = []
 
@@ -81,20 +146,18 @@ def steps(runs: int = 9, count: int = 1000) -> list[Row]:
             taken.append(_own_megabytes(process))
 
         result = run(folder, launcher, count, meanwhile=sample)
-        rate = (count - 1) / (max(result.times("last step")) - max(result.times("first step")))
-        ends = next(entry["ends"] for entry in result.events if "ends" in entry)
-        lengths = [1000 * (after - before) for before, after in itertools.pairwise(ends)]
+        per_s = (count - 1) / (max(result.times("last step")) - max(result.times("first step")))
+        lengths = [1000 * (after - before) for before, after in result.steps]
         early, late = map(statistics.median, (lengths[:DENSE_STEPS], lengths[DENSE_STEPS:]))
-        return rate, 1000 * taken[0] / rate, taken[1], early, late
+        return 1000 * taken[0] / per_s, taken[1], early, late
 
     with workplace() as folder:
         ours, theirs = (list(zip(*side, strict=True)) for side in _alternate(folder, runs, steady))
     return [
-        Row("Steps each second", at_least(0.998, "times"), ratio(ours[0], theirs[0], "")),
-        Row("The median of the first 128 steps", None, difference(ours[3], theirs[3], "ms")),
-        Row("The median of the later ones", None, difference(ours[4], theirs[4], "ms")),
-        Row("CPU time of every process, for each step", None, difference(ours[1], theirs[1], "ms")),
-        Row("Muster's own processes", at_most(150, "MB"), spread(ours[2], "MB", 0)),
+        Row("The median of the first 128 steps", None, difference(ours[2], theirs[2], "ms")),
+        Row("The median of the later ones", None, difference(ours[3], theirs[3], "ms")),
+        Row("CPU time of every process, for each step", None, difference(ours[0], theirs[0], "ms")),
+        Row("Muster's own processes", at_most(150, "MB"), spread(ours[1], "MB", 0)),
     ]
 
 
@@ -137,6 +200,15 @@ def commands(runs: int = 15) -> list[Row]:
 def run(
     folder: Path, launcher: Sequence[str], *arguments: object, meanwhile: Callable | None = None
 ) -> Run:
+    process, began = _launch(folder, launcher, arguments)
+    if meanwhile:
+        meanwhile(process)
+    return _finish(folder, process, began)
+
+
+def _launch(
+    folder: Path, launcher: Sequence[str], arguments: Sequence
+) -> tuple[psutil.Popen, float]:
     for name in ("events", "checkpoint"):
         (folder / name).unlink(missing_ok=True)
     began = time.time()
@@ -149,11 +221,13 @@ def run(
             stdout=output,
             stderr=output,
         )
-    if meanwhile:
-        meanwhile(process)
+    return process, began
+
+
+def _finish(folder: Path, process: psutil.Popen, began: float) -> Run:
     code, ended = process.wait(), time.time()
     if code:
-        raise RuntimeError(f"{launcher} exited with {code}:\n{(folder / 'output').read_text()}")
+        raise RuntimeError(f"the job exited with {code}:\n{(folder / 'output').read_text()}")
     return Run(began, ended, list(map(json.loads, (folder / "events").read_text().splitlines())))
 
 
@@ -171,9 +245,9 @@ def _beside(ours: Sequence[float], theirs: Sequence[float], unit: str) -> str:
     return f"Muster {spread(ours, unit).words}; torchrun {spread(theirs, unit).words}"
 
 
-def _alternate(folder: Path, runs: int, once: Callable) -> tuple[list, list]:
+def _alternate(folder: Path, runs: int, once: Callable, ranks: int = 2) -> tuple[list, list]:
     """Each goes first in turn, after a run that warms every cache."""
-    sides = ((MUSTER_RUN, []), (TORCHRUN, []))
+    sides = [(launcher, []) for launcher in launchers(ranks)]
     for launcher, _ in sides:
         run(folder, launcher, 1)
     for number in range(runs):
@@ -196,4 +270,4 @@ def _own_megabytes(process: psutil.Process) -> float:
 
 
 if __name__ == "__main__":
-    run_part(start, steps, restarts, commands)
+    run_part(start, rate, steps, restarts, commands)

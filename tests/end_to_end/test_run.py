@@ -91,7 +91,7 @@ def test_a_script_finds_its_collector_and_its_signals_as_it_left_them(muster, la
         import gc, signal
         gc.enable() if {collects} else gc.disable()
         frozen = gc.get_freeze_count()
-        import torch
+        import torch._dynamo
         print(gc.isenabled(), gc.get_freeze_count() <= frozen, signal.pthread_sigmask(0, []))
     """
     result = muster.run("--gpus", 0, *launch, muster.script(source, prelude=""))

@@ -28,6 +28,8 @@ STORE = "MUSTER_STORE"
 # A file that appears when Muster stops the job. Only for one that may start ranks of its own.
 STOP_NOTICE = "MUSTER_STOPPING"
 
+# The first optimiser imports the second.
+_LARGE_IMPORTS = ("torch", "torch._dynamo")
 _SIGTERM = 15
 _USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
@@ -44,6 +46,7 @@ def arm() -> None:
             {
                 "safetensors.torch": _hook_safetensors,
                 "torch": _hook_training,
+                "torch._dynamo": lambda _: None,
                 "torch.accelerator.graphs": lambda module: _hook_graphs(module.Graph),
                 "torch.autograd.profiler": lambda module: _profiling().hook_profiler(module),
                 "torch.cuda.graphs": lambda module: _hook_graphs(module.CUDAGraph),
@@ -277,8 +280,10 @@ class _AfterImport:
             execute = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                pause = module.__name__ == "torch" and gc.isenabled()
+                pause = module.__name__ in _LARGE_IMPORTS and gc.isenabled()
                 if pause:
+                    if module.__name__ != "torch":
+                        gc.collect()  # the script's own garbage goes, as it would have meanwhile
                     gc.disable()  # an eighth of the import would go into finding no garbage
                 try:
                     execute(module)
