@@ -35,25 +35,30 @@ async def as_owner(assignment: Assignment, context: Context, *, allow_root: bool
     return dataclasses.replace(context, account=account, umask=umask)
 
 
-async def look_around(assignment: Assignment, context: Context) -> Software:
-    """Raises NotAllowed."""
-    problem, software = await _check_access(assignment, context)
+async def look_around(
+    assignment: Assignment, context: Context, standing_by: Supervised | None
+) -> Software:
+    """Raises NotAllowed. A program that is `standing_by` saves starting one to ask."""
+    problem, software = await _check_access(assignment, context, standing_by)
     if problem:
         raise accounts.NotAllowed(f"there, {assignment.owner} {problem}")
     return software
 
 
-async def _check_access(assignment: Assignment, context: Context) -> tuple[str, Software]:
+async def _check_access(
+    assignment: Assignment, context: Context, standing_by: Supervised | None
+) -> tuple[str, Software]:
     """What the owner cannot do here, if anything."""
     first, launcher = os.fsdecode(assignment.spec.command[0]), assignment.spec.launcher
     code = assignment.spec.code
     # The snapshot has the script, whatever has become of it in the job's folder.
     first = "" if code.snapshot and launcher == job_pb2.LAUNCHER_SCRIPT else first
-    program = Supervised.start("access", context)
+    program = standing_by or Supervised.start("access", context)
     try:
         program.order(
             AccessOrder(
                 env={},
+                is_question=True,
                 script=first if launcher == job_pb2.LAUNCHER_SCRIPT else "",
                 program=first
                 if launcher in (job_pb2.LAUNCHER_PROGRAM, job_pb2.LAUNCHER_EXEC)
@@ -70,7 +75,9 @@ async def _check_access(assignment: Assignment, context: Context) -> tuple[str, 
                     found = Software(result["nccl_conf"], result["torch"], result["digest"])
                     return str(result["problem"]), found
     finally:
-        await program.close()
+        if not standing_by:
+            await program.close()
+    await program.close()
     said, end = program.last_words(), program.end
     if not (end and end.get("code", CANNOT_ENTER) == CANNOT_ENTER and "lost" not in end):
         said = f"cannot use {context.python}: {said or 'no answer'}"

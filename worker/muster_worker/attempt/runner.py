@@ -139,11 +139,13 @@ class AttemptRunner:
 
     async def _survey(self) -> None:
         if not self._is_set_up:
-            await self._workspace.set_up(self.attempt.assignment)
+            assignment = self.attempt.assignment
+            spec = assignment.spec
+            await self._workspace.set_up(assignment)
+            if spec.purpose == job_pb2.PURPOSE_RUN and self._workspace.may_stand_by(spec):
+                self._stand_by()
+            await self._workspace.check(assignment, self._shim)
             self._is_set_up = True
-        spec = self.attempt.assignment.spec
-        if spec.purpose == job_pb2.PURPOSE_RUN and self._workspace.may_stand_by(spec):
-            self._stand_by()
         await self._preparation.survey()
 
     def _stand_by(self) -> Supervised:

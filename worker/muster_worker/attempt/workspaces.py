@@ -33,7 +33,7 @@ log = logging.getLogger("muster")
 
 
 class Workspace(abc.ABC):
-    # From `set_up` on. The context of `probing` also bounds the GPUs, by its CUDA_VISIBLE_DEVICES.
+    # From `check` on. The context of `probing` also bounds the GPUs, by its CUDA_VISIBLE_DEVICES.
     job: Context
     probing: Context
     software: Software
@@ -47,6 +47,11 @@ class Workspace(abc.ABC):
     @abc.abstractmethod
     async def set_up(self, assignment: Assignment) -> None:
         """Raises NotAllowed."""
+
+    async def check(  # noqa: B027  # a run's command has checked
+        self, assignment: Assignment, standing_by: Supervised | None
+    ) -> None:
+        """That the owner has what the job needs. Raises NotAllowed."""
 
     @abc.abstractmethod
     def mark_drained(self, machine: Machine) -> None:
@@ -185,8 +190,13 @@ class ServiceWorkspace(Workspace):
             self.job = dataclasses.replace(here, account=self.job.account, umask=self.job.umask)
             if assignment.spec.workdir != spec.workdir:
                 self.code.runs_in = text.printable(here.workdir)
-        self.software = await look_around(assignment, self.job)
-        self.code.changed = self.software.script != spec.code.script_digest
+
+    async def check(self, assignment: Assignment, standing_by: Supervised | None) -> None:
+        # A command's program has nothing to load, unlike torchrun, so it can answer at once.
+        answers = assignment.spec.launcher == job_pb2.LAUNCHER_EXEC and not assignment.spec.shell
+        here = self.as_run_here(assignment)
+        self.software = await look_around(here, self.job, standing_by if answers else None)
+        self.code.changed = self.software.script != assignment.spec.code.script_digest
 
     def as_run_here(self, assignment: Assignment) -> Assignment:
         return self._unpacked.applied_to(assignment) if self._unpacked else assignment

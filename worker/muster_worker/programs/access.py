@@ -8,11 +8,13 @@ import importlib.util
 import os
 import shutil
 import sys
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from . import nccl_conf
 from .channel import Channel, take_order
-from .messages import AccessOrder, AccessResult
+
+if TYPE_CHECKING:
+    from .messages import AccessOrder, AccessResult
 
 MAX_SCRIPT_BYTES = 16 << 20
 
@@ -39,7 +41,11 @@ def _problem(order: AccessOrder) -> str:
 
 
 def main(channel: Channel) -> int:
-    order = cast(AccessOrder, take_order(channel))
+    answer(channel, cast("AccessOrder", take_order(channel)))
+    return 0
+
+
+def answer(channel: Channel, order: AccessOrder) -> None:
     problem, installed = _problem(order), ""
     torch = importlib.util.find_spec("torch")
     if torch and torch.origin:
@@ -48,9 +54,11 @@ def main(channel: Channel) -> int:
         problem = problem or f"finds no torch in {sys.executable}"
     conf = nccl_conf.read(os.environ, os.getcwd(), order["torch_build"])
     digest = script_digest(order["watched"])
-    channel.send(
-        AccessResult(
-            event="result", problem=problem, torch=installed, nccl_conf=conf, digest=digest
-        )
-    )
-    return 0
+    result: AccessResult = {
+        "event": "result",
+        "problem": problem,
+        "torch": installed,
+        "nccl_conf": conf,
+        "digest": digest,
+    }
+    channel.send(result)

@@ -7,9 +7,10 @@ import json
 import os
 import socket
 import threading
-from typing import Any, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
-from .messages import Phase
+if TYPE_CHECKING:  # making these types would be a tenth of a program's start
+    from .messages import Phase
 
 MAX_LINE_BYTES = 16 << 20
 _MAX_FDS = 250
@@ -83,4 +84,5 @@ def take_order(channel: Channel) -> dict[str, Any]:
 
 def begin_phase(channel: Channel, name: str, allow_s: float | None, rank: int = 0) -> None:
     """Tell the worker what may take how long."""
-    channel.send(Phase(event="phase", rank=rank, name=name, allow_s=allow_s))
+    phase: Phase = {"event": "phase", "rank": rank, "name": name, "allow_s": allow_s}
+    channel.send(phase)

@@ -13,6 +13,8 @@ class Order(TypedDict):
 class AccessOrder(Order):
     """Each path is empty if the job has none."""
 
+    # The program may get its real order afterwards.
+    is_question: bool
     script: str
     program: str
     writes: str

@@ -1,8 +1,9 @@
 """The shim's loop.
 
 The worker's first message says what to start, and its second is the program's order, with the
-GPU claims that the shim then holds too. The socket is also a lifeline: when it closes, the job
-ends. Only a service's job, once ordered, is `detached` and runs on for the next worker to adopt.
+GPU claims that the shim then holds too. A question for the program may come between them. The
+socket is also a lifeline: when it closes, the job ends. Only a service's job, once ordered, is
+`detached` and runs on for the next worker to adopt.
 """
 
 import contextlib
@@ -267,7 +268,7 @@ class Shim:
     def _take_order(self) -> None:
         if (message := self._worker.take()) is None:
             return
-        self._ordered, self._claims = True, message["fds"]
+        self._ordered, self._claims = not message.get("is_question"), message["fds"]
         order = cast(LaunchOrder, message)  # other orders have nothing for the shim
         self._rescue = order.get("rescue", "")
         if order.get("beacon"):

@@ -10,11 +10,22 @@ from muster_worker.shim.processes import Tree, is_alive, read_proc, send
 
 # For wrappers, helpers and the launcher, once the ranks have gone.
 LEFTOVER_GRACE_S = 1.0
+# Linux's __WALL.
+_ANY_KIND_OF_CHILD = 0x40000000
 
 
 def descendants() -> list[int]:
     """Orphans are among them, because the shim adopts them."""
-    return [pid for pid in Tree().refresh().below(os.getpid()) if is_alive(pid)]
+    return [pid for pid in _own_tree().below(os.getpid()) if is_alive(pid)]
+
+
+def _own_tree() -> Tree:
+    """Reading every process of a busy node takes long, and after most jobs none is left to find."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT | _ANY_KIND_OF_CHILD)
+    except ChildProcessError:
+        return Tree()
+    return Tree().refresh()
 
 
 def rank_processes(folder: str, leaders: Collection[int]) -> dict[int, bool]:
@@ -25,7 +36,7 @@ def rank_processes(folder: str, leaders: Collection[int]) -> dict[int, bool]:
     the outermost process that has loaded torch, or else the leader's whole process group, given
     as a negative pid.
     """
-    tree = Tree().refresh()
+    tree = _own_tree()
     ours, beats = set(tree.below(os.getpid())), {}
     for pid in ours.intersection(record.pids_in(folder)):
         try:
