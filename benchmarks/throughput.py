@@ -60,11 +60,22 @@ def empty(jobs: int = 200, runs: int = 3) -> list[Row]:
     with workplace() as folder, _node(folder) as client:
         _rehearse_each_gpu(client, folder)
         results = [_through(folder, jobs, _shells(client, folder, EMPTY)) for _ in range(runs)]
+        _wait_for_all(client)
+        attempts = [
+            client.status(job.id).attempts[0] for job in client.jobs(ended=True, limit=jobs)
+        ]
+    at_once = [sum(a.began_at <= b.began_at < a.ended_at for a in attempts) for b in attempts]
     rates = spread([60 * jobs / seconds for seconds, _ in results], "a minute", 0)
     used = single(min(gpus for _, gpus in results), "", 0)
     return [
         Row("Empty jobs, with the rehearsals cached", at_least(600, "a minute"), rates),
-        Row("The GPUs that they use", at_least(GPUS, ""), used),
+        Row(
+            "The most GPUs that are given out at once",
+            at_least(GPUS, ""),
+            single(max(at_once), "", 0),
+        ),
+        # Preflight picks the first that is free, and such a job soon leaves it.
+        Row("The different GPUs that they run on", None, used),
     ]
 
 

@@ -14,7 +14,7 @@ from muster_proto.service_pb2 import SyncRequest
 from muster_proto.watch_pb2 import Exit, OverMemory
 from muster_worker.attempt import reconcile
 from muster_worker.observe.idleness import Idleness
-from sharing_rules import GPU_BYTES, HURRY, host_share
+from sharing_rules import GPU_BYTES, HURRY, Violation, host_share
 
 FATAL_XID = 79
 # A program with this code takes more memory than its share, if it has one.
@@ -55,6 +55,8 @@ class Runner:
     port: int = 0
     lines_sent: int = 0
     met_full_disk: bool = False
+    # From its survey on. It might be probing any GPU that was idle then.
+    has_turn: bool = False
     idleness: Idleness | None = None
 
 
@@ -70,7 +72,9 @@ class ModelNode:
         self.is_full = False
         # Of the first release, which knows no snapshots, images or shells.
         self.is_old = False
-        self.reads_gpus = False
+        self.reads_gpus, self.prepares_together = False, True
+        # Whether a rehearsal on these GPUs fails.
+        self.fails = lambda gpus: False
         self.runners: dict[str, Runner] = {}
         # By job id.
         self.claims: dict[str, set[int]] = {}
@@ -108,7 +112,11 @@ class ModelNode:
 
     def report(self, with_machine):
         statuses = [runner.status for runner in self.runners.values()]
-        return SyncRequest(machine=self.inventory if with_machine else None, attempts=statuses)
+        return SyncRequest(
+            machine=self.inventory if with_machine else None,
+            attempts=statuses,
+            prepares_together=self.prepares_together,
+        )
 
     def hear(self, response):
         assignments = response.assignments
@@ -128,9 +136,13 @@ class ModelNode:
         for shim in self.running():
             if now >= shim.ends_at:
                 shim.exit = self._exit_of(shim)
-        for attempt_id, runner in self.runners.items():
+        # Those that may give the turn come before those that wait for it.
+        for attempt_id, runner in sorted(self.runners.items(), key=lambda r: not r[1].has_turn):
             if runner.assignment.step > runner.status.step:
                 self._carry_out(runner, now)
+            elif runner.assignment.HasField("hold") and runner.has_turn:
+                self._claim(runner, runner.assignment.hold)
+                runner.has_turn = False
             elif attempt_id in self.shims and not runner.status.done:
                 self._watch(runner, self.shims[attempt_id], now)
 
@@ -165,6 +177,10 @@ class ModelNode:
         if runner.surveyed is None and (answer := reconcile.answer_without_memory(assignment)):
             runner.status = answer
             return
+        if assignment.HasField("survey") and assignment.spec.gpus.max:
+            if any(other.has_turn for other in self.runners.values() if other is not runner):
+                return
+            runner.has_turn = True
         status = AttemptStatus(attempt_id=assignment.attempt_id, step=assignment.step, done=True)
         runner.status, kind = status, assignment.WhichOneof("order")
         runner.met_full_disk |= self.is_full
@@ -175,6 +191,7 @@ class ModelNode:
         elif not self._claim(runner, getattr(assignment, kind).placement):
             status.claim_lost = True
         elif kind == "reach":
+            runner.has_turn = False
             status.free_port = 20000
             status.reached.extend(
                 Reached(node=peer.node, address=peer.interfaces[0].address)
@@ -184,6 +201,13 @@ class ModelNode:
         elif kind == "rehearse":
             placement = assignment.rehearse.placement
             self.world.tested(self, placement.gpus)
+            if set(placement.gpus) & self._claimed(but=assignment.job_id):
+                raise Violation(f"a GPU of {self.name} was tested while another job held it")
+            runner.has_turn &= not (self.prepares_together and reconcile.is_last_choice(assignment))
+            if self.fails(placement.gpus):
+                outcome = hw.REHEARSAL_OUTCOME_WRONG_RESULT
+                status.rehearsals.add(gpus=placement.gpus, env=placement.env, outcome=outcome)
+                return
             passed = hw.Rehearsal(
                 gpus=placement.gpus, env=placement.env, outcome=hw.REHEARSAL_OUTCOME_PASSED
             )
@@ -192,6 +216,7 @@ class ModelNode:
                 passed.cached = True
                 self.rehearsals.append(passed)
         elif not assignment.launch.dry_run:
+            runner.has_turn = False
             self.world.started(self.name, assignment)
             seconds, code = map(int, assignment.spec.name.split())
             gpus = set(assignment.launch.placement.gpus)
@@ -217,6 +242,9 @@ class ModelNode:
         job_id = runner.assignment.job_id
         taken = set(placement.gpus) & self._claimed(but=job_id)
         lost = {index for index in taken if not runner.surveyed.gpus[index].holders}
+        new = set(placement.gpus) - lost - self.claims.get(job_id, set())
+        if new and not runner.has_turn:
+            raise Violation(f"a GPU of {self.name} was claimed while another job might probe it")
         self.claims[job_id] = set(placement.gpus) - lost
         return not lost
 

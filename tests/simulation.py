@@ -80,6 +80,7 @@ class Simulation:
         self.numbers = itertools.count(1)
         sizes = [self.random.choice((2, 2, 4)) for _ in range(self.random.randint(2, 3))]
         self.nodes = {f"n{i}": ModelNode(f"n{i}", size, self) for i, size in enumerate(sizes)}
+        self.nodes["n0"].prepares_together = seed % 5 != 0
         self.store, self.logs = FillingStore(), FillingLogs()
         self.cluster = SharedQueue(self.store, self.now, node_timeout_s=NODE_TIMEOUT_S)
         self.connections, self.cut_off, self.repairs = {}, set(), []

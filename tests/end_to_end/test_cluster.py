@@ -73,6 +73,16 @@ def test_jobs_wait_with_a_reason_take_their_turn_and_never_share_a_gpu(lab, must
     assert [lab.wait(job).code for job in (first, large, dependent)] == [0, 0, 0]
 
 
+def test_a_rehearsal_that_hangs_holds_up_only_its_own_gpus(lab, muster):
+    hang = {"kind": "collective-hang", "min_gpus": 2}
+    lab.start_worker("a", muster.machine(4, p2p="none", faults=[hang]))
+    stuck = lab.client.submit("true", exec=True, gpus=2, workdir=muster.folder)
+    wait_for(lambda: "rehearsing" in lab.info(stuck).get("activity", ""))
+    others = [lab.hold("--gpus", 1) for _ in range(2)]
+    assert sorted(lab.started(job)[1] for job in others) == ["2", "3"]
+    assert lab.info(stuck)["state"] == "preflight"
+
+
 def test_the_python_client_follows_a_hang_across_two_nodes(lab, muster, monkeypatch):
     faulty = [{"kind": "p2p-corrupt", "pairs": [[0, 1]]}]
     lab.start_worker("a", muster.machine(2, name="a.yaml"))

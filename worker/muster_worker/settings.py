@@ -1,5 +1,6 @@
 """What one worker is given."""
 
+import asyncio
 import os
 import sys
 from dataclasses import dataclass, field
@@ -25,6 +26,12 @@ class Settings:
     isolator: Isolator | None = None
     # Only a run uses it.
     standby: Standby = field(default_factory=Standby)
+    # The line of its attempts that wait for the machine's turn to probe.
+    line: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # A rehearsal keeps a core busy, so with more at once none would end sooner and most later.
+    rehearsals: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(len(os.sched_getaffinity(0)))
+    )
 
     def own_context(self, scratch: Path) -> Context:
         """A service probes with its own interpreter, since the results are everyone's."""

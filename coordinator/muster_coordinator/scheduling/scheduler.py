@@ -6,8 +6,8 @@ may fill a gap there only if that cannot hold it up for ever: it will end, by th
 before the room appears; or the room is still taken by a job that was running when the waiting one
 joined the queue. Those jobs are finite, so every job's turn comes.
 
-The scheduler hands out counts, and preflight picks the GPUs. So each node prepares one GPU job at
-a time.
+The scheduler hands out counts, and preflight picks the GPUs. So a node prepares several GPU jobs at
+once only if counts are all that matter to them, and no job ahead of them waits for that node.
 """
 
 import collections
@@ -108,7 +108,10 @@ class Room:
     cpus_taken: int = 0
     # Up, fit and not drained.
     open: bool = True
+    # Which GPUs are free is about to change: a preflight picks some, or an attempt leaves them.
     preparing: bool = False
+    # The count of those that will be free is right all the same, and the worker can take more.
+    takes_more: bool = False
     host: HostRoom = field(default_factory=HostRoom)
     shared: Sequence[Card] = ()
     # The jobs for which others were preempted here.
@@ -340,6 +343,8 @@ def schedule(
                 in_use[job.owner] += max(start.granted.max, 1) * len(start.nodes)
                 policy.count(job, start.nodes, start.granted.max)
                 continue
+            for room in able if job.need.max_gpus else ():
+                room.takes_more = False  # or an endless stream could keep it preparing
             reason, kept = _why_waiting(job, choices, reserved, now)
             known = failed[job.need] = reason, job.time_limit_s if kept else -math.inf
         if making_room := policy.make_room(job, reserved):
@@ -474,12 +479,35 @@ def _merit(need: Need, room: Room) -> _Merit | None:
     return gap, -_given(need, room), len(room.idle), room.cpus_taken, room.name
 
 
+def _takes_any(need: Need, room: Room) -> bool:
+    """Whether it wants a fixed number of idle GPUs, and each of this node's is as good as any."""
+    fixed = need.min_gpus == need.max_gpus != ALL
+    whole = not (need.shares or need.share_bytes)
+    return fixed and whole and _count(need, room.gpus) == len(room.gpus)
+
+
+def _can_prepare(need: Need, room: Room) -> bool:
+    return not (need.max_gpus and room.preparing) or (room.takes_more and _takes_any(need, room))
+
+
+def set_aside(room: Room, need: Need, tenant: Tenant, count: int) -> None:
+    """Add a job whose preflight has yet to pick `count` GPUs. Any idle ones stand in for them."""
+    room.preparing = True
+    room.takes_more &= _takes_any(need, room)
+    if room.takes_more:
+        cards, room.idle = room.idle[:count], room.idle[count:]
+        taken = {gpu.index for gpu in cards}
+        room.unassigned = [gpu for gpu in room.unassigned if gpu.index not in taken]
+        tenant = tenant._replace(gpus=tenant.gpus + len(cards), cards=[*tenant.cards, *cards])
+    room.tenants = [*room.tenants, tenant]
+
+
 def _start(job: Waiting, choices: _Choices, reserved: Reserved, now: float) -> Start | None:
     need = job.need
     fitting: Iterable[Room] = (
         room
         for room in choices.roomy(need)
-        if not (room.preparing and need.max_gpus) and _may_pass(job, reserved, room, now)
+        if _can_prepare(need, room) and _may_pass(job, reserved, room, now)
     )
     if need.min_gpus == ALL:
         fitting = alike(need, list(fitting))
@@ -489,8 +517,10 @@ def _start(job: Waiting, choices: _Choices, reserved: Reserved, now: float) -> S
     count = min(_given(need, room) for room in chosen)
     for room in chosen:
         room.cpus_taken += need.cpus
-        room.host = room.host.less(room.host.share(_asked(need, room), count))
-        room.preparing |= bool(count)
+        host = room.host.share(_asked(need, room), count)
+        room.host = room.host.less(host)
+        if count:
+            set_aside(room, need, Tenant(0, now, now + job.time_limit_s, 0, host, job.id), count)
         choices.forget(room)
     fewest = count if len(chosen) > 1 or need.min_gpus == ALL else need.min_gpus
     return Start(job.id, sorted(room.name for room in chosen), GpuRequest(min=fewest, max=count))

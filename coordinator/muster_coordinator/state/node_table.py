@@ -23,6 +23,8 @@ class NodeTable(dict[str, LiveNode]):
         self._store, self._changes, self.timeout_s = store, changes, timeout_s
         # As last published.
         self._up: set[str] = set()
+        # Those whose last report had a rank that stands still.
+        self.stalled: set[str] = set()
         # Since when and until when workers read their GPUs.
         self.readings_wanted: tuple[float, float] | None = None
         # Once true it stays so, since a driver may be away for a while.
@@ -68,7 +70,11 @@ class NodeTable(dict[str, LiveNode]):
                 self._publish(event_pb2.EVENT_KIND_NODE_FIT, name, now)
             for gpu in sorted(_quarantined(record) - known):
                 self._publish(event_pb2.EVENT_KIND_NODE_QUARANTINED, name, now, gpu)
+        if request.prepares_together != self[name].prepares_together:
+            self[name].prepares_together, self[name].known_room = request.prepares_together, None
         self._changes.needs_scheduling |= self[name].hear(request.attempts, now)
+        still = any(rank.heartbeat.still for status in request.attempts for rank in status.ranks)
+        (self.stalled.add if still else self.stalled.discard)(name)
         if request.readings:
             self[name].readings, self[name].read_at = request.readings, now
         if name not in self._up:
@@ -92,6 +98,7 @@ class NodeTable(dict[str, LiveNode]):
             self._changes.nodes.update(self)
         for name in sorted(name for name in self._up if not self.is_up(name, now)):
             self._up.remove(name)
+            self.stalled.discard(name)
             self._publish(event_pb2.EVENT_KIND_NODE_DOWN, name, now)
 
     def excuse(self, gap_s: float) -> None:
@@ -124,6 +131,7 @@ class NodeTable(dict[str, LiveNode]):
             del self[name]
             self.capacity.remove(name)
             self._up.discard(name)
+            self.stalled.discard(name)
             self._changes.needs_scheduling = True
             self._publish(event_pb2.EVENT_KIND_NODE_REMOVED, name, now)
 

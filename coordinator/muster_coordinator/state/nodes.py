@@ -26,6 +26,7 @@ class LiveNode:
     # At first, when the coordinator started: its own outage is not held against the node.
     heard_at: float
     connected: bool = False
+    prepares_together: bool = False
     statuses: dict[str, AttemptStatus] = field(default_factory=dict)
     # By attempt id: when its latest new sample came.
     sampled_at: dict[str, float] = field(default_factory=dict)
@@ -62,7 +63,13 @@ class LiveNode:
 
     def taken(self, but: Job | None = None) -> set[int]:
         others = (job for job in self.jobs.values() if job is not but and not job.post_mortem)
-        return {gpu for job in others for gpu in self.share_of(job).gpus}
+        return {gpu for job in others for gpu in self._gpus_of(job)}
+
+    def _gpus_of(self, job: Job) -> Sequence[int]:
+        """Its plan's, or until that is final those that it rehearses on."""
+        index = self.index_in(job)
+        rehearsing = job.parts[index].assignment.rehearse.placement.gpus
+        return job.attempts[-1].nodes[index].gpus or rehearsing
 
     def machine(self) -> hw.Machine:
         machine = hw.Machine()
@@ -82,8 +89,11 @@ class LiveNode:
             self._attempt_ids = {job.attempts[-1].id for job in self.jobs.values()}
         room = scheduler.Room(**vars(self.known_room))
         room.open &= up
-        # An ended attempt's GPUs are not free until the worker confirms that it has gone.
-        room.preparing |= not self.statuses.keys() <= self._attempt_ids
+        # An ended attempt's GPUs are not free until the worker confirms that it has gone. If its
+        # processes have, the worker needs only a moment, and takes it before any new order.
+        for attempt_id in self.statuses.keys() - self._attempt_ids:
+            room.preparing = True
+            room.takes_more &= self.statuses[attempt_id].done
         return room
 
     def _room(self) -> scheduler.Room:
@@ -97,11 +107,11 @@ class LiveNode:
             unassigned=unassigned,
             idle=[gpu for gpu in unassigned if not gpu.holders],
             open=not (self.record.HasField("drained") or machine.unfit),
+            takes_more=self.prepares_together,
             host=HostRoom.of(machine),
         )
         for job in self.jobs.values():
             share, attempt = self.share_of(job), job.attempts[-1]
-            room.preparing |= bool(job.granted.max) and not share.gpus
             cpus = 0 if job.granted.max else job.spec.cpus or job.spec.ranks_per_node or 1
             room.cpus_taken += cpus
             host = share_of(job.spec, machine, len(share.gpus) or job.granted.max)
@@ -110,17 +120,21 @@ class LiveNode:
                 job.spec.time_limit_s - job.ran_s if job.spec.HasField("time_limit_s") else math.inf
             )
             ends_by = (attempt.launched_at or attempt.began_at) + limit_s
-            room.tenants.append(
-                scheduler.Tenant(
-                    *(len(share.gpus), attempt.began_at, ends_by, cpus, host),
-                    id=job.info.id,
-                    priority=job.spec.priority,
-                    preemptible=job.spec.preemptible and not job.post_mortem,
-                    leaving=bool(attempt.outcome),
-                    cards=[gpu for gpu in healthy if gpu.index in self._sole_gpus(job)],
-                    share_bytes=share.share_bytes,
-                )
+            tenant = scheduler.Tenant(
+                *(len(self._gpus_of(job)), attempt.began_at, ends_by, cpus, host),
+                id=job.info.id,
+                priority=job.spec.priority,
+                preemptible=job.spec.preemptible and not job.post_mortem,
+                leaving=bool(attempt.outcome),
+                cards=[gpu for gpu in healthy if gpu.index in self._sole_gpus(job)],
+                share_bytes=share.share_bytes,
             )
+            if job.granted.max and not share.gpus:
+                room.takes_more &= not job.post_mortem
+                need = scheduler.need_of(job.spec, (), cluster_has_gpus=True)
+                scheduler.set_aside(room, need, tenant, job.granted.max - tenant.gpus)
+            else:
+                room.tenants.append(tenant)
         room.shared = packing.open_cards(self._shares(healthy))
         room.tenants = _each_card_once(room.tenants)
         return room
@@ -129,7 +143,7 @@ class LiveNode:
         """The job's, less those that it has joined an outsider on."""
         share = self.share_of(job)
         joined = {gpu.index for gpu in share.machine.gpus if gpu.holders and job.spec.share_gpus}
-        return set() if job.post_mortem else set(share.gpus) - joined
+        return set() if job.post_mortem else set(self._gpus_of(job)) - joined
 
     def _shares(self, gpus: Sequence[hw.Gpu], but: Job | None = None) -> list[tuple[hw.Gpu, int]]:
         shares = [

@@ -1,12 +1,13 @@
 """An attempt's orders before its launch: survey, probe, reach and rehearse."""
 
 import asyncio
+import contextlib
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2
-from muster_proto.node_pb2 import Placement
+from muster_proto.node_pb2 import Placement, RehearseOrder
 from muster_proto.util import text
-from muster_worker.attempt import order_checks
+from muster_worker.attempt import order_checks, reconcile
 from muster_worker.attempt.reservation import Reservation
 from muster_worker.attempt.state import Attempt
 from muster_worker.attempt.workspaces import Workspace
@@ -89,12 +90,9 @@ class Preparation:
         attempt, order = self._attempt, self._attempt.assignment.rehearse
         if not self.claim(order.placement):
             return
-        spec = short_lived("rehearsal", self._workspace.confined_to(order.placement.gpus))
-        rehearsal = asyncio.create_task(
-            rehearse(
-                self.machine, order, self._settings.hardware, lambda: self._rehearsal.take(spec)
-            )
-        )
+        if reconcile.is_last_choice(attempt.assignment):
+            self._held.turn.give()
+        rehearsal = asyncio.create_task(self._rehearse(order))
         try:
             while not rehearsal.done() and not attempt.assignment.HasField("stop"):
                 await asyncio.wait([rehearsal], timeout=0.1)
@@ -111,6 +109,15 @@ class Preparation:
         elif result.outcome == hw.REHEARSAL_OUTCOME_PASSED and order.cache_key:
             self._cache.remember_rehearsal(f"across {order.cache_key}", result)
         attempt.status.rehearsals.append(result)
+
+    async def _rehearse(self, order: RehearseOrder) -> hw.Rehearsal:
+        spec = short_lived("rehearsal", self._workspace.confined_to(order.placement.gpus))
+        # One across nodes waits for no core, since the others' deadlines are running.
+        core = contextlib.nullcontext() if order.rendezvous.nodes else self._settings.rehearsals
+        async with core:
+            return await rehearse(
+                self.machine, order, self._settings.hardware, lambda: self._rehearsal.take(spec)
+            )
 
     def claim(self, placement: Placement) -> bool:
         self._attempt.status.claim_lost = not self._held.claim(self.machine, placement)

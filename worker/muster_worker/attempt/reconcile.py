@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from muster_proto.job_pb2 import GpuRequest
 from muster_proto.node_pb2 import Assignment, AttemptStatus
 
 
@@ -24,3 +25,13 @@ def answer_without_memory(assignment: Assignment) -> AttemptStatus | None:
     else:
         status.claim_lost = True
     return status
+
+
+def is_last_choice(assignment: Assignment) -> bool:
+    """Whether the GPUs that are rehearsed on are the attempt's for good, so that others may survey.
+
+    After a failure, a job that can do with fewer is given another set from the same survey.
+    """
+    wanted = assignment.spec.gpus
+    counted = wanted.kind == GpuRequest.KIND_COUNT
+    return counted and len(assignment.rehearse.placement.gpus) <= wanted.min

@@ -13,6 +13,7 @@ from muster_worker.settings import Settings
 
 # A suspended or stuck job must not keep the turn from everyone else for ever.
 LONGEST_TURN_S = 300.0
+_WAITING = "waiting for another preflight on this machine"
 _BOUNDS = ("gpus", "cpus", "memory")
 
 
@@ -53,28 +54,39 @@ def service_isolation(identity: str) -> hw.Isolation | None:
 
 
 class Turn:
-    """One preflight at a time, so that none probes a GPU as another job claims it."""
+    """One survey at a time, until its GPUs are claimed, so that none is probed as it is taken."""
 
     def __init__(self, settings: Settings) -> None:
         self._name = f"turn/{settings.hardware.identity}"
         self._claim: socket.socket | None = None
+        self._line, self._is_first = settings.line, False
 
     @property
     def is_held(self) -> bool:
-        return self._claim is not None
+        return self._is_first or self._claim is not None
 
     def try_take(self) -> bool:
         self._claim = self._claim or claims.take(self._name)
         return self._claim is not None
 
     async def take(self, say: Callable[[str], None]) -> None:
+        if not self._is_first:
+            # With no limit, unlike below: a long line of this worker's own attempts is not stuck.
+            saying = asyncio.get_running_loop().call_later(1, say, _WAITING)
+            try:
+                self._is_first = await self._line.acquire()
+            finally:
+                saying.cancel()
         began = time.monotonic()
         while not self.try_take() and (waited := time.monotonic() - began) < LONGEST_TURN_S:
             if waited > 1:
-                say("waiting for another preflight on this machine")
+                say(_WAITING)
             await asyncio.sleep(0.05)
 
     def give(self) -> None:
         if self._claim:
             self._claim.close()
             self._claim = None
+        if self._is_first:
+            self._is_first = False
+            self._line.release()

@@ -120,6 +120,7 @@ class Worker(abc.ABC):
                 attempts=statuses,
                 signals=self._signals,
                 readings=self._new_readings(),
+                prepares_together=True,
             )
             await pace.until_due()
 
