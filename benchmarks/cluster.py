@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,13 +32,15 @@ from common import (
     start,
     workplace,
 )
+from muster_coordinator import lifecycle
 from muster_coordinator.auth import issuing
 from muster_coordinator.auth.credentials import Identity
-from muster_coordinator.storage import store
+from muster_coordinator.placement.shared_queue import SharedQueue
+from muster_coordinator.storage import state_folder, store
 from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2
 from muster_proto import service_pb2 as api
-from muster_proto.node_pb2 import AttemptStatus
+from muster_proto.node_pb2 import Assignment, AttemptStatus
 from muster_proto.rpc import tokens
 from muster_proto.rpc.channels import grpc
 from muster_proto.service_pb2_grpc import JobsStub, NodesStub
@@ -55,6 +57,7 @@ from simulation import Violation, simulate
 RANKS = 8
 USERS = 8
 HANGS = 5
+LONG_WAIT_S = 3
 SUBMIT_EVERY_S = 0.05
 # No step of the load may take longer.
 PATIENCE_S = 300
@@ -89,7 +92,8 @@ def faults(schedules: int = 10_000, first: int = 0) -> list[Row]:
 def load(workers: int = 1024, queued: int = 10_000, seconds: int = 20) -> list[Row]:
     rows, size = [], f"{workers:,} workers of {RANKS} ranks and {queued:,} jobs queued"
     phases = _under_load(workers, queued, seconds)
-    for what, phase in zip((size, "ranks waiting on every worker"), phases, strict=True):
+    names = size, "ranks waiting on every worker", f"waits of {LONG_WAIT_S} s on every worker"
+    for what, phase in zip(names, phases, strict=True):
         median, p99 = (1000 * phase.latencies[int(len(phase.latencies) * s)] for s in (0.5, 0.99))
         cpu = single(phase.cores, "cores", 2, f"{phase.reports:.0f} reports/s")
         submission = single(p99, "ms", 0, f"median {median:.0f}")
@@ -127,15 +131,35 @@ class Phase:
 def _under_load(
     workers: int, queued: int, seconds: int, ended: int = 0, every_s: float = SUBMIT_EVERY_S
 ) -> list[Phase]:
-    """With ranks making progress, and then with ranks waiting on every worker."""
-    with workplace() as folder, coordinator(folder) as (process, database):
+    """With ranks making progress, then waiting between steps, and then waiting for long."""
+    with workplace() as folder:
+        _queue_up(folder / "c", workers, queued, ended)
+        with coordinator(folder) as (process, database):
+            database.rows("PRAGMA synchronous = OFF")  # for this connection alone
 
-        def token(kind: str, name: str) -> tokens.Token:
-            return issuing.token_for(database, Identity(kind, name))
+            def token(kind: str, name: str) -> tokens.Token:
+                return issuing.token_for(database, Identity(kind, name, admin=kind == "user"))
 
-        nodes = [tokens.find_route(token("node", f"node{n}")) for n in range(workers)]
-        users = [token("user", f"user{n}") for n in range(USERS)]
-        return asyncio.run(_load(process, nodes, users, queued, seconds, ended, every_s))
+            nodes = [tokens.find_route(token("node", f"node{n}")) for n in range(workers)]
+            users = [token("user", f"user{n}") for n in range(USERS)]
+            return asyncio.run(_load(process, nodes, users, seconds, every_s))
+
+
+def _queue_up(state: Path, workers: int, queued: int, ended: int) -> None:
+    """Before the coordinator starts, which would wait for the disk after each job.
+
+    Each worker gets one of the oldest, which fill a node.
+    """
+    state.mkdir(0o700)
+    with contextlib.closing(state_folder.open_store(state)) as database:
+        database.rows("PRAGMA synchronous = OFF")
+        queue, now = SharedQueue(database, time.time()), time.time()
+        for number in range(workers + ended + queued):
+            spec = spec_of(number, RANKS if number < workers else (1, 2, 4, 8, 8)[number % 5])
+            job_id = queue.submit(spec, f"user{number % USERS}", "", uuid.uuid4().hex, now)
+            if workers <= number < workers + ended:
+                with queue.jobs.changing(now, job := queue.jobs[job_id]):
+                    lifecycle.cancel(job, None, now)
 
 
 def idle(seconds: int = 60) -> list[Row]:
@@ -166,6 +190,7 @@ class SyntheticWorker:
 
     def __init__(self, route: tokens.Route) -> None:
         self.job_id, self.waiting, self.hung, self.reports = "", False, False, 0
+        self.waits_long = False
         self._route, self._machine = route, machine(RANKS, lambda a, b: "NV12")
         self._statuses: dict[str, AttemptStatus] = {}
         self._pace = Pace()
@@ -175,10 +200,13 @@ class SyntheticWorker:
     async def serve(self) -> None:
         async with channel_of(self._route) as channel:
             self._sample()
+            assignments: Sequence[Assignment] = []
             async for response in NodesStub(channel).Sync(self._reports()):
-                self._statuses = {a.attempt_id: self._answer(a) for a in response.assignments}
+                if response.assignments != assignments:
+                    assignments = response.assignments
+                    self._statuses = {a.attempt_id: self._answer(a) for a in assignments}
+                    self._pace.news()
                 self._reads, self._pace.gaps = response.wants_readings, response.gaps
-                self._pace.news()
 
     def _sample(self) -> None:
         for status in self._statuses.values():
@@ -222,18 +250,21 @@ class SyntheticWorker:
             self.reports += 1
             due = self._reads and self.reports % 2
             readings = [_reading(index, self.reports) for index in range(RANKS) if due]
-            yield api.SyncRequest(attempts=self._statuses.values(), readings=readings)
+            yield api.SyncRequest(
+                attempts=self._statuses.values(), readings=readings, prepares_together=True
+            )
 
     def _advance(self, rank: RankObservation, sample: int) -> None:
         beat = rank.heartbeat
         beat.beat = sample
         if not self.hung:
+            sample = int(time.monotonic() / LONG_WAIT_S) if self.waits_long else sample
             beat.progress = beat.groups[0].entered = sample
             beat.pace.step = beat.pace.loss_step = 3 * sample
             beat.pace.steps_per_s, beat.pace.loss = 3, 1 / sample
         beat.ClearField("collectives")
         beat.ClearField("call")
-        beat.still = self.hung
+        beat.still = self.hung or self.waits_long
         # In the hang, rank 3 has entered another collective than the rest.
         if self.hung or (self.waiting and rank.rank):
             op = "broadcast" if self.hung and rank.rank == 3 else "all_reduce"
@@ -275,40 +306,26 @@ async def _load(
     process: psutil.Process,
     nodes: list[tokens.Route],
     people: list[tokens.Token],
-    queued: int,
     seconds: int,
-    ended: int,
     every_s: float,
 ) -> list[Phase]:
     workers = [SyntheticWorker(route) for route in nodes]
     tasks: list[asyncio.Task] = []
-    users = [JobsStub(channel_of(tokens.find_route(person))) for person in people]
-    owners = {}
+    watcher = JobsStub(channel_of(tokens.find_route(people[0])))
     # In a process of their own, users do not wait for the workers' event loop.
     apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
-    async def submit(number: int, gpus: int) -> None:
-        user = users[number % USERS]
-        owners[await _submit(user, number, gpus)] = user
-
-    async def fill() -> None:
-        for first in range(0, len(workers), 20):
-            await asyncio.gather(
-                *(submit(n, RANKS) for n in range(len(workers))[first : first + 20])
-            )
-        for first in range(0, queued + ended, 20):
-            numbers = range(first, min(first + 20, queued + ended))
-            await asyncio.gather(*(submit(n, (1, 2, 4, 8, 8)[n % 5]) for n in numbers))
-            for job_id in list(owners)[len(workers) :] if first < ended else ():
-                await owners.pop(job_id).Cancel(api.CancelRequest(job_id=job_id))
-        # Each gets one of the oldest jobs, which fill a node.
-        tasks.extend(asyncio.create_task(worker.serve()) for worker in workers)
-        while not all(worker.job_id for worker in workers):
-            await asyncio.sleep(0.2)
+    async def all_running() -> None:
+        # A few at a time. gRPC drops calls that wait for long, and unlike real ones these give up.
+        for first in range(0, len(workers), 64):
+            joining = workers[first : first + 64]
+            tasks.extend(asyncio.create_task(worker.serve()) for worker in joining)
+            while not all(worker.job_id for worker in joining):
+                await asyncio.sleep(0.05)
 
     async def hang(worker: SyntheticWorker) -> float:
         job_id, began, worker.hung = worker.job_id, time.perf_counter(), True
-        follow = owners[job_id].Follow(api.FollowRequest(job_id=job_id), timeout=60)
+        follow = watcher.Follow(api.FollowRequest(job_id=job_id), timeout=60)
         async for response in follow:
             if any(found.code == "collective-mismatch" for found in response.report.findings):
                 return time.perf_counter() - began
@@ -325,13 +342,16 @@ async def _load(
         return Phase(cores, rate, latencies, await hangs, megabytes(process))
 
     try:
-        await within(fill(), PATIENCE_S)
+        await within(all_running(), PATIENCE_S)
         gc.freeze()  # or the workers, unlike real ones, would all pause together
         await asyncio.wrap_future(apart.submit(_latencies, people, 0, every_s))
         progressing = await steady(workers[:HANGS])
         for worker in workers:
             worker.waiting = True
-        return [progressing, await steady(workers[-HANGS:])]
+        waiting = await steady(workers[-HANGS:])
+        for worker in workers:
+            worker.waits_long = True
+        return [progressing, waiting, await steady(workers[HANGS : 2 * HANGS])]
     finally:
         apart.shutdown(wait=False)
         for task in tasks:

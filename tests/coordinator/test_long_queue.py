@@ -52,6 +52,19 @@ def test_a_pass_on_a_full_cluster_reads_only_the_first_of_jobs_that_are_alike(mo
     assert list(lab.cluster.queue_head(lab.now)) == [job.info.id for job in jobs[:50]]
 
 
+def test_only_a_job_that_could_change_something_calls_for_a_pass():
+    lab = ModelLab(2)
+    lab.start(1)
+    for _ in range(10):
+        lab.submit(2)
+    lab.cluster.schedule(lab.now)
+    lab.cluster.explain(info := job_pb2.JobInfo(id=lab.submit(2).info.id), lab.now)
+    assert (info.queue_place, info.activity[:18]) == (11, "waiting for 2 GPUs")
+    assert not lab.cluster.changes.needs_scheduling
+    lab.submit(1)
+    assert lab.cluster.changes.needs_scheduling
+
+
 def test_each_job_gets_its_own_environment_however_long_it_has_waited():
     lab = ModelLab(1)
     wanted = [[b"A=1", b"B=2"], [b"A=1", b"B=2"], [], [b"A=3"]]
@@ -92,3 +105,12 @@ def test_a_node_that_changes_its_gpus_changes_what_is_admitted():
 def test_only_a_large_cluster_asks_for_gaps_between_reports(nodes, calm_s, stall_s):
     gaps = ModelLab(*[0] * nodes).cluster.orders("n0").gaps
     assert (gaps.calm_s, gaps.stall_s) == (calm_s, stall_s)
+
+
+def test_stalls_on_many_nodes_at_once_cannot_flood_the_coordinator():
+    lab = ModelLab(*[0] * 256)
+    for still, stall_s in ((True, 0.5), (False, 0.25)):
+        request = SyncRequest(attempts=[{"ranks": [{"heartbeat": {"still": still}}]}])
+        for name in lab.nodes:
+            lab.cluster.hear(name, request, lab.now)
+        assert lab.cluster.orders("n0").gaps.stall_s == stall_s

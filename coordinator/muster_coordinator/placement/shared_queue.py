@@ -69,6 +69,15 @@ class SharedQueue(Cluster):
         limits.enforce(limits.of(self.limits, owner), spec, need, list(capacity.rooms.values()))
         return "", NodeRules()
 
+    def submit(self, spec: JobSpec, owner: str, request_key: str, uid: str, now: float) -> str:
+        was_settled, count = not self.changes.needs_scheduling, len(self.jobs)
+        job_id = super().submit(spec, owner, request_key, uid, now)
+        # A new job behind many that are like it is no reason for a pass.
+        if was_settled and len(self.jobs) > count and (kind := self._queue.kind_of(job_id)):
+            joined = self._standings.join(self._queue.entries[job_id], kind)
+            self.changes.needs_scheduling = not joined
+        return job_id
+
     def set_limits(self, user: str, given: Limits, clear: Sequence[str] = ()) -> None:
         table = limits.changed(self.limits, user, given, clear)
         self.store.save_setting("limits", table.SerializeToString())

@@ -23,8 +23,10 @@ READ_BEYOND = 3
 @dataclass
 class Sorting:
     ready: list[scheduler.Waiting] = field(default_factory=list)
-    # The ready jobs that a pass need not read, by the id of the last one like them that it does.
-    unread: dict[str, list[scheduler.Waiting]] = field(default_factory=dict)
+    # By kind: the id of the last ready job that a pass reads, and those that it need not.
+    unread: dict[scheduler.Waiting, tuple[str, list[scheduler.Waiting]]] = field(
+        default_factory=dict
+    )
     # They look for the cause of their end, on the nodes that they ran on.
     post_mortems: list[Job] = field(default_factory=list)
     refused: list[tuple[Job, JobState.ValueType, Finding]] = field(default_factory=list)
@@ -63,6 +65,11 @@ class Queue:
         self._jobs.pop(job_id, None)
         self._conditional.discard(job_id)
 
+    def kind_of(self, job_id: str) -> scheduler.Waiting | None:
+        """None unless the job waits only for its turn."""
+        entry = None if job_id in self._conditional else self.entries.get(job_id)
+        return entry and _kind(entry)
+
     def sort_out(
         self,
         why_never: Callable[[scheduler.Need], str | None],
@@ -81,7 +88,7 @@ class Queue:
             count = most_starts(kind) + READ_BEYOND
             sorting.ready += alike[:count]
             if len(alike) > count:
-                sorting.unread[alike[count - 1].id] = alike[count:]
+                sorting.unread[kind] = alike[count - 1].id, alike[count:]
         # Oldest first, so that one pass cancels a whole chain of jobs that wait for each other.
         ended: dict[str, JobInfo] = {}
 

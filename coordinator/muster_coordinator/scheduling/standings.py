@@ -29,6 +29,15 @@ class Standings:
         if self._every and job_id in self._every:
             self._every = None
 
+    def join(self, job: scheduler.Waiting, kind: scheduler.Waiting) -> bool:
+        """Add a new job, if the pass would not have read it either."""
+        if kind not in self._sorting.unread:
+            return False
+        self._sorting.unread[kind][1].append(job)
+        self._changed.discard(job.id)
+        self._every = None
+        return True
+
     def of(self, job_id: str) -> tuple[int, str] | None:
         """Its place, from 1, and its reason."""
         return self._all().get(job_id)
@@ -48,7 +57,7 @@ class Standings:
             return self.read.items()
         reasons = dict(self.read)
         waiting = [job for job in self._sorting.ready if job.id in reasons]
-        for ahead, alike in self._sorting.unread.items():
+        for ahead, alike in self._sorting.unread.values():
             ids = [job.id for job in alike]
             reasons |= dict.fromkeys(ids, self.read.get(ahead, ""))
             self._held_back.update(ids if ahead in self._held_back else ())

@@ -2,7 +2,6 @@
 
 from muster_analysis.findings import frames
 from muster_analysis.watch import verdicts
-from muster_analysis.watch.hangs import LONGEST_STEP_S
 from muster_coordinator import lifecycle
 from muster_coordinator.state.job_table import Placed
 from muster_coordinator.state.node_table import NodeTable
@@ -15,16 +14,18 @@ from muster_proto.state_pb2 import Job
 # A verdict needs samples no older than this from every node.
 FRESH_SAMPLE_S = 3.0
 JUDGE_EVERY_S = 0.2
-# From all nodes together, if ranks stand still on every one.
-STALL_REPORTS_PER_S = 1024
+# From all nodes together. They take about half of the event loop's time.
+REPORTS_PER_S = 512
+LONGEST_GAP_S = FRESH_SAMPLE_S - 1
+# With ranks standing still on more nodes than this, none of them is heard sooner than the rest.
+MANY_STALLED = 128
 
 
 def report_gaps(nodes: NodeTable) -> ReportGaps | None:
     """None for a small cluster. They grow in steps, since each changes every node's orders."""
-    # The watch would count a longer gap as time in which Muster did not run.
-    stall_s = min(len(nodes) // 64 * 64 / STALL_REPORTS_PER_S, LONGEST_STEP_S)
-    calm_s = min(2 * stall_s, nodes.timeout_s / 5)
-    return ReportGaps(calm_s=calm_s, stall_s=min(stall_s, calm_s)) if stall_s else None
+    calm_s = min(len(nodes) // 64 * 64 / REPORTS_PER_S, LONGEST_GAP_S, nodes.timeout_s / 5)
+    stall_s = calm_s if len(nodes.stalled) > MANY_STALLED else calm_s / 2
+    return ReportGaps(calm_s=calm_s, stall_s=stall_s) if calm_s else None
 
 
 def orders(node: LiveNode) -> SyncResponse:
