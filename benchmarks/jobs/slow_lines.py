@@ -103,7 +103,7 @@ def slow_line(kind, step, rank, model):
     elif kind == "straggler" and rank == 1:
         time.sleep(0.03)  # straggler
     elif kind == "idle":
-        time.sleep(0.018)  # idle
+        time.sleep(0.012)  # idle
     return None
 
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ import textwrap
 import pytest
 
 import watch_cases
+from harness import wait_for
 
 pytestmark = pytest.mark.gpu
 
@@ -253,3 +255,88 @@ def test_a_slow_gpu_a_stray_context_and_uneven_memory_are_found(muster, two_gpus
     blamed = {found["code"]: found["ranks"] for found in result.findings}
     wanted = {"straggler": [1], "stray-context": [1], "memory-imbalance": [0]}
     assert wanted.items() <= blamed.items()
+
+
+PROFILED = """
+import itertools
+model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))).cuda()
+model = DistributedDataParallel(model)
+optimizer = torch.optim.Adam(model.parameters())
+batch = torch.randn(4 * WIDTH, WIDTH)
+batch = batch if WIDTH > 1000 else batch.cuda()
+for step in itertools.count():
+    began = time.perf_counter()
+    optimizer.zero_grad()
+    loss = model(batch.cuda()).square().mean()
+    loss.backward()
+    optimizer.step()
+    if WIDTH > 1000:
+        loss.item()  # read
+    with open("times", "a") as times:
+        print(time.perf_counter() - began, file=times)
+"""
+
+
+def profiled(muster, width, layers):
+    """The profile, and the median step before and after it."""
+
+    def step_s():
+        def read():
+            return [float(line) for line in (muster.folder / "times").read_text().split("\n")[:-1]]
+
+        first = len(read())
+        wait_for(lambda: len(read()) >= first + 300, "more steps")
+        return statistics.median(read()[first:])
+
+    source = f"{JOIN}WIDTH, LAYERS = {width}, {layers}{PROFILED}"
+    run = muster.start_run("--gpus", 1, muster.script(source))
+    muster.wait_for_file("times")
+    before, profile, after = step_s(), muster("profile", "--json"), step_s()
+    muster("cancel", "r1")
+    assert run.result().state == "cancelled"
+    assert not profile.json["omissions"]
+    return profile, before, after
+
+
+def test_a_profile_sees_kernels_copies_reads_and_memory(muster):
+    profile, _, _ = profiled(muster, width=4096, layers=1)
+    [rank] = profile.json["ranks"]
+    assert rank["gpu"]["compute_s"] > 0 and rank["gpu"]["copies_s"] > 0
+    assert any(operator["on_gpu"] for operator in profile.json["operators"])
+    assert muster.blamed_lines(profile.finding("host-sync")) == {0: "loss.item()  # read"}
+    profile.finding("unpinned-copies")
+    [[capability]] = query("compute_cap")[:1]
+    assert ("float32-products" in profile.alarms) == (float(capability) >= 7)
+    memory = rank["memory"]
+    assert memory["parameters"] == memory["gradients"] == 4 * 4096 * 4097
+    assert (
+        memory["peak"] >= memory["parameters"] + memory["optimizer_state"] + memory["activations"]
+    )
+
+
+def test_a_profile_leaves_a_job_that_is_bound_by_launches_as_fast_as_it_was(muster):
+    profile, before, after = profiled(muster, width=16, layers=100)
+    assert profile.alarms == ["launch-bound"]
+    assert after < 1.05 * before  # CUPTI, if it stayed, would slow each launch by far more
+
+
+def test_a_profile_declines_during_a_capture_and_takes_replays_by_the_second(muster):
+    source = """
+    graph, total = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph):
+        total += 1
+        mark("capturing")
+        until("captured")
+    mark("replaying")
+    while not Path("stop").exists():
+        graph.replay()
+    assert total.item() > 0
+    """
+    run = muster.start_run("--gpus", 1, muster.script(source))
+    muster.wait_for_file("capturing.0")
+    assert "a CUDA graph is being captured" in muster("profile").err
+    muster.write("captured", "")
+    muster.wait_for_file("replaying.0")
+    assert muster("profile", "--json").json["steps"] == 0
+    muster.write("stop", "")
+    assert run.result().state == "succeeded"

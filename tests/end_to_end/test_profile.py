@@ -55,6 +55,17 @@ def text_of(line):
     return Path(line["file"]).read_text().splitlines()[line["line"] - 1].strip()
 
 
+def assert_nested(events):
+    """Perfetto drops a slice that overlaps another on its track only in part."""
+    open_until = {}
+    for event in (event for event in events if event["ph"] == "X"):
+        began = round(1000 * event["ts"])
+        ended = began + round(1000 * event["dur"])
+        outer = [end for end in open_until.get(event["tid"], ()) if end > began]
+        assert all(ended <= end for end in outer), event
+        open_until[event["tid"]] = [*outer, ended]
+
+
 def test_a_run_is_profiled_after_its_warm_up_on_request_and_from_the_dashboard(muster):
     muster.write("slow-data", "")
     run = muster.start_job(SLOW, "--profile", env={"COLUMNS": "80"})
@@ -88,6 +99,7 @@ def test_a_run_is_profiled_after_its_warm_up_on_request_and_from_the_dashboard(m
     events = json.loads((muster.folder / "trace.json").read_text())["traceEvents"]
     for name in ("aten::linear", "step", "<module> train.py:28"):
         assert {event["pid"] for event in events if event["name"] == name} == {1, 2}, name
+    assert_nested(events)
 
     (muster.folder / "slow-rank").unlink()
     with serving(muster) as url:
@@ -172,6 +184,8 @@ graphs = []
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
 compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+exact = torch.compile(lambda batch: model[0](batch), backend="aot_eager", dynamic=False)
+torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**6
 
 for _ in during("stepless"):
     time.sleep(0.05)  # infer
@@ -200,6 +214,16 @@ for _ in during("evaluate"):
     while tell_state()["recording"]:
         time.sleep(0.01)
 
+for _ in during("wasteful"):
+    with torch.autograd.set_detect_anomaly(True):
+        step()
+        time.sleep(0.05)
+    gc.collect()  # collect
+
+for count in during("recompile"):
+    exact(torch.randn(count + 1, 4)).sum().backward()
+    optimizer.step()
+
 for _ in during("end"):
     step()
     if sys.getprofile():
@@ -207,7 +231,7 @@ for _ in during("end"):
 """
 
 
-def test_a_profile_does_no_harm_and_declines_with_the_reason(muster):
+def test_a_profile_does_no_harm_declines_with_the_reason_and_finds_waste(muster):
     def begin(task):
         muster.write("going", task).rename(muster.folder / "task")
         muster.wait_for_file(f"{task}.0")
@@ -259,10 +283,19 @@ def test_a_profile_does_no_harm_and_declines_with_the_reason(muster):
     assert profile("--steps", 2).json["omissions"] == ["operators: the job took no more steps"]
     take_steps(muster, 2)  # so torch's profiler has stopped, with no step at which to do it
 
+    begin("wasteful")
+    wasteful = profile("--steps", 3)
+    assert sorted(wasteful.alarms) == ["anomaly-detection", "gc-pauses"]
+    assert muster.blamed_lines(wasteful.finding("gc-pauses")) == {0: "gc.collect()  # collect"}
+
+    begin("recompile")
+    assert profile("--steps", 3).alarms == ["recompiling"]
+
     begin("end")
     assert profile("--steps", 2).json["steps"] == 2
     ended = run.result()
-    assert (ended.state, ended.alarms) == ("succeeded", [])
+    assert ended.state == "succeeded"
+    assert sorted(ended.alarms) == ["anomaly-detection", "gc-pauses", "recompiling"]
     assert ended.out.splitlines() == ["same result: True", "own events: True"]
     assert ended.report["profile"]["steps"] == 2
 

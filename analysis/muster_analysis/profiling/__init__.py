@@ -73,7 +73,7 @@ def _stands_still(recording: Recording) -> bool:
         return False
     stacks = {sample.stack.places for sample in recording.training}
     waits = {sample.stack.wait for sample in recording.training}
-    blocked = len(stacks) == 1 and waits == {SampledStack.WAIT_PEERS}
+    blocked = len(stacks) == 1 and waits <= {SampledStack.WAIT_PEERS, SampledStack.WAIT_LOADER}
     feeding = any(len({sample.stack for sample in samples}) > 1 for samples in recording.loaders)
     return (recording.raw.stood_still or blocked) and not feeding
 

@@ -1,5 +1,6 @@
 """What a profile finds, each with the most that mending it could gain."""
 
+import collections
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
@@ -27,6 +28,7 @@ MANY_COMPILATIONS = 3
 COMPILATION_LIMIT = 8
 FIRST_WITH_TENSOR_CORES = 7
 MAX_SITES = 8
+MAX_COLLECTIONS = 5000
 
 _CALLS = {"print": "printing a tensor", "synchronize": "synchronize()"}
 
@@ -141,18 +143,34 @@ class Judge:
             return
         shares = {raw.rank: _share_of(self._blames[raw.rank], _is_compiling) for raw in raws}
         sites, where = self._costliest(shares, _is_compiling)
-        summary = f"torch.compile has compiled one function {raws[0].most_compilations} times"
+        summary = f"one function has been compiled {raws[0].most_compilations} times"
         found = self._finding("recompiling", summary + where, shares, sites)
         if not any(raw.recompilations for raw in raws):
-            summary += ", and at its limit, 8 by default, leaves new inputs uncompiled"
+            summary += "; past its limit, 8 by default, torch.compile leaves new inputs uncompiled"
             found = finding("recompiling", NOTE, summary, ranks=shares)
         found.evidence.extend(filter(None, [words(raws[0].failed_guard, 300)]))
         yield found
 
     def _gc_pauses(self) -> Iterator[Finding]:
-        if shares := self._at_least(NOTABLE_SHARE, lambda blame: _collecting(blame.recording)):
+        pauses = {one.rank: _collections(one) for one in self._recordings}
+
+        def share(blame: Blame) -> float:
+            if _share_of(blame, _is_compiling) >= NOTABLE_SHARE:
+                return 0.0  # the garbage is the compiler's
+            return pauses[blame.recording.rank].total / blame.recording.length
+
+        if shares := self._at_least(NOTABLE_SHARE, share):
+            longest = {rank: max(pauses[rank].spans, key=lambda s: s[1] - s[0]) for rank in shares}
+            places = {
+                rank: place
+                for rank, span in longest.items()
+                for place in lines.at_moments(self._blames[rank].recording, [sum(span) // 2])
+            }
             summary = f"{self._who(shares)} {_mean(shares)} of the time collecting garbage"
-            yield self._finding("gc-pauses", summary, shares)
+            summary += next((f", longest{at_frame(p.frame())}" for p in places.values()), "")
+            yield self._finding(
+                "gc-pauses", summary, shares, list(map(_site, places, places.values()))
+            )
 
     def _anomaly_detection(self) -> Iterator[Finding]:
         ranks = [one.rank for one in self._recordings if one.raw.detects_anomalies]
@@ -200,10 +218,18 @@ class Judge:
 
 
 def _reads(recording: Recording, on_gpu: bool) -> list[tuple[Place, str]]:
-    return [
+    """float() and `if` on a tensor are no calls that a rank sees, but their waits show."""
+    named = [
         (place_of(read.at), _CALLS.get(read.call) or f".{words(read.call, 20)}()")
         for read in recording.raw.reads[:MAX_SITES]
         if read.from_gpu or not on_gpu
+    ]
+    known = {place[:2] for place, _ in named}
+    waits = collections.Counter(lines.at_moments(recording, operators.waits_for_values(recording)))
+    return named + [
+        (place, "reading a value")
+        for place, count in waits.most_common(MAX_SITES)
+        if count >= max(operators.steps_in(recording), 2) and place[:2] not in known
     ]
 
 
@@ -231,12 +257,13 @@ def _detects_anomalies(path: Path) -> bool:
     )
 
 
-def _collecting(recording: Recording) -> float:
+def _collections(recording: Recording) -> Intervals:
     raw = recording.raw
-    spans = zip(raw.collections_us, raw.collection_lasted_us, strict=False)
-    pauses = Intervals((began, began + lasted) for began, lasted in spans)
-    began = recording.began - raw.clock_offset_us
-    return pauses.within(began, began + recording.length) / recording.length
+    began = (at + raw.clock_offset_us for at in raw.collections_us[:MAX_COLLECTIONS])
+    spans = zip(began, raw.collection_lasted_us, strict=False)
+    return Intervals(
+        (max(at, recording.began), min(at + lasted, recording.ended)) for at, lasted in spans
+    )
 
 
 def _site(rank: int, place: Place) -> Site:

@@ -1,14 +1,15 @@
 """The user's own lines by their share of each rank's time, and where ranks differ."""
 
+import bisect
 import collections
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from muster_analysis.findings import frames
 from muster_analysis.profiling.blame import LOADER_WORKERS, SLOWER_RANKS, Blame, Path
-from muster_analysis.profiling.recordings import Place
+from muster_analysis.profiling.recordings import Place, Recording
 from muster_proto.profile_pb2 import LineShare, RankDifference
 
 LEAST_SHARE = 0.005
@@ -71,6 +72,14 @@ def lines_of(blame: Blame, wanted: Callable[[Path], bool] = lambda _: True) -> d
     return dict(sorted(lines.items(), key=lambda item: -item[1].share))
 
 
+def at_moments(recording: Recording, moments: Iterable[int]) -> Iterator[Place]:
+    """The user's line on which the training thread was at each."""
+    for moment in moments:
+        after = bisect.bisect_right(recording.training, moment, key=lambda sample: sample.began)
+        if after and (places := recording.training[after - 1].stack.places):
+            yield places[_own_depths(places)[-1]]
+
+
 def _own_depths(places: Sequence[Place]) -> list[int]:
     """The user's program may itself be an installed package."""
     if own := [depth for depth, place in enumerate(places) if not _is_library(place.file)]:
@@ -104,9 +113,10 @@ def overall(lines: dict[int, dict[Key, Line]]) -> list[LineShare]:
     found = []
     for key, shares in _shares(lines).items():
         most = max(shares.values())
-        least = max(most - LEAST_DIFFERENCE, most / 4)
+        least = max(most - LEAST_DIFFERENCE, most / 4) if most >= LEAST_DIFFERENCE / 2 else 0
         ranks = sorted(rank for rank, share in shares.items() if share >= least)
-        line = lines[ranks[0]][key].message(ranks[0])
+        slowest = max(shares, key=shares.__getitem__)
+        line = lines[slowest][key].message(slowest)
         line.share = min(statistics.mean(shares[rank] for rank in ranks), 1.0)
         line.ranks.extend(ranks)
         found.append(line)

@@ -11,7 +11,10 @@ from muster_proto.profile_pb2 import GpuTime, Operator
 
 MAX_OPERATORS = 12
 LEAST_SHARE = 0.005
+SAMPLED_NS = 3_000_000
 
+# Operators whose result, or its size, the host needs.
+_READS = {"aten::item", "aten::is_nonzero", "aten::nonzero", "aten::index", "aten::masked_select"}
 _COMMUNICATION = re.compile(r"(?:void )?nccl", re.IGNORECASE)
 _COPY = re.compile(r"Mem(?:cpy|set)")
 # CUPTI lists these on a stream, though nothing runs.
@@ -65,6 +68,17 @@ def gpu_time(recording: Recording) -> GpuTime | None:
     )
 
 
+def waits_for_values(recording: Recording) -> list[int]:
+    """The middles, in microseconds, of those that were long enough to be sampled."""
+    reading = Intervals((e.began, e.ended) for e in recording.events if e.name in _READS)
+    return [
+        (event.began + event.ended) // 2000
+        for event in recording.events
+        if event.name == "cudaStreamSynchronize"
+        and reading.within(event.began, event.ended) >= SAMPLED_NS
+    ]
+
+
 def usual_kernel_s(recording: Recording) -> float:
     lengths = [event.ended - event.began for event in recording.events if is_compute(event)]
     return statistics.median(lengths) / 1e9 if lengths else 0.0
@@ -107,7 +121,9 @@ def _own_times(events: Sequence[Event]) -> list[tuple[Event, int]]:
 
 
 def _short(name: str) -> str:
-    """A kernel without its arguments, and a node without autograd's words."""
+    """Without a kernel's arguments, and without the words that torch puts before a name."""
     if name.startswith("void "):
         name = re.split(r"[<(]", name[5:].replace("(anonymous namespace)::", ""))[0]
-    return name.removeprefix("autograd::engine::evaluate_function: ")
+    if name.startswith("enumerate(DataLoader)#"):
+        return "DataLoader"
+    return name.rpartition("#")[2].removeprefix("autograd::engine::evaluate_function: ")

@@ -12,8 +12,8 @@ MAX_STEPS = 10_000
 HUNG_S = 10.0
 WARM_UP_STEPS = 5
 # A job that has taken no step by then may never take one. If it does, it is profiled again.
-STEPLESS_S = 15.0
-RETRY_S = 60.0
+STEPLESS_S = 8.0
+RETRY_S = 30.0
 
 
 class Try(NamedTuple):
@@ -45,9 +45,9 @@ def is_due(
 ) -> bool:
     """`kept` is the job's latest profile, or an empty one."""
     steps = steps_of(ranks)
-    if kept.ranks and (kept.steps or not steps or (last and last.steps)):
-        return False
     if steps >= WARM_UP_STEPS:
-        return last is None or not last.steps or now - last.at >= RETRY_S
+        done = kept.for_job and (kept.steps or (last and last.steps))
+        return not done and (last is None or not last.steps or now - last.at >= RETRY_S)
     loaded = bool(ranks) and all(r.heartbeat.torch not in ("", "importing") for r in ranks)
-    return not steps and loaded and now - (last.at if last else launched_at) >= STEPLESS_S
+    waited = now - last.at >= RETRY_S if last else now - launched_at >= STEPLESS_S
+    return not steps and loaded and waited and not kept.ranks

@@ -31,6 +31,7 @@ class Recording:
         self.job_id = self._kept.id if self._kept else "r0"
         self.folder = self._kept.folder if self._kept else None
         self._progress, self._saved = Progress(), True
+        self._wants_profile = bool(recipe.flags.get("profile"))
         self._logs: dict[int, logfile.Writer] = {}
 
     def keep(self, attempt: int, chunk: logfile.Chunk) -> None:
@@ -76,6 +77,8 @@ class Recording:
             tell(lines)
         for words in closing_words(report):
             say(words)
+        if self._wants_profile and report.attempts and not report.HasField("profile"):
+            say("the job ended before it could be profiled")
         troubled = report.job.state in (job_pb2.JOB_STATE_FAILED, job_pb2.JOB_STATE_HUNG)
         more = f"; `muster report {self.job_id}` has more" if self._kept and troubled else ""
         say(headline(report, view()) + more)

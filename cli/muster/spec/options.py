@@ -277,6 +277,7 @@ class JobOptions(TorchrunOptions):
             ("exec", "no_python"),
             ("exec", "pass_local_rank"),
             ("stop_on", "no_audit"),
+            ("profile", "no_audit"),
         ):
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"{flag(first)} and {flag(second)} cannot be used together")

@@ -18,5 +18,6 @@ def withdraw_order(job: Job) -> None:
 
 def keep(job: Job, profile: Profile) -> None:
     """What the audit can find too is left to it, since it sees the whole run."""
-    record(job, [found for found in profile.findings if found.code in PROFILE_CODES])
+    if profile.steps:  # or it may be of the start-up
+        record(job, [found for found in profile.findings if found.code in PROFILE_CODES])
     job.profile.CopyFrom(profile)

@@ -38,6 +38,8 @@ class Taking:
     # The calls that wait for it, and whether --profile does.
     askers: int = 0
     for_job: bool = False
+    # --profile began it before the first step, so any that it holds are of the warm-up.
+    is_early: bool = False
     recordings: dict[int, RankRecording] = field(default_factory=dict)
     omissions: list[str] = field(default_factory=list)
     room: int = MAX_BYTES
@@ -68,6 +70,9 @@ class Profiles:
             raise Refused(f"{name} is a shell; profile a `muster run` from within it")
         if why := timing.why_hung(self._ranks(self._cluster.jobs.placed[job.info.id])):
             raise Refused(_hung(job, why))
+        taking = self._takings.get(job.info.id)
+        if taking and taking.is_early:
+            self._end(taking, "someone has asked for one")
         taking = self._takings.get(job.info.id) or self._begin(job, steps)
         if taking.order.steps != steps:
             raise Refused(f"{name} is being profiled already; try again when that is over")
@@ -114,12 +119,16 @@ class Profiles:
 
     def _begin_if_due(self, placed: Placed, now: float) -> None:
         job, job_id = placed.job, placed.job.info.id
+        ranks, launched_at = self._ranks(placed), job.attempts[-1].launched_at
+        taking = self._takings.get(job_id)
+        if taking and taking.is_early and timing.steps_of(ranks):
+            self._end(taking, "the job has begun to warm up")
         if job_id in self._takings or not _is_running(job):
             return
-        ranks, launched_at = self._ranks(placed), job.attempts[-1].launched_at
         if timing.is_due(ranks, launched_at, self._tries.get(job_id), job.profile, now):
             self._tries[job_id] = timing.Try(now, timing.steps_of(ranks))
-            self._begin(job, 0).for_job = True
+            taking = self._begin(job, 0)
+            taking.for_job, taking.is_early = True, not timing.steps_of(ranks)
 
     def _ranks(self, placed: Placed) -> list[RankObservation]:
         attempt_id = placed.job.attempts[-1].id
@@ -153,8 +162,9 @@ class Profiles:
                 profiling.summarise, recordings, taking.omissions, taking.began_at, exact=exact
             )
             profile.for_job = taking.for_job
-            with self._cluster.jobs.changing(self._now(), job):
-                profiles.keep(job, profile)
+            if not (taking.is_early and profile.steps):
+                with self._cluster.jobs.changing(self._now(), job):
+                    profiles.keep(job, profile)
             taking.profile, refusal = profile, ""
         except profiling.StoodStill as error:
             refusal = _hung(job, str(error))

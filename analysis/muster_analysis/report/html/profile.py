@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from muster_analysis.findings.frames import is_library
+from muster_analysis.findings.frames import at_frame, is_library
 from muster_analysis.profiling.blame import LOADER_WORKERS, SLOWER_RANKS
 from muster_analysis.report import profile as words
 from muster_analysis.report.view import View
@@ -66,7 +66,7 @@ def _rows(profile: Profile, view: View) -> Iterator[list[Box]]:
         own = not is_library(frame.file)
         kind = ("data" if loads else "own") if own else "library"
         kind = "peers" if frame.file == SLOWER_RANKS.file else kind
-        label = f"{frame.function}:{frame.line}" if own else frame.function
+        label = at_frame(frame).removeprefix(" at ") if own else frame.function
         place = f"{view.short_path(frame.file)}{f':{frame.line}' * own}"
         hint = f"{quantities.percent(box.share)}: {frame.function}"
         hint += "" if frame.file.startswith("<") else f", {place}"

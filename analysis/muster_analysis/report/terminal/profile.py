@@ -36,11 +36,13 @@ def profile_lines(
             yield from table_lines([heading(*table[0]), *body], view.columns)
             if hidden := len(table) - 1 - len(body):
                 yield styled(f"  and {hidden} more, which `muster report` lists", dim=True)
+    if not profile.steps:
+        yield styled("If it should be taking steps, see `muster stacks`.", dim=True)
     for omission in profile.omissions:
         wrapped = textwrap.wrap(f"left out: {omission}", view.columns, subsequent_indent="  ")
         yield from (styled(line, dim=True) for line in wrapped)
     for number, found in enumerate(f for f in profile.findings if f.code not in shown):
-        yield from [""] * (number == 0 and bool(profile.operators or profile.omissions))
+        yield from [""] * (number == 0)
         brief = Finding()
         brief.CopyFrom(found)
         brief.ClearField("sites")  # its sentence names the line

@@ -18,6 +18,7 @@ from typing import Any
 
 from . import DUMP_SIGNAL, WANT_STACKS, main_thread, record, threads
 from .graphs import GRAPHS
+from .profiling import witnessing
 from .recorder import Recorder
 
 TICK_S = 0.25
@@ -155,7 +156,7 @@ class Sentinel:
         self._lasting["sentinel_thread"] = _thread.get_native_id()
         while True:
             time.sleep(SECOND_LOOK_S if self._looks_again else TICK_S)
-            with self._ticking, contextlib.suppress(Exception):
+            with self._ticking, contextlib.suppress(Exception), witnessing():
                 if self._over:
                     return
                 try:

@@ -402,6 +402,11 @@ class Audit:
         fields["loss_step"], fields["loss"] = self._loss.latest
         return fields
 
+    def latest_pauses(self) -> list[tuple[int, float, float]]:
+        """For each, how many steps ago and when its step ended, and its seconds."""
+        steps, pauses = self._tally.steps, self._clock.latest_pauses.copy()
+        return [(steps - step, ended_at, seconds) for step, ended_at, seconds in pauses]
+
     def look_at_pause(self) -> None:
         if self._clock.is_overdue():
             self._try("wall clock", self._clock.sample, sys._current_frames().get(self._thread))

@@ -38,6 +38,10 @@ class WallClock:
         # Of recent steps: the time outside the loader, and in it.
         self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=9)
         self._pauses: dict[Cause, tuple[float, int]] = {}
+        # The latest long ones: the step, when it ended, and the seconds of the pause.
+        self.latest_pauses: collections.deque[tuple[int, float, float]] = collections.deque(
+            maxlen=3
+        )
         # Of the step under way.
         self._saves: dict[Cause, float] = {}
         self._evaluation: Cause | None = None
@@ -96,6 +100,8 @@ class WallClock:
             paused += excess
             for cause, share in self._causes().items():
                 self._add(cause, excess * share)
+        if paused > least:
+            self.latest_pauses.append((tally.steps, now, paused))
         tally.patience_s = usual + usual_data + least
         self.stretches.add(tally.steps, steps, now - self._seen_at - paused, all_data)
 

@@ -15,9 +15,9 @@ import json
 import os
 import signal
 import time
-from typing import Any, Callable
+from typing import Any, BinaryIO, Callable, Iterator
 
-from .. import FOLDER, hide_from_warnings, record
+from .. import FOLDER, hide_from_warnings
 
 BELL, ORDER = "profile.bell", "profile.order"
 # Each file of a profile is named "ORDER_ID.RANK_PID" and then one of these. A loader worker's has
@@ -31,21 +31,48 @@ LOOK_S = 0.05
 
 
 class Order:
-    def __init__(self, folder: str, bell: int) -> None:
-        self._path, self._bell = f"{folder}/{ORDER}", bell
-        self._text = record.read_untrusted(self._path, 0, 1000)
-        fields = json.loads(self._text)
+    """It stands for as long as both of its checks hold. Each makes one system call."""
+
+    def __init__(self, folder: str, bell: int, file: BinaryIO) -> None:
+        self._bell, self._file = bell, file
+        fields = json.load(file)
         self.steps: int = fields["steps"]
         self.max_events: int = fields["max_events"]
         self.stem = f"{folder}/{fields['id']}"
         self._ends_at = time.monotonic() + LONGEST_S
 
-    def stands(self) -> bool:
+    def is_rung_for(self) -> bool:
         with contextlib.suppress(BlockingIOError):
             if not os.read(self._bell, 1):
                 return False
-        same = record.read_untrusted(self._path, 0, 1000) == self._text
-        return same and time.monotonic() < self._ends_at
+        return time.monotonic() < self._ends_at
+
+    def is_latest(self) -> bool:
+        """The bell may have stopped and begun again between two looks."""
+        return os.fstat(self._file.fileno()).st_nlink > 0
+
+
+class Witness:
+    """When a long native call gives the GIL back, the heartbeat's thread may get it first.
+
+    The training would then move on before the sampler saw it, so that thread takes the sample.
+    """
+
+    sample: Callable[[], None] | None = None
+    # By the monotonic clock. In the middle of its work, that thread takes none.
+    busy_until_ns = 0.0
+
+
+@contextlib.contextmanager
+def witnessing() -> Iterator[None]:
+    """Around the work of the heartbeat's thread, as soon as it has woken."""
+    if sample := Witness.sample:
+        sample()
+    Witness.busy_until_ns = float("inf")
+    try:
+        yield
+    finally:
+        Witness.busy_until_ns = time.monotonic_ns()
 
 
 class ScriptsProfiler:
@@ -74,10 +101,11 @@ def _answer_bell(folder: str, role: str) -> None:
         while True:
             with open(path, "rb", buffering=0) as bell, contextlib.suppress(Exception):
                 os.set_blocking(bell.fileno(), False)
-                order = Order(folder, bell.fileno())
-                if order.stem != answered:
-                    answered = order.stem
-                    importlib.import_module(f".{role}", __package__).record(order)
+                with open(f"{folder}/{ORDER}", "rb") as file:
+                    order = Order(folder, bell.fileno(), file)
+                    if order.stem != answered:
+                        answered = order.stem
+                        importlib.import_module(f".{role}", __package__).record(order)
             time.sleep(LOOK_S)
 
 

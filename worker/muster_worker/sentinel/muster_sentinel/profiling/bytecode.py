@@ -15,7 +15,7 @@ Place = Tuple[CodeType, int]
 # Native calls that cannot have taken long.
 _INSTANT = {
     "perf_counter", "perf_counter_ns", "monotonic", "time", "time_ns", "process_time", "len",
-    "append", "range", "isinstance", "bool", "enumerate", "zip", "get",
+    "append", "range", "isinstance", "enumerate", "zip",
 }  # fmt: skip
 _OPERATORS = ("BINARY_", "INPLACE_", "CONTAINS_OP", "COMPARE_OP", "FORMAT_", "LIST_EXTEND")
 _ENTRIES = ("RESUME", "RETURN_GENERATOR", "COPY_FREE_VARS", "MAKE_CELL")
@@ -45,35 +45,43 @@ def _is_entry(place: Place) -> bool:
     return place[1] < 0 or dis.opname[place[0].co_code[place[1]]] in _ENTRIES
 
 
-def callee_of(place: Place) -> str:
-    return native_call(*place)[1]
-
-
-def where_time_went(places: list[Place], late: bool) -> tuple[list[Place], str]:
+def where_time_went(places: list[Place], held: bool) -> tuple[list[Place], str]:
     """The stack to blame, innermost first, and the native function that it was in.
 
-    Python gives the GIL up only on entering a function, after a call and at the end of a loop. So
-    a slow operator, such as `in` on a long list, is seen `late`, at the next of those.
+    Python gives the GIL up only on entering a function, after a native call and at the end of a
+    loop. So if an operator has `held` it, as `in` on a long list does, the sample comes at the next
+    of those, which may be lines later.
     """
     entering = len(places) > 1 and _is_entry(places[0])
+    # The collector's callback, or a finaliser, is no call that the bytecode shows.
+    held &= not (entering and places[0][0].co_name in ("_collecting", "__del__"))
     places = places[entering:]
     if not places:
         return places, ""
+    owner, callee = native_call(*places[0])
     before = _up_to(places[0])
-    callee = "" if entering else callee_of(places[0])
-    innocent = entering or callee in _INSTANT or any("JUMP" in i.opname for i in before[-1:])
-    if late and innocent and (operator := _slowest_operator(before[:-1])):
-        return [(places[0][0], operator.offset), *places[1:]], ""
-    return places, callee
+    if held and before:
+        trivial = callee in _INSTANT and not entering
+        # Torch gives the GIL up while it works.
+        innocent = trivial or entering or not callee or owner == "torch"
+        culprit = _culprit(before, or_any=trivial) if innocent else None
+        if culprit is not None:
+            return [(places[0][0], culprit), *places[1:]], ""
+    return places, "" if entering else callee
 
 
-def _slowest_operator(before: list[dis.Instruction]) -> dis.Instruction | None:
-    """Of those since the last call. A search or a power is likelier than the nearest other."""
-    operators = []
-    for one in reversed(before):
-        if one.opname.startswith(("CALL", "FOR_ITER")):
+def _culprit(before: list[dis.Instruction], or_any: bool) -> int | None:
+    """The offset of a search or a power since the last call, `or_any` of the nearest work at all.
+
+    That may be the last call itself, since a function in Python keeps the GIL as it returns.
+    """
+    nearest: int | None = None
+    for one in reversed(before[:-1]):
+        if one.opname == "CONTAINS_OP" or "POWER" in one.opname or one.argrepr in ("**", "**="):
+            return int(one.offset)
+        is_call = one.opname.startswith(("CALL", "FOR_ITER"))
+        if nearest is None and (is_call or one.opname.startswith(_OPERATORS)):
+            nearest = one.offset
+        if is_call:
             break
-        if one.opname.startswith(_OPERATORS):
-            operators.append(one)
-    likely = (one for one in operators if one.opname == "CONTAINS_OP" or "**" in one.argrepr)
-    return next(likely, operators[0] if operators else None)
+    return nearest if or_any else None

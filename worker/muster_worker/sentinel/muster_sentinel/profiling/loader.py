@@ -10,16 +10,22 @@ import sys
 import threading
 from types import FrameType
 
-from . import LOADER_SUFFIX, MAX_LOADER_BYTES, Order, sampler
+from . import LOADER_SUFFIX, MAX_LOADER_BYTES, Order, Witness, sampler
+
+# There are many workers, and their work need not be told apart from a step's.
+INTERVAL_US = 5000
 
 
 def record(order: Order) -> None:
+    Witness.busy_until_ns = 0  # its parent may have forked it in the middle of a heartbeat
     rank = multiprocessing.parent_process()
     stem, main = f"{order.stem}.{rank and rank.pid}", threading.main_thread().ident or 0
-    timeline, was_idle = sampler.Timeline(), True
+    timeline, was_idle, room = sampler.Timeline(), True, MAX_LOADER_BYTES
 
-    def write() -> None:
-        file.write(json.dumps(timeline.take(), separators=(",", ":")).encode() + b"\n")
+    def write() -> bool:
+        nonlocal room
+        room -= file.write(json.dumps(timeline.take(), separators=(",", ":")).encode() + b"\n")
+        return room > 0
 
     def look() -> tuple[list[FrameType], str]:
         nonlocal was_idle
@@ -30,13 +36,11 @@ def record(order: Order) -> None:
         was_idle = idle
         return ([], sampler.IDLE) if idle else (frames, "")
 
-    def goes_on() -> bool:
-        write()
-        return order.stands() and file.tell() < MAX_LOADER_BYTES
-
     path = f"{stem}.{os.getpid()}{LOADER_SUFFIX}"
     with contextlib.suppress(OSError), open(path, "xb", buffering=0) as file:
-        sampler.sample(timeline, look, goes_on)
+        sampler.Sampler(timeline, look, INTERVAL_US).run(
+            write, order.is_rung_for, write, order.is_latest
+        )
 
 
 def _within_loop(frames: list[FrameType]) -> list[FrameType]:

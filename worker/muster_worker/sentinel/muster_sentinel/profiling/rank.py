@@ -28,6 +28,7 @@ from . import (
     RECORDING_SUFFIX,
     Order,
     ScriptsProfiler,
+    Witness,
     operators,
     sampler,
     window,
@@ -42,7 +43,9 @@ INSPECTED_STEPS = 2
 # Under torch's profiler: about this long, within these numbers of steps.
 RECORDED_US, FEWEST_RECORDED, MOST_RECORDED = 200_000, 2, 6
 EXIT_S = 3.0
+ANOMALOUS_SAMPLES = 3
 
+_COMPILER = ("/_dynamo/convert_frame.py", "/_functorch/", "/_inductor/")
 _OWN_PROFILER = "the script's own profiler is active"
 _CAPTURE = "a CUDA graph is being captured"
 
@@ -101,7 +104,9 @@ class Session:
         self._fields: dict[str, Any] = {}
         self._omissions: dict[str, str] = {}
         self._steps_us: list[int] = []
+        self._anomalous = 0
         self._step, self._stepped_us, self._steps_left = hooks.steps(), sampler.now_us(), 0
+        self._period = window.period_of(hooks.audit.latest_pauses() if hooks.audit else ())
         # Held by the training thread while it works the tools.
         self._working = threading.RLock()
 
@@ -114,12 +119,19 @@ class Session:
         GRAPHS.before_capture = lambda: self._make_way(_CAPTURE)
         cpu = time.pthread_getcpuclockid(self._training.thread.ident or 0)
         cpu_before = time.clock_gettime_ns(cpu)
-        sampler.sample(self._timeline, self._look, self._goes_on)
+        order, goes_on = self._order, self._goes_on
+        sampler.Sampler(self._timeline, self._look).run(
+            lambda: goes_on() and order.is_rung_for(), lambda: goes_on() and order.is_latest()
+        )
         with self._working:
             self._end_sampling()
             self._phase, self._reads.is_wanted = Phase.OVER, False
         if NO_AUDIT in os.environ:
             self._omit("steps, operators and memory", "--no-audit leaves out the hooks for them")
+        if self._period and len(self._steps_us) <= self._period.steps:
+            steps, seconds = self._period.steps, self._period.pause_us / 1e6
+            why = f"--steps {steps} gives it its true share"
+            self._omit(f"a pause of {seconds:.1f} s every {steps} steps", why)
         recorder = self._recorder
         if recorder and not recorder.is_on and len(recorder.steps_us) > 1:
             with self._trying("operators"):
@@ -131,22 +143,28 @@ class Session:
             training=self._timeline.take(),
             steps_us=self._steps_us,
             stood_still=time.clock_gettime_ns(cpu) == cpu_before,
+            detects_anomalies=self._anomalous >= ANOMALOUS_SAMPLES,
             memory=self._memory.describe(),
             reads=self._reads.describe(),
             omissions=[f"{what}: {why}" for what, why in self._omissions.items()],
         )
 
     def _look(self) -> Any:
-        if self._torch.is_anomaly_enabled():  # it may be on for only part of each step
-            self._fields["detects_anomalies"] = True
-        return self._training.look()
+        frames, wait = self._training.look()
+        # It may be on for only part of each step. torch.compile turns it on for itself.
+        if self._anomalous < ANOMALOUS_SAMPLES and self._torch.is_anomaly_enabled():
+            files = [frame.f_code.co_filename for frame in frames]
+            self._anomalous += not any(part in file for file in files for part in _COMPILER)
+        return frames, wait
 
     def _goes_on(self) -> bool:
         patience = window.patience_us(self._step > 0, self._order.steps)
         if self._phase != Phase.SAMPLING:
             patience = window.STEPLESS_US + 10 * self._usual_step_us()
+        elif self._period and self._period.lasts_us <= window.LONGEST_PERIOD_US:
+            patience = max(patience, 2 * self._period.pause_us)
         silent = sampler.now_us() - self._stepped_us > patience
-        return self._phase != Phase.OVER and not silent and self._order.stands()
+        return self._phase != Phase.OVER and not silent
 
     def close(self) -> None:
         """Torch's profiler must not go on collecting, even if there is never another step."""
@@ -159,7 +177,7 @@ class Session:
         self._let_go()
 
     def _let_go(self) -> None:
-        hooks.profile = ScriptsProfiler.make_way = GRAPHS.before_capture = None
+        hooks.profile = Witness.sample = ScriptsProfiler.make_way = GRAPHS.before_capture = None
 
     # On the training thread.
 
@@ -179,7 +197,7 @@ class Session:
             if not self._steps_us:
                 self._meet(optimizer)
             self._steps_us.append(now)
-            if window.has_enough(self._steps_us, self._order.steps):
+            if window.has_enough(self._steps_us, self._order.steps, self._period):
                 self._end_sampling()
                 self._phase, self._steps_left = Phase.INSPECTING, INSPECTED_STEPS
                 self._reads.start()

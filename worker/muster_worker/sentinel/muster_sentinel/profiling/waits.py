@@ -8,7 +8,7 @@ import threading
 from types import FrameType
 
 from .. import main_thread, threads
-from . import bytecode, sampler
+from . import sampler
 
 # Looking for the threads behind a queue reads every thread's variables.
 AWAITED_FOR_US = 500_000
@@ -59,7 +59,9 @@ class TrainingThread:
         code = frame.f_code
         key = id(code), frame.f_lasti, self.on_gpu
         if key not in self._may_block:
-            callee = bytecode.callee_of((code, frame.f_lasti))
+            # Reading bytecode is slow, and most code has no such call.
+            calls = {"wait", *(_SYNCHRONISING if self.on_gpu else ())}.intersection(code.co_names)
+            callee = main_thread.native_call(code, frame.f_lasti)[1] if calls else ""
             self._may_block[key] = (
                 main_thread.is_in_backward([frame])
                 or "/torch/distributed/" in code.co_filename
@@ -72,8 +74,10 @@ class TrainingThread:
         return self._may_block[key]
 
     def _is_asleep(self) -> bool:
+        # After a fork, the main thread's own idea of its number may be its parent's.
+        task = os.getpid() if self.thread is threading.main_thread() else self.thread.native_id
         try:
-            fd = os.open(f"/proc/self/task/{self.thread.native_id}/stat", os.O_RDONLY)
+            fd = os.open(f"/proc/self/task/{task}/stat", os.O_RDONLY)
         except OSError:
             return False
         try:

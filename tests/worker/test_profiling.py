@@ -1,0 +1,104 @@
+"""The sampler on real threads, its choice of steps, and the files that a job can tamper with."""
+
+import collections
+import os
+import sys
+import threading
+import time
+
+import pytest
+
+from muster_proto.profile_pb2 import ProfileOrder, Timeline
+from muster_worker.observe.profiles import ProfileFiles
+from muster_worker.sentinel.muster_sentinel import profiling
+from muster_worker.sentinel.muster_sentinel.profiling import sampler, waits, window
+
+NUMBERS = [n * 7919 % 1_000_003 for n in range(1_000_000)]
+
+
+def costliest(work):
+    """The text of the line that was seen most while `work` ran a few times."""
+    timeline, watched, done = sampler.Timeline(), waits.TrainingThread(), []
+    watched.thread = threading.current_thread()
+    run = sampler.Sampler(timeline, watched.look).run
+    sampling = threading.Thread(target=run, args=[lambda: not done])
+    sampling.start()
+    for _ in range(4):
+        work()
+    done.append(True)
+    sampling.join()
+    made, times = Timeline(**timeline.take()), collections.Counter()
+    for seen, lasted in zip(made.seen, made.lasted_us, strict=True):
+        own = [n for n in made.stacks[seen].frames if made.frames[n].file == __file__]
+        times[made.sources[own[-1]]] += lasted
+    del times["sampling.join()"]
+    return times.most_common(1)[0][0]
+
+
+def holds_the_gil():
+    sorted(NUMBERS)  # this
+    time.sleep(0.001)
+
+
+def searches():
+    numbers = NUMBERS * 2
+    if -1 in numbers or -2 in numbers or -3 in numbers:  # this
+        return
+    time.perf_counter()
+    time.sleep(0.001)
+
+
+def hands_over():
+    worker = threading.Thread(target=lambda: time.sleep(0.1))  # this
+    worker.start()
+    worker.join()
+
+
+@pytest.mark.parametrize("work", [holds_the_gil, searches, hands_over])
+def test_the_time_goes_to_the_line_that_took_it(work):
+    before = sys.getswitchinterval()
+    assert costliest(work).endswith("# this")
+    assert sys.getswitchinterval() == before
+
+
+def sampled(lengths_ms, asked=0, period=None):
+    ends = [0]
+    while not window.has_enough(ends, asked, period):
+        ends.append(ends[-1] + 1000 * lengths_ms(len(ends)))
+    return len(ends) - 1
+
+
+def test_a_rank_is_sampled_until_its_steps_are_a_fair_picture():
+    assert sampled(lambda step: 20) == 125
+    assert sampled(lambda step: 20, asked=7) == 7
+    assert sampled(lambda step: 1000) == 10
+    assert sampled(lambda step: 8000) == 2
+    assert sampled(lambda step: 1000 if step % 200 == 50 else 20) == 250
+
+
+def test_a_pause_that_the_audit_has_seen_twice_sets_the_steps():
+    period = window.period_of([(330, 10.0, 2.0), (30, 18.0, 2.0)])
+    assert period == (300, 8_000_000, 2_000_000)
+    assert sampled(lambda step: 2000 if step == 270 else 20, period=period) == 300
+    assert not window.period_of([(900, 10.0, 2.0), (600, 18.0, 2.0)])  # they have stopped
+    assert not window.period_of([(400, 9.0, 2.0), (330, 10.0, 2.0), (30, 18.0, 2.0)])
+
+
+def test_a_job_cannot_make_its_worker_follow_a_link_block_or_read_without_end(tmp_path):
+    files, victim = ProfileFiles(tmp_path, ProfileOrder(id="ab")), tmp_path / "victim"
+    victim.write_text('{"failed_guard": "secret"}')
+    for name in (profiling.ORDER, profiling.BELL, "ab.1.recording"):
+        (tmp_path / name).symlink_to(victim)
+    with pytest.raises(OSError), files.ringing():
+        pass
+    os.mkfifo(tmp_path / "ab.2.recording")
+    (tmp_path / "ab.3.recording").write_text('{"failed_guard": "%s"}' % ("x" * (5 << 20)))
+    (tmp_path / "ab.4.recording").write_text("[" * 100_000)
+    (tmp_path / "ab.5.recording").write_text("[1]")
+    assert all("unreadable" in files.read(pid).declined for pid in range(1, 6))
+
+    (tmp_path / "ab.6.recording").write_text("{}")
+    (tmp_path / "ab.6.7.loader").write_text('{"seen": [1]}\n{"seen": [2]}\n{"seen": [3')
+    assert files.read(6).loaders[0].seen == [1, 2]
+    files.clear()
+    assert not list(tmp_path.glob("ab.*")) and "secret" in victim.read_text()
