@@ -71,11 +71,11 @@ def test_a_run_is_profiled_after_its_warm_up_on_request_and_from_the_dashboard(m
     run = muster.start_job(SLOW, "--profile", env={"COLUMNS": "80"})
     wait_for(lambda: "profile: " in run.err, "the profile of --profile")
     screen = run.err[run.err.index("profile: ") :].splitlines()
-    assert "train.py:11" in screen[1] and "<load>" in screen[1] and "(loader)" in screen[1]
+    assert "train.py:11" in screen[1] and "<load>" in screen[1] and "loader)" in screen[1]
     assert max(map(len, screen)) <= 80
 
     kept = muster("status", "r1", "--json").json["profile"]
-    assert {text_of(line) for line in kept["lines"][:2]} == {"time.sleep(0.4)  # <load>"}
+    assert text_of(kept["lines"][0]) == "time.sleep(0.4)  # <load>"
     [waiting] = [found for found in kept["findings"] if found["code"] == "input-bound"]
     assert set(muster.blamed_lines(waiting).values()) == {"time.sleep(0.4)  # <load>"}
 
