@@ -112,7 +112,7 @@ def cost(jobs: int = 5) -> list[Row]:
             during.append(100 * (sampled / before - 1))
             after.append(100 * (job.step_s(4) / before - 1))
     return [
-        Row("Profile: slowing of a 20 ms step while it is sampled", None, spread(during, "%", 1)),
+        Row("Profile: slowing of a short step while it is sampled", None, spread(during, "%", 1)),
         Row("Profile: slowing of that step afterwards", at_most(1, "%"), spread(after, "%", 1)),
     ]
 
