@@ -3,7 +3,8 @@ BIN := .venv/bin
 # The protobuf compiler pins an old protobuf, so it has an environment of its own.
 PROTOC := .venv/protoc
 
-.PHONY: demo demo-lab test test-fast lint test-gpu test-generated test-system recordings bench proto docs
+.PHONY: demo demo-lab test test-fast lint test-gpu test-generated test-system test-kubernetes \
+	recordings bench proto docs
 
 $(BIN)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -52,6 +53,10 @@ test-system: $(BIN)/.installed
 	sh scripts/unpack_daemons.sh .venv/daemons
 	sh scripts/install_apptainer.sh .venv/apptainer
 	$(BIN)/pytest -m system --numprocesses 2
+
+test-kubernetes: $(BIN)/.installed
+	sh scripts/install_kubernetes.sh .venv/kubernetes
+	$(BIN)/pytest -m kubernetes tests/system/test_kubernetes.py
 
 bench: $(BIN)/.installed
 	$(BIN)/python benchmarks/run.py

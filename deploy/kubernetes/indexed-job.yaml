@@ -44,7 +44,8 @@ spec:
       containers:
         - name: train
           image: your-image-with-torch-and-muster
-          # Kubernetes takes over five minutes to replace the pods of a dead node.
+          # The pod of a dead node is replaced only once that node is deleted or tainted as out of
+          # service. The others wait this long for it.
           command: [muster, run, --max-restarts=2, --join-timeout=15m, train.py]
           env:
             # As completions, which a pod is not told.
