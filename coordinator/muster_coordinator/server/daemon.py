@@ -94,8 +94,6 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
         database.save_setting("addresses", encoded)
     # A full collection would walk every imported module, and hold up each call for 0.1 s.
     gc.freeze()
-    # Or each pass over many nodes would start a collection, with objects that it soon frees itself.
-    gc.set_threshold(10_000)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(coordinator.notices.close)
