@@ -33,7 +33,7 @@ lint: $(BIN)/.installed $(PROTOC)/.installed
 
 # More workers than two cores, since many tests wait for a deadline.
 test: lint
-	$(BIN)/pytest --numprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup
 
 test-fast: $(BIN)/.installed
 	$(BIN)/pytest -p pure_only --numprocesses 2 --dist worksteal --quiet \

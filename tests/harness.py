@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,7 +18,10 @@ JOBS = Path(__file__).parent / "jobs"
 # Generous, since a loaded machine is slow. Speed belongs in the benchmarks.
 LIMIT_S = 180
 
-PRELUDE = "from job import *\n"
+# Importing torch is most of the suite's time, so only a script that uses it does.
+USES_TORCH = re.compile(
+    r"\b(torch|dist|DistributedDataParallel)\b|(?<!\.)\b(join|leave|ddp|train)\("
+)
 
 
 def wait_for(condition, what="the condition"):
@@ -144,7 +148,9 @@ class Muster:
     def job(self, source, *options, ranks=2, env=None):
         return self.start_job(source, *options, ranks=ranks, env=env).result()
 
-    def script(self, source, name="train.py", prelude=PRELUDE):
+    def script(self, source, name="train.py", prelude=None):
+        if prelude is None:
+            prelude = f"from {'job' if USES_TORCH.search(source) else 'plain_job'} import *\n"
         return self.write(name, prelude + textwrap.dedent(source))
 
     def write(self, name, content):

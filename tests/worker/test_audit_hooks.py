@@ -62,6 +62,10 @@ FAULTY = {
 }
 
 
+# In one process, so that the job runs once.
+pytestmark = pytest.mark.xdist_group("audit_hooks")
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return measured_in(tmp_path_factory.mktemp("trainings"), "trainings.py")

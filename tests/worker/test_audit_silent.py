@@ -88,6 +88,10 @@ FAULTY = {
 OF_TIMING = ("extra-collectives", "straggler")
 
 
+# In one process, so that the job runs once.
+pytestmark = pytest.mark.xdist_group("audit_silent")
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return measured_in(tmp_path_factory.mktemp("silent"), "silent_trainings.py")
