@@ -96,6 +96,7 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
     gc.freeze()
 
     async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(_let_calls_end)
         stack.push_async_callback(coordinator.notices.close)
         coordinator.notices.resume()
         if options.notify:
@@ -122,6 +123,12 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
         stack.callback(clock.cancel)
         log.info("listening on %s, with %d open jobs", ", ".join(addresses), len(cluster.jobs))
         yield clock
+
+
+async def _let_calls_end() -> None:
+    """gRPC prints a traceback for each call that is still unwinding when the loop closes."""
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(others, timeout=2)
 
 
 def _listen(server: grpc.aio.Server, options: Options, database: store.Store) -> int:
