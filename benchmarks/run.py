@@ -20,6 +20,7 @@ NAMES = (
     "follow",
     "live",
     "profiles",
+    "unseen_lines",
     "shell",
     "experiments",
     "sharing",
