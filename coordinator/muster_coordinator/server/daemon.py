@@ -106,8 +106,6 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
             cluster.changes.subscribers.append(alarms.hear)
             stack.callback(asyncio.create_task(alarms.serve()).cancel)
         await server.start()
-        # `stop` returns before its cancelled calls have ended, and each would log a traceback.
-        stack.push_async_callback(asyncio.sleep, 0.1)
         stack.push_async_callback(server.stop, 0)
         for name in (tokens.login_socket(None), tokens.login_socket(port)):
             try:
