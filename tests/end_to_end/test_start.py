@@ -74,13 +74,59 @@ def test_a_torchrun_that_was_started_on_a_wrong_guess_is_not_used(spied):
 
 @pytest.mark.parametrize(
     ("options", "env"),
-    [([], {"BREAK": "1"}), ([], {"MUSTER_WHOLE_TORCH": "1"}), (["--logs-specs=default"], {})],
+    [
+        ([], {"BREAK": "1"}),
+        ([], {"MUSTER_WHOLE_TORCH": "1"}),
+        (["--logs-specs=default"], {}),
+        ([], {"LOGLEVEL": "INFO"}),
+    ],
 )
 def test_torchrun_gets_all_of_torch_where_it_needs_it(spied, options, env):
     result = spied.run("--gpus=0", *options, "look.py", env=env)
     assert (result.code, "Traceback" in result.err) == (0, False)
     assert notes(spied)[-1] == [str(seen(spied)["torchrun"]), "whole"]
     assert "MUSTER_WHOLE_TORCH" not in seen(spied)["env"]
+    assert ("Starting worker group" in result.err) == ("LOGLEVEL" in env)
+
+
+def test_the_slim_torchrun_serves_every_other_option_and_needs_no_plugin(spied):
+    spied.write("spy/plugin.py", "import torch.nn")
+    spied.write("spy/plugin-1.dist-info/METADATA", "Name: plugin\nVersion: 1\n")
+    spied.write("spy/plugin-1.dist-info/entry_points.txt", "[torchrun.handlers]\nx = plugin:x\n")
+    source = """
+        from torch.distributed.elastic import control_plane, timer
+        from torch.distributed.elastic.multiprocessing.errors import record
+
+        print("kept", "dropped", sep="\\n", flush=True)
+        print("kept too", file=sys.stderr)
+        timer.configure(timer.FileTimerClient(os.environ["TORCHELASTIC_TIMER_FILE"]))
+        with control_plane.worker_main(), timer.expires(after=600):
+            record(int)("no number")
+    """
+    options = [
+        "--log-dir=logs", "--tee=3", "--redirects=3", "--local-ranks-filter=0", "--role=trainer",
+        "--duplicate-stdout-filters=kept", "--duplicate-stderr-filters=too",
+        "--event-log-handler=console", "--virtual-local-rank",
+    ]  # fmt: skip
+    env = {
+        "TORCHELASTIC_ENABLE_FILE_TIMER": "1",
+        "TORCHELASTIC_TIMER_FILE": "timer",
+        "TORCHELASTIC_HEALTH_CHECK_PORT": "0",
+        "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "<${role_name}>",
+        "TORCH_WORKER_SERVER_SOCKET": "control",
+    }
+    result = spied.job(source, *options, ranks=1, env=env)
+    assert [what for _, what in notes(spied)] == ["started"]
+    assert (result.code, result.alarms) == (1, ["rank-crashed"]), result.err
+    assert result.out == "<trainer>kept\n<trainer>dropped\n"
+    assert "plugin.py" not in result.err and "launcher.py" not in result.err
+    [error_file] = spied.folder.glob("logs/**/error.json")
+    assert "no number" in error_file.read_text()
+    kept = {path.name: path.read_text() for path in spied.folder.glob("logs/**/filtered_*")}
+    assert kept == {
+        "filtered_stdout.log": "<trainer>kept\n",
+        "filtered_stderr.log": "<trainer>kept too\n",
+    }
 
 
 def test_a_restart_gets_the_torchrun_that_was_loaded_during_the_wait(spied):

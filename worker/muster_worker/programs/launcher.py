@@ -117,7 +117,8 @@ def _tee_by_rank(tail_log: Any) -> None:
 def _import_torchrun(channel: Channel) -> None:
     # Node 0's store may close while another node is still leaving, which torch logs with a stack.
     settings = {"TORCH_CPP_LOG_LEVEL": "ERROR", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    slim = not os.environ.pop(slim_torch.WHOLE_TORCH, "")
+    # Only torch's own start gives torchrun's log a handler.
+    slim = not (os.environ.pop(slim_torch.WHOLE_TORCH, "") or "LOGLEVEL" in os.environ)
     try:
         with quickly(**settings), without("numpy"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # each rank will give the same ones

@@ -59,6 +59,15 @@ def load() -> None:
     # For a count of ranks that is given as a kind of device, and Muster gives a number.
     _enter("torch.utils")
     _enter("torch.utils.backend_registration")._get_custom_mod_func = None
+    _import_rendezvous_without_plugins()
+
+
+def _import_rendezvous_without_plugins() -> None:
+    """A plugin may import the rest of torch, and Muster uses only the static rendezvous."""
+    metadata: Any = importlib.import_module("importlib.metadata")
+    entry_points, metadata.entry_points = metadata.entry_points, lambda **_: ()
+    importlib.import_module("torch.distributed.elastic.rendezvous")
+    metadata.entry_points = entry_points
 
 
 def _folder() -> str:
