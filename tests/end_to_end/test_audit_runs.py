@@ -191,8 +191,9 @@ def test_no_audit_leaves_torch_as_it_is(muster):
         functions = torch.autograd.backward, dist.all_reduce, loader.__iter__
         print(len(hooks), sum("sentinel" in f.__code__.co_filename for f in functions))
         print([name for name in sys.modules if name.startswith("muster_sentinel.audit")])
+        print(torch.utils.data._utils.signal_handling._set_worker_signal_handlers.__module__)
         torch.nn.DataParallel(torch.nn.Linear(1, 1))
         """
     result = muster.job(source, "--no-audit", ranks=1)
-    assert (result.code, result.findings, result.out) == (0, [], "0 0\n[]\n")
+    assert (result.code, result.findings, result.out) == (0, [], "0 0\n[]\ntorch._C\n")
     assert "training" not in result.report["attempts"][0]

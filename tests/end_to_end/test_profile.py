@@ -117,7 +117,7 @@ def test_a_run_is_profiled_after_its_warm_up_on_request_and_from_the_dashboard(m
     assert 'class="flame"' in (muster.folder / "report.html").read_text()
     assert "calls a step" in muster("report", "r1").out
     refused = muster("profile", "r1")
-    assert refused.code == 2 and "has ended" in refused.err
+    assert refused.code == 2 and "has ended; `muster report r1`" in refused.err
 
 
 def test_a_clusters_job_is_profiled_on_all_of_its_nodes(lab, muster, tmp_path):
@@ -312,3 +312,27 @@ def test_bad_requests_are_refused_before_the_job_is_disturbed(muster):
         assert refused.code == 2 and words in refused.err
     muster("cancel", "r1")
     run.result()
+    assert "start it with --profile" in muster("profile").err
+
+
+def test_a_loader_worker_that_is_never_profiled_can_fork_be_signalled_and_use_gevent(muster):
+    source = """
+        import _thread
+
+        # As under gevent, a new thread is a coroutine of the one that starts it.
+        _thread.start_new_thread = lambda work, arguments: work(*arguments)
+
+        def look(_):
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                time.sleep(600)
+            except KeyboardInterrupt:
+                child = os.fork() or os._exit(7)
+            code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            return code, threading.active_count(), len(signal.pthread_sigmask(0, []))
+
+        print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=look, timeout=60))
+        """
+    result = muster.job(source, ranks=1)
+    assert (result.code, result.out) == (0, "(7, 1, 0)\n"), result.err

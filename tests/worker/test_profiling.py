@@ -1,7 +1,9 @@
 """The sampler on real threads, its choice of steps, and the files that a job can tamper with."""
 
+import _thread
 import collections
 import os
+import queue
 import sys
 import threading
 import time
@@ -10,7 +12,7 @@ import pytest
 
 from muster_proto.profile_pb2 import ProfileOrder, Timeline
 from muster_worker.observe.profiles import ProfileFiles
-from muster_worker.sentinel.muster_sentinel import profiling
+from muster_worker.sentinel.muster_sentinel import profiling, start_thread, threads
 from muster_worker.sentinel.muster_sentinel.profiling import sampler, waits, window
 
 NUMBERS = [n * 7919 % 1_000_003 for n in range(1_000_000)]
@@ -59,6 +61,23 @@ def test_the_time_goes_to_the_line_that_took_it(work):
     before = sys.getswitchinterval()
     assert costliest(work).endswith("# this")
     assert sys.getswitchinterval() == before
+
+
+def test_the_sentinels_own_threads_are_not_taken_for_autograds():
+    idents, done = queue.SimpleQueue(), threading.Event()
+
+    def bell():
+        idents.put(threading.get_ident())
+        done.wait()
+
+    start_thread(bell)
+    ours = idents.get()
+    _thread.start_new_thread(lambda: bell(), ())
+    autograds = idents.get()
+    innermost = sys._current_frames()
+    stack = threads.in_autograd({ident: innermost[ident] for ident in (ours, autograds)})
+    done.set()
+    assert stack[0].f_code.co_name == "<lambda>"
 
 
 def sampled(lengths_ms, asked=0, period=None):

@@ -85,7 +85,7 @@ def _left_out(raws: Sequence[RankRecording], profiled: set[int]) -> Iterable[str
             for omission in raw.omissions[:MAX_OMISSIONS]:
                 ranks[True, words(omission, 300)].append(raw.rank)
         else:
-            ranks[False, words(raw.declined, 300) or "it recorded nothing"].append(raw.rank)
+            ranks[False, words(raw.declined, 300) or "nothing was recorded"].append(raw.rank)
     for (partly, why), some in sorted(ranks.items()):
         who = text.numbered("rank", some)
         if not partly:

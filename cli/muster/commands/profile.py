@@ -3,9 +3,11 @@ from pathlib import Path
 import click
 
 from muster.console.output import say, show, show_json, view
+from muster.errors import BadInput
 from muster.runs import lookup
 from muster_analysis.profiling.timing import MAX_STEPS
 from muster_analysis.report.terminal.profile import profile_lines
+from muster_proto import specs
 from muster_proto.contract_json import SCHEMA, to_json
 
 
@@ -28,6 +30,10 @@ from muster_proto.contract_json import SCHEMA, to_json
 def profile(name: str, steps: int | None, output: Path | None, as_json: bool) -> None:
     """Look at the next steps of the running JOB, and show which of its lines take the time."""
     job = lookup.find(name)
+    if specs.has_ended((report := job.report()).job):
+        if report.HasField("profile"):
+            raise BadInput(f"job {job.id} has ended; `muster report {job.id}` has its last profile")
+        raise BadInput(f"job {job.id} has ended; to profile a short job, start it with --profile")
     client = job.client()
     if not as_json:
         say(f"profiling job {job.id}")

@@ -93,7 +93,7 @@ class Profiles:
             recording = request.recording
             taking.room -= recording.ByteSize()
             if taking.room < 0:
-                recording = RankRecording(rank=recording.rank, declined="there was no room for it")
+                recording = RankRecording(rank=recording.rank, declined="no room for the recording")
             taking.recordings.setdefault(recording.rank, recording)
         if request.last:
             taking.unfinished.discard(node)

@@ -23,7 +23,7 @@ CLOCK_READINGS = 3
 # For the last recordings of a job that has ended.
 FINISH_S = 10.0
 
-_SILENT = "it does not answer: it is stopped, or in a native call that holds the GIL"
+_SILENT = "no answer, as when stopped or in a native call that holds the GIL"
 
 
 class Profiler:
@@ -83,10 +83,10 @@ class Profiler:
                 if files.has_answered(rank.pid):
                     answers[rank.rank] = rank.pid, ""
                 elif rank.state == watch_pb2.PROCESS_STATE_EXITED:
-                    answers[rank.rank] = rank.pid, "it has exited"
+                    answers[rank.rank] = rank.pid, "exited already"
                 elif not files.has_begun(rank.pid) and time.monotonic() - began > BEGIN_S:
                     watched = rank.HasField("heartbeat")
-                    answers[rank.rank] = rank.pid, _SILENT if watched else "it is not watched"
+                    answers[rank.rank] = rank.pid, _SILENT if watched else "not watched"
                 elif rank.silent_s > 4 * BEGIN_S:
                     answers[rank.rank] = rank.pid, _SILENT
             if len(answers) == len(ranks) and (ranks or time.monotonic() - began > BEGIN_S):

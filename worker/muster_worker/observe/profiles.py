@@ -50,7 +50,7 @@ class ProfileFiles:
             fields = json.loads(record.read_untrusted(path, 0, profiling.MAX_RECORDING_BYTES))
             found = json_format.ParseDict(fields, RankRecording(), ignore_unknown_fields=True)
         except _UNREADABLE:
-            return RankRecording(declined="its recording is unreadable or too large")
+            return RankRecording(declined="the recording is unreadable or too large")
         room = MAX_LOADERS_BYTES
         loaders = self._folder.glob(f"{self._order.id}.{pid}.*{profiling.LOADER_SUFFIX}")
         for loader in sorted(loaders)[:MAX_LOADERS]:

@@ -7,8 +7,12 @@ rank and never raises into it.
 
 from __future__ import annotations
 
+# Taken before gevent or eventlet can replace it. Theirs would block the script's own thread.
+from _thread import start_new_thread
+
 TYPE_CHECKING = False  # importing typing would slow every process's start
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any, Callable
 
 # The folder for heartbeats and stack dumps.
@@ -38,3 +42,22 @@ def hide_from_warnings(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     code = wrapper.__code__
     wrapper.__code__ = code.replace(co_filename=f"{code.co_filename}[importlib._bootstrap]")
     return wrapper
+
+
+def start_thread(work: Callable[[], None]) -> None:
+    """Not a threading.Thread, which scripts that count or join all threads would find."""
+    import signal  # here, since most processes never need it
+
+    def sentinel_thread() -> None:
+        # Signals must interrupt the script's thread, as they would without this one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        work()
+
+    start_new_thread(sentinel_thread, ())
+
+
+def is_sentinels(frame: FrameType | None) -> bool:
+    """Whether it runs on one of those threads."""
+    while frame and frame.f_back:
+        frame = frame.f_back
+    return frame is not None and frame.f_globals is globals()

@@ -54,9 +54,7 @@ def arm() -> None:
                 "torch.distributed.rendezvous": _hook_rendezvous,
                 "torch.multiprocessing": _hook_kill,
                 "torch.multiprocessing.spawn": _hook_spawn,
-                "torch.utils.data._utils.signal_handling": lambda module: _profiling().hook_loaders(
-                    module
-                ),
+                "torch.utils.data._utils.signal_handling": _hook_loaders,
             }
         ),
     )
@@ -104,6 +102,11 @@ def _hook_training(torch: ModuleType) -> None:
 def _hook_safetensors(module: ModuleType) -> None:
     if hooks := sys.modules.get(f"{__package__}.audit.hooks"):
         hooks.hook_safetensors(module)
+
+
+def _hook_loaders(signal_handling: ModuleType) -> None:
+    if NO_AUDIT not in os.environ:
+        _profiling().hook_loaders(signal_handling)
 
 
 def _profiling() -> Any:

@@ -8,7 +8,6 @@ import contextlib
 import faulthandler
 import importlib
 import os
-import signal
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from . import DUMP_SIGNAL, WANT_STACKS, main_thread, record, threads
+from . import DUMP_SIGNAL, WANT_STACKS, main_thread, record, start_thread, threads
 from .graphs import GRAPHS
 from .profiling import witnessing
 from .recorder import Recorder
@@ -60,8 +59,7 @@ class Sentinel:
         self._ticking = threading.Lock()
         self._write()
         atexit.register(self._at_exit)
-        # Not a threading.Thread, which scripts that join all threads would find.
-        _thread.start_new_thread(self._run, ())
+        start_thread(self._run)
 
     def begin_audit(self) -> None:
         """Once torch is imported, so that nothing else pays for the audit's modules."""
@@ -151,8 +149,6 @@ class Sentinel:
             self.finish(_uncaught())
 
     def _run(self) -> None:
-        # Signals must interrupt the script's thread, as they would without this one.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self._lasting["sentinel_thread"] = _thread.get_native_id()
         while True:
             time.sleep(SECOND_LOOK_S if self._looks_again else TICK_S)

@@ -6,6 +6,7 @@ import threading
 from types import FrameType
 from typing import Dict, List
 
+from . import is_sentinels
 from .main_thread import is_installed, walk
 
 Stacks = Dict[threading.Thread, List[FrameType]]
@@ -42,7 +43,8 @@ def awaited(main: list[FrameType], stacks: Stacks) -> list[threading.Thread]:
 def in_autograd(innermost: dict[int, FrameType]) -> list[FrameType]:
     """The stack of a hook, a checkpoint or a compilation that autograd runs on its own thread."""
     started = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
-    return next((walk(frame) for ident, frame in innermost.items() if ident not in started), [])
+    native = (frame for ident, frame in innermost.items() if ident not in started)
+    return next((walk(frame) for frame in native if not is_sentinels(frame)), [])
 
 
 def at_work(stacks: Stacks) -> list[int]:

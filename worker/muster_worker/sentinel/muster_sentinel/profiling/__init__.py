@@ -13,11 +13,10 @@ import functools
 import importlib
 import json
 import os
-import signal
 import time
 from typing import Any, BinaryIO, Callable, Iterator
 
-from .. import FOLDER, hide_from_warnings
+from .. import FOLDER, hide_from_warnings, start_thread
 
 BELL, ORDER = "profile.bell", "profile.order"
 # Each file of a profile is named "ORDER_ID.RANK_PID" and then one of these. A loader worker's has
@@ -87,13 +86,10 @@ class ScriptsProfiler:
 
 def listen(role: str) -> None:
     """`role` names the module that records."""
-    # Not a threading.Thread, which scripts that join all threads would find.
-    _thread.start_new_thread(_answer_bell, (os.environ[FOLDER], role))
+    start_thread(functools.partial(_answer_bell, os.environ[FOLDER], role))
 
 
 def _answer_bell(folder: str, role: str) -> None:
-    # Signals must interrupt the script's thread, as they would without this one.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     path, answered = f"{folder}/{BELL}", ""
     with contextlib.suppress(OSError):
         with contextlib.suppress(FileExistsError):

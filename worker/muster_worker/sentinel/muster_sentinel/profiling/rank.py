@@ -80,7 +80,7 @@ def record(order: Order) -> None:
 
 def _reason_to_decline(torch: Any) -> str:
     if not hasattr(torch, "compiled_with_cxx11_abi") or torch.__spec__._initializing:
-        return "it has not imported torch yet"
+        return "torch is not imported yet"
     return _OWN_PROFILER if ScriptsProfiler.is_active else _CAPTURE if GRAPHS.capturing else ""
 
 
@@ -127,7 +127,7 @@ class Session:
             self._end_sampling()
             self._phase, self._reads.is_wanted = Phase.OVER, False
         if NO_AUDIT in os.environ:
-            self._omit("steps, operators and memory", "--no-audit leaves out the hooks for them")
+            self._omit("steps, loader workers, operators and memory", "--no-audit has no hooks")
         if self._period and len(self._steps_us) <= self._period.steps:
             steps, seconds = self._period.steps, self._period.pause_us / 1e6
             why = f"--steps {steps} gives it its true share"
