@@ -43,13 +43,15 @@ class NodeZero(Coordinator):
         """Raises TurnedAway."""
         name = self.run.roster.admit(_name(request), _rank(request), request.terms, self.now())
         bearer = secrets.token_hex(32)
+        # A wedged node that was given up may wake, and must not be taken for its successor.
+        self.members = {known: own for known, own in self.members.items() if own != name}
         self.members[bearer] = name
         self.run.admitted(name, self.now())
         asyncio.get_running_loop().call_later(FIRST_REPORT_S, self._drop_if_silent, bearer)
         return api.MeetResponse(node=name, secret=bearer, job_id=self.run.job_id)
 
     def drop(self, bearer: str, why: str) -> None:
-        if name := self.members.pop(bearer, None):
+        if (name := self.members.pop(bearer, "")) in self.run.roster.members:
             self.run.lose(name, why, self.now())
             self.settle()
 

@@ -38,7 +38,7 @@ from muster_proto import (
     shell_pb2_grpc,
 )
 from muster_proto.rpc import tokens
-from muster_proto.rpc.channels import SERVER_OPTIONS, grpc
+from muster_proto.rpc.channels import SERVER_OPTIONS, grpc, let_calls_end
 from muster_proto.rpc.sockets import peer_of
 
 
@@ -96,7 +96,7 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
     gc.freeze()
 
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(_let_calls_end)
+        stack.push_async_callback(let_calls_end)
         stack.push_async_callback(coordinator.notices.close)
         coordinator.notices.resume()
         if options.notify:
@@ -123,12 +123,6 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
         stack.callback(clock.cancel)
         log.info("listening on %s, with %d open jobs", ", ".join(addresses), len(cluster.jobs))
         yield clock
-
-
-async def _let_calls_end() -> None:
-    """gRPC prints a traceback for each call that is still unwinding when the loop closes."""
-    if others := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(others, timeout=2)
 
 
 def _listen(server: grpc.aio.Server, options: Options, database: store.Store) -> int:

@@ -1,5 +1,6 @@
 """gRPC options for every channel and server."""
 
+import asyncio
 import os
 
 # gRPC's fork handlers crash a share of the children started while a call is active. They are
@@ -49,6 +50,12 @@ def private_server(socket_path: str) -> grpc.aio.Server:
     server = grpc.aio.server(options=PRIVATE_OPTIONS)
     server.add_insecure_port(f"unix:{socket_path}")
     return server
+
+
+async def let_calls_end(timeout_s: float = 2) -> None:
+    """gRPC prints a traceback for each call that is still unwinding when the loop closes."""
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(others, timeout=timeout_s)
 
 
 def users_environment() -> dict[str, str]:

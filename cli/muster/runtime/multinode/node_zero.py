@@ -20,7 +20,7 @@ from muster_coordinator.multinode.roster import SECOND_TRY_S, Roster, Rules
 from muster_coordinator.server.coordinator import Clock
 from muster_proto import service_pb2_grpc
 from muster_proto.rpc import tokens
-from muster_proto.rpc.channels import PRIVATE_OPTIONS, grpc
+from muster_proto.rpc.channels import PRIVATE_OPTIONS, grpc, let_calls_end
 from muster_proto.rpc.sockets import listen_everywhere
 from muster_proto.service_pb2 import Ending, MeetRequest, MeetResponse
 from muster_proto.util.timeouts import within
@@ -109,6 +109,7 @@ async def host(
     finally:
         lifelines.close()
         await server.stop(grace=0.5)
+        await let_calls_end(0.2)
 
 
 async def apologise(role: NodeRole, port: int, secret: bytes, problem: str) -> None:
