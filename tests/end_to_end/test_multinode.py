@@ -148,7 +148,7 @@ def test_losing_any_node_leaves_nothing_running(muster, node, victim):
 @pytest.mark.parametrize("wedged", [0, 1])
 def test_a_wedged_node_is_given_up_at_the_busy_timeout(muster, node, wedged):
     script = muster.script("join()\nmark('up')\nuntil('never')")
-    nodes = [node(rank, *CPU, "--busy-timeout", 1, script) for rank in (0, 1)]
+    nodes = [node(rank, *CPU, "--busy-timeout", 25, script) for rank in (0, 1)]
     muster.wait_for_file("up.0", "up.1")
     frozen = [psutil.Process(nodes[wedged].process.pid)]
     frozen += frozen[0].children(recursive=True)

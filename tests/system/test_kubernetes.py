@@ -9,7 +9,6 @@ from datetime import datetime
 import pytest
 import yaml
 
-from harness import PRELUDE
 from system.kubernetes_bed import NODES, booted, eventually
 from system.kubernetes_image import BORROWED, IMAGE
 from system.schedulers_bed import DEPLOY
@@ -59,7 +58,7 @@ class Job:
         return self._cluster.kubectl("--namespace", self._namespace, *words, **options)
 
     def apply(self, source, **env):
-        (self.folder / "train.py").write_text(PRELUDE + textwrap.dedent(source))
+        (self.folder / "train.py").write_text("from job import *\n" + textwrap.dedent(source))
         service, job = yaml.safe_load_all((DEPLOY / "kubernetes/indexed-job.yaml").read_text())
         pod = job["spec"]["template"]["spec"]
         (container,) = pod["containers"]
