@@ -66,7 +66,8 @@ def test_the_probes_the_rehearsal_and_the_job_run_in_the_image(muster, image):
 
 
 def test_a_hang_is_named_and_nothing_is_left_behind(muster, image):
-    shutil.copy(JOBS / "job.py", muster.folder)
+    for name in ("job.py", "plain_job.py"):
+        shutil.copy(JOBS / name, muster.folder)
     source = """
         join()
         stray = subprocess.Popen(["sleep", "1000"], start_new_session=True)
