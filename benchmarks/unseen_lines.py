@@ -1,11 +1,13 @@
 """`muster profile` on ten slow scripts that a model wrote without seeing the profiler.
 
-Each has one planted line, which `CURED=1` avoids. The truth is the share of the step that this
-saves under plain torchrun. `python benchmarks/unseen_lines.py [NAME...]` runs some of them.
+Each has one planted line. Its true share is timed around it, during the very steps of the profile.
+Where its cost falls elsewhere, the truth is what `CURED=1` saves under plain torchrun, which the
+machine's drift makes rough. `python benchmarks/unseen_lines.py [NAME...]` runs some of them.
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -18,7 +20,8 @@ RANKS = {
     "tabular": 1, "ecg": 1, "ctr": 2, "vae": 2, "resmlp": 2,
     "text": 2, "dqn": 2, "simclr": 2, "rnn": 1, "longtail": 2,
 }  # fmt: skip
-# Whole periods of the scripts that pause now and then.
+# In a loader worker, or in the backward pass.
+COSTS_ELSEWHERE = ("ecg", "ctr", "rnn")
 TIMED_STEPS = 80
 
 
@@ -42,7 +45,13 @@ def profile(folder: Path, name: str) -> dict:
         env = os.environ | {"MUSTER_HOME": str(folder / "home")}
         return json.loads(subprocess.check_output([MUSTER, *arguments, "--json"], env=env))
 
-    script = SCRIPTS / f"train_{name}.py"
+    for source in SCRIPTS.glob("*.py"):
+        text = source.read_text()
+        if name not in COSTS_ELSEWHERE:
+            timed = r'\1with __import__("stopwatch").timed(): \2'
+            text = re.sub(r"(?m)^( +)(\S.*# planted)$", timed, text)
+        (folder / source.name).write_text(text)
+    script = folder / f"train_{name}.py"
     run = start(folder, "run", "--gpus", 0, "--nproc-per-node", RANKS[name], script)
     try:
         while not any((job["step"] or 0) > 20 for job in ask("top", "--once")["jobs"]):
@@ -55,16 +64,26 @@ def profile(folder: Path, name: str) -> dict:
         run.wait()
 
 
+def timed_share(folder: Path, found: dict, rank: int) -> float:
+    began, ended = found["taken_at"], found["taken_at"] + found["seconds"]
+    spans = (map(float, row.split()) for row in (folder / f"timed.{rank}").read_text().splitlines())
+    return sum(max(min(b, ended) - max(a, began), 0) for a, b in spans) / found["seconds"]
+
+
 def measure(names: list[str] | None = None) -> list[Row]:
     rows, right = [], 0
     for name in names or RANKS:
         with workplace() as folder:
-            truth = 100 * (1 - step_ms(folder, name, CURED="1") / step_ms(folder, name))
-            first = profile(folder, name)["lines"][0]
-        source = Path(first["file"]).read_text().splitlines()[first["line"] - 1].strip()
+            found = profile(folder, name)
+            first = found["lines"][0]
+            source = Path(first["file"]).read_text().splitlines()[first["line"] - 1].strip()
+            if name in COSTS_ELSEWHERE:
+                truth = 100 * (1 - step_ms(folder, name, CURED="1") / step_ms(folder, name))
+            else:
+                truth = 100 * timed_share(folder, found, first["rank"])
         share = 100 * first["share"]
         right += source.endswith("# planted") and abs(share - truth) <= 10
-        note = f"the cure saves {truth:.0f}%; rank {first['rank']}, `{source}`"
+        note = f"the truth is {truth:.0f}%; rank {first['rank']}, `{source}`"
         rows.append(Row(f"The first line of {name}", None, single(share, "%", 0, note)))
     total = single(right, "", 0, f"of {len(rows)}")
     return [*rows, Row("Planted lines that come first, within 10 points", at_least(9, ""), total)]
