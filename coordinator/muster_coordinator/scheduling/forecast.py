@@ -16,9 +16,10 @@ from muster_coordinator.scheduling.scheduler import (
     Waiting,
     alike,
     capable,
+    host_asked,
     matches,
 )
-from muster_proto.host_share import HostShare, part_of_gpu
+from muster_proto.host_share import HostShare
 
 
 def expected_starts(
@@ -81,8 +82,7 @@ class _Host:
 
 
 def _share(need: Need, room: Room, count: int) -> HostShare:
-    asked = need.host.on_shared_gpu(room.host.per_gpu, part_of_gpu(need.share_bytes, room.gpus))
-    return room.host.share(asked, count if need.max_gpus else 0)
+    return room.host.share(host_asked(need, room), count if need.max_gpus else 0)
 
 
 def _leaves_at(tenant: Tenant, now: float) -> float:

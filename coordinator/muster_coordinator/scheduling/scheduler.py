@@ -364,7 +364,7 @@ def _lane(need: Need, room: Room) -> tuple[str, bool]:
     return room.name, bool(need.max_gpus)
 
 
-def _asked(need: Need, room: Room) -> HostShare:
+def host_asked(need: Need, room: Room) -> HostShare:
     if not need.share_bytes:
         return need.host
     return need.host.on_shared_gpu(room.host.per_gpu, part_of_gpu(need.share_bytes, room.gpus))
@@ -376,12 +376,12 @@ def _has_room(need: Need, room: Room) -> bool:
     else:
         # Ranks may outnumber cores, but then the job has the node's CPU share to itself.
         enough = not room.cpus_taken or room.cpus_taken + need.cpus <= room.cpus
-    return enough and room.open and room.host.holds(_asked(need, room), _fewest(need, room))
+    return enough and room.open and room.host.holds(host_asked(need, room), _fewest(need, room))
 
 
 def _given(need: Need, room: Room) -> int:
     most = math.inf if need.max_gpus == ALL else need.max_gpus
-    return int(min(_free(need, room), most, room.host.most_gpus(_asked(need, room))))
+    return int(min(_free(need, room), most, room.host.most_gpus(host_asked(need, room))))
 
 
 def _waits_for_host(job: Waiting, reserved: Reserved, room: Room, now: float) -> Waiting | None:
@@ -395,8 +395,8 @@ def _waits_for_host(job: Waiting, reserved: Reserved, room: Room, now: float) ->
 
 def _spares_host(job: Waiting, ahead: Waiting, room: Room, now: float) -> bool:
     """Gaps in cores and memory are filled as those in GPUs are."""
-    ours = _asked(job.need, room), _given(job.need, room)
-    its = _asked(ahead.need, room), _fewest(ahead.need, room)
+    ours = host_asked(job.need, room), _given(job.need, room)
+    its = host_asked(ahead.need, room), _fewest(ahead.need, room)
     if room.host.may_pass(*ours, *its):
         return True
     then, room_at = room.host, now
@@ -517,7 +517,7 @@ def _start(job: Waiting, choices: _Choices, reserved: Reserved, now: float) -> S
     count = min(_given(need, room) for room in chosen)
     for room in chosen:
         room.cpus_taken += need.cpus
-        host = room.host.share(_asked(need, room), count)
+        host = room.host.share(host_asked(need, room), count)
         room.host = room.host.less(host)
         if count:
             set_aside(room, need, Tenant(0, now, now + job.time_limit_s, 0, host, job.id), count)
