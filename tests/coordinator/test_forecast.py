@@ -5,7 +5,8 @@ import math
 from machines import machine
 from muster_coordinator.scheduling.forecast import expected_starts
 from muster_coordinator.scheduling.host_room import HostRoom
-from muster_coordinator.scheduling.scheduler import ALL, Need, Room, Tenant, Waiting
+from muster_coordinator.scheduling.needs import ALL, Need, Waiting
+from muster_coordinator.scheduling.rooms import Room, Tenant
 from muster_proto.host_share import HostShare
 
 NOW = 1000.0

@@ -10,7 +10,7 @@ from machines import machine, spec
 from muster_coordinator.placement.shared_queue import SharedQueue
 from muster_coordinator.scheduling import admission, scheduler
 from muster_coordinator.scheduling.host_room import HostRoom
-from muster_coordinator.scheduling.scheduler import Tenant
+from muster_coordinator.scheduling.rooms import Tenant
 from muster_proto.host_share import HostShare, share_of
 from muster_proto.service_pb2 import SyncRequest
 from muster_proto.specs import CONTEXT_BYTES

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from model_lab import ModelLab
-from muster_coordinator.scheduling import scheduler
+from muster_coordinator.scheduling import rooms
 from muster_proto import job_pb2
 from muster_worker.attempt import reconcile
 from sharing_rules import Violation
@@ -65,7 +65,7 @@ def _tries(seed):
 
 def test_no_job_is_promised_gpus_that_another_then_picks(monkeypatch):
     assert [_tries(seed) for seed in range(10)] == [{1}] * 10
-    monkeypatch.setattr(scheduler, "_takes_any", lambda need, room: True)
+    monkeypatch.setattr(rooms, "_takes_any", lambda need, room: True)
     assert any(_tries(seed) != {1} for seed in range(10))
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from machines import machine, spec
 from muster_coordinator.scheduling import scheduler
-from muster_coordinator.scheduling.scheduler import ALL, Need, Room, Tenant, Waiting
+from muster_coordinator.scheduling.needs import ALL, Need, Waiting, need_of
+from muster_coordinator.scheduling.rooms import Room, Tenant, why_never
 from muster_proto.job_pb2 import GpuRequest, JobSpec
 
 NOW = 100.0
@@ -193,9 +194,9 @@ def test_a_waiting_job_says_why(queue, rooms, reason):
 )
 def test_a_job_that_can_never_fit_is_told_so(wanted, why):
     rooms = {"a": room("a", 8, open=False), "b": room("b", 4, foreign=4)}
-    said = scheduler.why_never(scheduler.need_of(wanted, (), True), rooms)
+    said = why_never(need_of(wanted, (), True), rooms)
     assert said is None if why is None else why in said
 
 
 def test_nothing_is_refused_before_a_node_has_joined():
-    assert scheduler.why_never(Need(8, 8), {}) is None
+    assert why_never(Need(8, 8), {}) is None

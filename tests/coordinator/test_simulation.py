@@ -9,7 +9,7 @@ from muster_analysis.watch import idle_gpus
 from muster_coordinator import lifecycle
 from muster_coordinator.lifecycle import queued
 from muster_coordinator.placement.shared_queue import SharedQueue
-from muster_coordinator.scheduling import accounts, limits, packing, preemption, scheduler
+from muster_coordinator.scheduling import accounts, limits, packing, preemption, reservations
 from muster_coordinator.scheduling.host_room import HostRoom
 from muster_coordinator.state import worker_sync
 from muster_coordinator.state.nodes import LiveNode
@@ -107,7 +107,7 @@ def _stop_every_preemptible_job(patch):
 
 
 def _keep_no_promise(patch):
-    patch.setattr(scheduler, "_promised_away", lambda job, room: None)
+    patch.setattr(reservations, "_promised_away", lambda job, room: None)
 
 
 def _never_release(patch):

@@ -15,9 +15,11 @@ from muster_coordinator.scheduling import (
     limits,
     scheduler,
 )
+from muster_coordinator.scheduling.needs import need_of
 from muster_coordinator.scheduling.policy import LabPolicy
 from muster_coordinator.scheduling.preemption import Eviction
 from muster_coordinator.scheduling.queue import Queue, Sorting
+from muster_coordinator.scheduling.rooms import Room, capable
 from muster_coordinator.scheduling.standings import Standings
 from muster_coordinator.state import worker_sync
 from muster_coordinator.state.cluster import NODE_TIMEOUT_S, Cluster, describe
@@ -63,7 +65,7 @@ class SharedQueue(Cluster):
             raise admission.NotFound(
                 "the snapshot is no longer kept; `muster rerun --current-code` takes a new one"
             )
-        need, capacity = scheduler.need_of(spec, (), self.nodes.have_gpus), self.nodes.capacity
+        need, capacity = need_of(spec, (), self.nodes.have_gpus), self.nodes.capacity
         if why := capacity.why_never(need):
             raise admission.NeverFits(why)
         limits.enforce(limits.of(self.limits, owner), spec, need, list(capacity.rooms.values()))
@@ -225,7 +227,7 @@ class SharedQueue(Cluster):
     def save_usage(self) -> None:
         self.store.save_setting("usage", self._usage.SerializeToString())
 
-    def _policy(self, rooms: Mapping[str, scheduler.Room], now: float) -> LabPolicy:
+    def _policy(self, rooms: Mapping[str, Room], now: float) -> LabPolicy:
         for job in (self.jobs[job_id] for job_id in sorted(self._promised)):
             for name in job.promised_nodes if now < job.promised_until else ():
                 if name in rooms and name not in job.excluded:
@@ -236,12 +238,12 @@ class SharedQueue(Cluster):
         every = list(rooms.values())
         return LabPolicy(limits.Allowance(self.limits, held, every), every, now)
 
-    def _holding(self, job: Job, rooms: Mapping[str, scheduler.Room]) -> limits.Holding:
+    def _holding(self, job: Job, rooms: Mapping[str, Room]) -> limits.Holding:
         spec, attempt = job.spec, job.attempts[-1]
         # Until preflight has picked its GPUs, it counts as the most that it may get.
         most: float = job.granted.max
         if spec.gpu_share_bytes:
-            most = limits.weight(scheduler.need_of(spec, (), True), rooms[attempt.nodes[0].name])
+            most = limits.weight(need_of(spec, (), True), rooms[attempt.nodes[0].name])
         gpus = sum(accounts.gpus_of(node) or most for node in attempt.nodes)
         return limits.Holding(job.info.id, gpus, spec.preemptible, spec.priority, attempt.began_at)
 
@@ -254,7 +256,7 @@ class SharedQueue(Cluster):
 
     def _hear_job(self, job: Job, node: LiveNode, now: float) -> None:
         if (status := node.statuses[job.attempts[-1].id]).HasField("machine"):
-            node.offer(status.machine, job, scheduler.need_of(job.spec, (), self.nodes.have_gpus))
+            node.offer(status.machine, job, need_of(job.spec, (), self.nodes.have_gpus))
         super()._hear_job(job, node, now)
 
     def _index(self, job: Job) -> None:
@@ -293,6 +295,6 @@ class SharedQueue(Cluster):
                 lifecycle.lose_node(job, index, why, placed.watch, now)
 
     def _fits_elsewhere(self, job: Job, now: float) -> bool:
-        need = scheduler.need_of(job.spec, job.excluded, self.nodes.have_gpus)
+        need = need_of(job.spec, job.excluded, self.nodes.have_gpus)
         rooms = (room for room in self.nodes.rooms(now).values() if room.open)
-        return len(scheduler.capable(need, rooms)) >= need.min_nodes
+        return len(capable(need, rooms)) >= need.min_nodes

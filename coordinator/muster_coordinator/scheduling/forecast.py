@@ -8,17 +8,8 @@ import bisect
 import math
 from collections.abc import Iterable, Sequence
 
-from muster_coordinator.scheduling.scheduler import (
-    ALL,
-    Need,
-    Room,
-    Tenant,
-    Waiting,
-    alike,
-    capable,
-    host_asked,
-    matches,
-)
+from muster_coordinator.scheduling.needs import ALL, Need, Waiting, matches
+from muster_coordinator.scheduling.rooms import Room, Tenant, alike, capable, host_asked
 from muster_proto.host_share import HostShare
 
 

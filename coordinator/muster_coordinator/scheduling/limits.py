@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from muster_coordinator.scheduling.admission import OverLimit, Refused
-from muster_coordinator.scheduling.scheduler import ALL, Need, Room, Waiting, capable, matches
+from muster_coordinator.scheduling.needs import ALL, Need, Waiting, matches
+from muster_coordinator.scheduling.rooms import Room, capable
 from muster_proto import specs
 from muster_proto.job_pb2 import JobSpec
 from muster_proto.sharing_pb2 import Limits, LimitTable

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from muster_coordinator.scheduling import limits, preemption, scheduler
-from muster_coordinator.scheduling.scheduler import Need, Reserved, Room, Waiting
+from muster_coordinator.scheduling.needs import Need, Waiting
+from muster_coordinator.scheduling.reservations import Reserved
+from muster_coordinator.scheduling.rooms import Room
 
 _MAKING_ROOM = "waiting for preempted jobs to save and stop"
 

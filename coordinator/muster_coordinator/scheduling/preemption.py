@@ -12,9 +12,11 @@ import itertools
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from muster_coordinator.scheduling import packing, scheduler
+from muster_coordinator.scheduling import packing, reservations
 from muster_coordinator.scheduling.host_room import HostRoom
-from muster_coordinator.scheduling.scheduler import Reserved, Room, Tenant, Waiting
+from muster_coordinator.scheduling.needs import Waiting
+from muster_coordinator.scheduling.reservations import Reserved
+from muster_coordinator.scheduling.rooms import Room, Tenant, alike, capable
 
 # Sets of jobs that are tried on one node. Every set of up to nine jobs is among them.
 MAX_TRIES = 512
@@ -37,12 +39,12 @@ def plan(
 ) -> Eviction | None:
     """None if stopping jobs would not let it start, or if it may be about to start anyway."""
     need = job.need
-    able = scheduler.alike(need, scheduler.capable(need, rooms))
+    able = alike(need, capable(need, rooms))
     candidates = {t.id: t for room in able for t in room.tenants if gives_way(t, job, borrowed)}
     spans = collections.Counter(tenant.id for room in able for tenant in room.tenants)
 
     def fits(room: Room, gone: set[str]) -> bool:
-        return scheduler.fits(job, without(room, gone), reserved, now)
+        return reservations.fits(job, without(room, gone), reserved, now)
 
     def cost(ids: set[str]) -> tuple[float, float]:
         """Of room on one node. A job on several makes room on each, and is stopped once."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from muster_analysis.findings import ERROR, finding
-from muster_coordinator.scheduling import scheduler
+from muster_coordinator.scheduling.needs import Need, Waiting, need_of
 from muster_proto import job_pb2, specs
 from muster_proto.contract_json import word
 from muster_proto.finding_pb2 import Finding
@@ -22,11 +22,9 @@ READ_BEYOND = 3
 
 @dataclass
 class Sorting:
-    ready: list[scheduler.Waiting] = field(default_factory=list)
+    ready: list[Waiting] = field(default_factory=list)
     # By kind: the id of the last ready job that a pass reads, and those that it need not.
-    unread: dict[scheduler.Waiting, tuple[str, list[scheduler.Waiting]]] = field(
-        default_factory=dict
-    )
+    unread: dict[Waiting, tuple[str, list[Waiting]]] = field(default_factory=dict)
     # They look for the cause of their end, on the nodes that they ran on.
     post_mortems: list[Job] = field(default_factory=list)
     refused: list[tuple[Job, JobState.ValueType, Finding]] = field(default_factory=list)
@@ -37,14 +35,14 @@ class Sorting:
 class Queue:
     def __init__(self, patience_s: float) -> None:
         """A job that has stopped fitting waits for `patience_s` before it is refused."""
-        self.entries: dict[str, scheduler.Waiting] = {}
+        self.entries: dict[str, Waiting] = {}
         self._patience_s = patience_s
         self._jobs: dict[str, Job] = {}
         # Jobs that room alone may not start. Only their records are read in each pass.
         self._conditional: set[str] = set()
         # All the others, oldest first among those that are alike.
-        self._kinds: dict[scheduler.Waiting, list[scheduler.Waiting]] = {}
-        self._unfit_since: dict[scheduler.Need, float] = {}
+        self._kinds: dict[Waiting, list[Waiting]] = {}
+        self._unfit_since: dict[Need, float] = {}
 
     def add(self, job: Job, order: int, cluster_has_gpus: bool) -> None:
         job_id = job.info.id
@@ -65,15 +63,15 @@ class Queue:
         self._jobs.pop(job_id, None)
         self._conditional.discard(job_id)
 
-    def kind_of(self, job_id: str) -> scheduler.Waiting | None:
+    def kind_of(self, job_id: str) -> Waiting | None:
         """None unless the job waits only for its turn."""
         entry = None if job_id in self._conditional else self.entries.get(job_id)
         return entry and _kind(entry)
 
     def sort_out(
         self,
-        why_never: Callable[[scheduler.Need], str | None],
-        most_starts: Callable[[scheduler.Waiting], int],
+        why_never: Callable[[Need], str | None],
+        most_starts: Callable[[Waiting], int],
         info_of: Callable[[str], JobInfo | None],
         now: float,
     ) -> Sorting:
@@ -121,30 +119,30 @@ class Queue:
                 sorting.ready.append(entry)
         return sorting
 
-    def _is_hopeless(self, need: scheduler.Need, now: float) -> bool:
+    def _is_hopeless(self, need: Need, now: float) -> bool:
         # Nodes join one by one, and a driver can load after its worker. Neither may empty the
         # queue. But a node that has tried this job and failed will not change its mind.
         return bool(need.excluded) or now - self._unfit_since[need] >= self._patience_s
 
 
-def _kind(entry: scheduler.Waiting) -> scheduler.Waiting:
+def _kind(entry: Waiting) -> Waiting:
     """Equal for jobs of which none can start before an older one."""
     return entry._replace(id="", order=0, queued_at=0)
 
 
-def _order(entry: scheduler.Waiting) -> int:
+def _order(entry: Waiting) -> int:
     return entry.order
 
 
-def _entry(job: Job, order: int, cluster_has_gpus: bool) -> scheduler.Waiting:
+def _entry(job: Job, order: int, cluster_has_gpus: bool) -> Waiting:
     spec = job.spec
-    return scheduler.Waiting(
+    return Waiting(
         job.info.id,
         job.info.owner,
         spec.priority,
         order,
         job.queued_at,
-        scheduler.need_of(spec, job.excluded, cluster_has_gpus),
+        need_of(spec, job.excluded, cluster_has_gpus),
         spec.time_limit_s - job.ran_s if spec.HasField("time_limit_s") else math.inf,
         job.info.sweep,
         spec.preemptible,

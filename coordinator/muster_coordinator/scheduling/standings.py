@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from muster_coordinator.scheduling import scheduler
+from muster_coordinator.scheduling.needs import Waiting
 from muster_coordinator.scheduling.queue import Sorting
 
 
@@ -29,7 +30,7 @@ class Standings:
         if self._every and job_id in self._every:
             self._every = None
 
-    def join(self, job: scheduler.Waiting, kind: scheduler.Waiting) -> bool:
+    def join(self, job: Waiting, kind: Waiting) -> bool:
         """Add a new job, if the pass would not have read it either."""
         if kind not in self._sorting.unread:
             return False

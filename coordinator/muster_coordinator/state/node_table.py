@@ -1,8 +1,8 @@
 """The cluster's nodes. A node's record is committed before anyone can hear of a change to it."""
 
-from muster_coordinator.scheduling import scheduler
 from muster_coordinator.scheduling.admission import NotFound
 from muster_coordinator.scheduling.capacity import Capacity
+from muster_coordinator.scheduling.rooms import Room
 from muster_coordinator.state.changes import Changes
 from muster_coordinator.state.nodes import LiveNode
 from muster_coordinator.storage.store import Store
@@ -39,7 +39,7 @@ class NodeTable(dict[str, LiveNode]):
     def is_up(self, name: str, now: float) -> bool:
         return self[name].connected and not self.is_silent(name, now)
 
-    def rooms(self, now: float) -> dict[str, scheduler.Room]:
+    def rooms(self, now: float) -> dict[str, Room]:
         return {name: node.room(self.is_up(name, now)) for name, node in self.items()}
 
     def touch(self, name: str) -> None:

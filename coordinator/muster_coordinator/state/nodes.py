@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from muster_analysis.planning import health
 from muster_analysis.planning.subset import links_among
 from muster_coordinator.lifecycle.lost_nodes import Beacon
-from muster_coordinator.scheduling import packing, scheduler
+from muster_coordinator.scheduling import packing
 from muster_coordinator.scheduling.host_room import HostRoom
+from muster_coordinator.scheduling.needs import Need, matches, need_of
+from muster_coordinator.scheduling.rooms import Room, Tenant, set_aside
 from muster_proto import hardware_pb2 as hw
 from muster_proto.host_share import share_of
 from muster_proto.job_pb2 import AttemptNode
@@ -34,7 +36,7 @@ class LiveNode:
     # The jobs that have a part on it, by id.
     jobs: dict[str, Job] = field(default_factory=dict)
     # The room as the record and the jobs leave it. Whoever changes either clears it.
-    known_room: scheduler.Room | None = None
+    known_room: Room | None = None
     _attempt_ids: set[str] = field(default_factory=set)
     # The latest of every GPU, which the worker sends only while someone looks.
     readings: Sequence[hw.Gpu] = ()
@@ -82,12 +84,12 @@ class LiveNode:
                 gpu.ClearField("holders")  # they are the queue's own
         return machine
 
-    def room(self, up: bool) -> scheduler.Room:
+    def room(self, up: bool) -> Room:
         """A copy, which the scheduler may fill."""
         if self.known_room is None:
             self.known_room = self._room()
             self._attempt_ids = {job.attempts[-1].id for job in self.jobs.values()}
-        room = scheduler.Room(**vars(self.known_room))
+        room = Room(**vars(self.known_room))
         room.open &= up
         # An ended attempt's GPUs are not free until the worker confirms that it has gone. If its
         # processes have, the worker needs only a moment, and takes it before any new order.
@@ -96,11 +98,11 @@ class LiveNode:
             room.takes_more &= self.statuses[attempt_id].done
         return room
 
-    def _room(self) -> scheduler.Room:
+    def _room(self) -> Room:
         machine, taken = self.machine(), self.taken()
         healthy = [gpu for gpu in machine.gpus if not health.fault_of(gpu)]
         unassigned = [gpu for gpu in healthy if gpu.index not in taken]
-        room = scheduler.Room(
+        room = Room(
             self.name,
             machine.cpus,
             gpus=list(machine.gpus),
@@ -120,7 +122,7 @@ class LiveNode:
                 job.spec.time_limit_s - job.ran_s if job.spec.HasField("time_limit_s") else math.inf
             )
             ends_by = (attempt.launched_at or attempt.began_at) + limit_s
-            tenant = scheduler.Tenant(
+            tenant = Tenant(
                 *(len(self._gpus_of(job)), attempt.began_at, ends_by, cpus, host),
                 id=job.info.id,
                 priority=job.spec.priority,
@@ -131,8 +133,8 @@ class LiveNode:
             )
             if job.granted.max and not share.gpus:
                 room.takes_more &= not job.post_mortem
-                need = scheduler.need_of(job.spec, (), cluster_has_gpus=True)
-                scheduler.set_aside(room, need, tenant, job.granted.max - tenant.gpus)
+                need = need_of(job.spec, (), cluster_has_gpus=True)
+                set_aside(room, need, tenant, job.granted.max - tenant.gpus)
             else:
                 room.tenants.append(tenant)
         room.shared = packing.open_cards(self._shares(healthy))
@@ -153,7 +155,7 @@ class LiveNode:
             (g, s.share_bytes) for s in shares if s.share_bytes for g in gpus if g.index in s.gpus
         ]
 
-    def _card_for(self, job: Job, need: scheduler.Need, gpus: Sequence[hw.Gpu]) -> list[hw.Gpu]:
+    def _card_for(self, job: Job, need: Need, gpus: Sequence[hw.Gpu]) -> list[hw.Gpu]:
         """The one GPU of which the job may have a share, if there is one."""
         usable = [gpu for gpu in gpus if not health.fault_of(gpu)]
         taken, shared = self.taken(but=job), packing.open_cards(self._shares(usable, but=job))
@@ -164,10 +166,10 @@ class LiveNode:
             gpu.holders.add(command="the jobs that share it", claim=True)
         return [gpu] if gpu else []
 
-    def offer(self, machine: hw.Machine, job: Job, need: scheduler.Need) -> None:
+    def offer(self, machine: hw.Machine, job: Job, need: Need) -> None:
         """Cut a survey down to the GPUs that the queue allows this job."""
         barred = {*self.record.drained_gpus, *(() if need.share_bytes else self.taken(but=job))}
-        allowed = [g for g in machine.gpus if g.index not in barred and scheduler.matches(need, g)]
+        allowed = [g for g in machine.gpus if g.index not in barred and matches(need, g)]
         allowed = self._card_for(job, need, allowed) if need.share_bytes else allowed
         links = links_among(machine.links, (gpu.index for gpu in allowed))
         kept = hw.Machine(
@@ -201,7 +203,7 @@ class LiveNode:
         )
 
 
-def _each_card_once(tenants: list[scheduler.Tenant]) -> list[scheduler.Tenant]:
+def _each_card_once(tenants: list[Tenant]) -> list[Tenant]:
     sharers = sorted((t for t in tenants if t.share_bytes), key=lambda t: (t.ends_by, -t.since))
     last = {tenant.cards[0].index: tenant.id for tenant in sharers if tenant.cards}.values()
     return [t._replace(gpus=0) if t.share_bytes and t.id not in last else t for t in tenants]

@@ -98,7 +98,7 @@ class StoreError(Exception):
 class Database:
     def __init__(self, path: Path | str, migrations: Sequence[str], *, durable: bool) -> None:
         self._path = path
-        with self._errors():
+        try:
             self._connection = sqlite3.connect(path, timeout=10, isolation_level=None)
             self._connection.execute("PRAGMA journal_mode = WAL")
             self._connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
@@ -114,10 +114,14 @@ class Database:
                     )
                 finally:
                     self._connection.rollback()  # if it failed half way
+        except sqlite3.Error as error:
+            raise self._unusable(error) from error
 
     def rows(self, query: str, *values: object) -> list[Any]:
-        with self._errors():
+        try:
             return self._connection.execute(query, values).fetchall()
+        except sqlite3.Error as error:
+            raise self._unusable(error) from error
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -132,12 +136,8 @@ class Database:
     def close(self) -> None:
         self._connection.close()
 
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            raise StoreError(f"cannot use {self._path}: {error}") from error
+    def _unusable(self, error: sqlite3.Error) -> StoreError:
+        return StoreError(f"cannot use {self._path}: {error}")
 
 
 class Store(Database):
