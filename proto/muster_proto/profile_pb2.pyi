@@ -248,6 +248,37 @@ class HostRead(google.protobuf.message.Message):
 global___HostRead = HostRead
 
 @typing.final
+class BackwardOrigin(google.protobuf.message.Message):
+    """The nodes of one kind that a line added to the backward pass of one step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AT_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    DURATION_NS_FIELD_NUMBER: builtins.int
+    source: builtins.str
+    node: builtins.str
+    """Such as "SelectBackward0"."""
+    duration_ns: builtins.int
+    @property
+    def at(self) -> muster_proto.finding_pb2.Frame:
+        """Absent if no line of the user's is known to have made them."""
+
+    def __init__(
+        self,
+        *,
+        at: muster_proto.finding_pb2.Frame | None = ...,
+        source: builtins.str = ...,
+        node: builtins.str = ...,
+        duration_ns: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["at", b"at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "duration_ns", b"duration_ns", "node", b"node", "source", b"source"]) -> None: ...
+
+global___BackwardOrigin = BackwardOrigin
+
+@typing.final
 class RankRecording(google.protobuf.message.Message):
     """All that one rank recorded. It is untrusted."""
 
@@ -272,6 +303,7 @@ class RankRecording(google.protobuf.message.Message):
     FAILED_GUARD_FIELD_NUMBER: builtins.int
     GPU_GENERATION_FIELD_NUMBER: builtins.int
     CLOCK_OFFSET_US_FIELD_NUMBER: builtins.int
+    BACKWARD_ORIGINS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     declined: builtins.str
     """Why it recorded nothing."""
@@ -313,6 +345,8 @@ class RankRecording(google.protobuf.message.Message):
 
     @property
     def collection_lasted_us(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def backward_origins(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BackwardOrigin]: ...
     def __init__(
         self,
         *,
@@ -335,9 +369,10 @@ class RankRecording(google.protobuf.message.Message):
         failed_guard: builtins.str = ...,
         gpu_generation: builtins.int = ...,
         clock_offset_us: builtins.int = ...,
+        backward_origins: collections.abc.Iterable[global___BackwardOrigin] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["memory", b"memory", "operations", b"operations", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["clock_offset_us", b"clock_offset_us", "collection_lasted_us", b"collection_lasted_us", "collections_us", b"collections_us", "declined", b"declined", "detects_anomalies", b"detects_anomalies", "failed_guard", b"failed_guard", "gpu_generation", b"gpu_generation", "loaders", b"loaders", "memory", b"memory", "most_compilations", b"most_compilations", "omissions", b"omissions", "operations", b"operations", "rank", b"rank", "reads", b"reads", "recompilations", b"recompilations", "sampled_until_us", b"sampled_until_us", "steps_us", b"steps_us", "stood_still", b"stood_still", "training", b"training"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backward_origins", b"backward_origins", "clock_offset_us", b"clock_offset_us", "collection_lasted_us", b"collection_lasted_us", "collections_us", b"collections_us", "declined", b"declined", "detects_anomalies", b"detects_anomalies", "failed_guard", b"failed_guard", "gpu_generation", b"gpu_generation", "loaders", b"loaders", "memory", b"memory", "most_compilations", b"most_compilations", "omissions", b"omissions", "operations", b"operations", "rank", b"rank", "reads", b"reads", "recompilations", b"recompilations", "sampled_until_us", b"sampled_until_us", "steps_us", b"steps_us", "stood_still", b"stood_still", "training", b"training"]) -> None: ...
 
 global___RankRecording = RankRecording
 
@@ -357,6 +392,7 @@ class LineShare(google.protobuf.message.Message):
     CALLER_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    IN_BACKWARD_FIELD_NUMBER: builtins.int
     rank: builtins.int
     file: builtins.str
     line: builtins.int
@@ -366,9 +402,11 @@ class LineShare(google.protobuf.message.Message):
     callee: builtins.str
     """What it spent most of that time calling."""
     in_loader: builtins.bool
-    """It runs in loader workers, and the share is its part of the wait for them."""
+    """It runs in loader workers, and the share is what the wait for them would lose without it."""
     source: builtins.str
     """Its text."""
+    in_backward: builtins.bool
+    """Most of the share is paid later, in the backward pass."""
     @property
     def caller(self) -> muster_proto.finding_pb2.Frame:
         """The user's line that most often led to it."""
@@ -390,9 +428,10 @@ class LineShare(google.protobuf.message.Message):
         caller: muster_proto.finding_pb2.Frame | None = ...,
         source: builtins.str = ...,
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        in_backward: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["callee", b"callee", "caller", b"caller", "file", b"file", "function", b"function", "in_loader", b"in_loader", "line", b"line", "rank", b"rank", "ranks", b"ranks", "share", b"share", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["callee", b"callee", "caller", b"caller", "file", b"file", "function", b"function", "in_backward", b"in_backward", "in_loader", b"in_loader", "line", b"line", "rank", b"rank", "ranks", b"ranks", "share", b"share", "source", b"source"]) -> None: ...
 
 global___LineShare = LineShare
 

@@ -77,10 +77,26 @@ def test_the_wait_for_a_batch_goes_to_all_the_work_of_the_workers_that_were_busy
     busy = timeline([(32, 0, at(50)), (8, 0, at(60))] * 10)
     other = timeline([(20, 0, at(70)), (20, IDLE)] * 10)
     profile = summary(recording([step] * 10, loaders=[busy, other]))
-    assert shares(profile) == [(0, 2, 0.5), (0, 50, 0.4), (0, 60, 0.1)]
-    assert [line.in_loader for line in profile.lines] == [False, True, True]
+    # Without line 50 there would be no wait, and without line 60 each would be 8 ms shorter.
+    assert sorted(shares(profile)) == [(0, 2, 0.5), (0, 50, 0.5), (0, 60, 0.2)]
+    assert {line.line for line in profile.lines if line.in_loader} == {50, 60}
+    assert sum(box.share for box in profile.flame if not box.depth) == pytest.approx(1)
     waiting = found(profile)["input-bound"]
     assert (waiting.sites[0].line, waiting.gain_share) == (50, pytest.approx(0.5))
+
+
+def test_workers_that_are_busy_at_once_share_a_lines_cost():
+    step = [(10, 0, at(2)), (30, LOADER, at(1), NEXT)]
+    workers = [timeline([(96, 0, at(50)), (64, 0, at(60))] * 5) for _ in range(4)]
+    profile = summary(recording([step] * 20, loaders=workers))
+    assert shares(profile) == [(0, 50, 0.6), (0, 60, 0.4), (0, 2, 0.25)]
+
+
+def test_a_rare_slow_sample_has_the_wait_and_not_the_work_that_keeps_up():
+    steps = [*[[(40, 0, at(2))]] * 9, [(40, 0, at(2)), (100, LOADER, at(1), NEXT)]]
+    worker = timeline([*[(25, 0, at(60)), (15, IDLE)] * 9, (140, 0, at(50))])
+    profile = summary(recording(steps, loaders=[worker]), exact=True)
+    assert shares(profile) == [(0, 2, 0.8), (0, 50, 0.2)]
 
 
 def test_workers_that_keep_up_cost_nothing_and_a_wait_for_idle_ones_stays_on_the_loop():
@@ -112,6 +128,14 @@ def test_a_collective_in_which_all_ranks_stand_is_its_lines_own_cost():
     assert shares(profile)[0] == (0, 9, 0.8) and not profile.findings
 
 
+def test_a_rank_that_is_busy_in_the_same_collective_is_not_slower():
+    c10d = Frame(file=f"{TORCH}/distributed/distributed_c10d.py", function="all_reduce")
+    asleep, awake = (4, PEERS, at(9), c10d), (4, 0, at(9), c10d)
+    first, second = [(2, 0, at(2)), asleep, awake], [(2, 0, at(2)), awake, asleep]
+    profile = summary(recording([first] * 10), recording([second] * 10, 1))
+    assert shares(profile)[:2] == [(0, 9, 0.8), (1, 9, 0.8)]
+
+
 def test_ranks_that_take_turns_at_being_slow_have_no_straggler():
     slow, waiting = [(30, 0, at(5)), (10, PEERS, at(3))], [(40, PEERS, at(3))]
     profile = summary(recording([slow, waiting] * 5), recording([waiting, slow] * 5, 1))
@@ -123,6 +147,45 @@ def test_periodic_work_is_measured_over_whole_periods_unless_steps_were_asked_fo
     steps = [saving, *[usual] * 9, saving, usual]
     assert sorted(shares(summary(recording(steps)))) == [(0, 2, 0.5), (0, 7, 0.5)]
     assert summary(recording(steps), exact=True).steps == 12
+
+
+def with_backward(select_ms, *more, slowed=1, **fields):
+    """A step of 100 ms. Line 5 takes 1 ms and makes the selects, and line 6 takes 9 ms."""
+    recorded = Operations(steps_us=range(0, 1000_000, 250_000))
+    recorded.names.extend(f"autograd::engine::evaluate_function: {n}" for n in ("Select", "Mm"))
+    for step, each_ms in enumerate(select_ms):
+        for name, start_ms, ms in (0, 0, each_ms), (1, 190, 20):
+            recorded.name.append(name)
+            recorded.lane.append(0)
+            recorded.start_ns.append((250 * step + start_ms) * 10**6)
+            recorded.duration_ns.append(slowed * ms * 10**6)
+    origins = [
+        {"at": at(5), "node": "Select", "duration_ns": 900},
+        {"node": "Select", "duration_ns": 100},
+        {"at": at(6), "node": "Mm", "duration_ns": 500},
+    ]
+    step = [(1, 0, at(5)), (9, 0, at(6)), *(more or [(90, 0, at(7), BACKWARD)])]
+    return summary(recording([step] * 10, operations=recorded, backward_origins=origins, **fields))
+
+
+@pytest.mark.parametrize("slowed", [1, 2])
+def test_a_cheap_line_that_makes_the_backward_pass_slow_has_that_time(slowed):
+    profile = with_backward([70, 70, 70], slowed=slowed)
+    # Line 6's backward pass is the usual twice its forward, and stays with backward().
+    assert shares(profile) == [(0, 5, 0.64), (0, 7, 0.27), (0, 6, 0.09)]
+    assert (profile.lines[0].caller, profile.lines[0].callee) == (at(7), "Select")
+    assert "train.py:5" in screen(profile)[1] and "(in backward)" in screen(profile)[1]
+
+
+def test_backward_keeps_its_time_after_one_pause_under_hooks_and_on_a_gpu_that_may_be_busy():
+    hooked = (60, 0, at(7), BACKWARD, at(30, "hooks.py")), (30, 0, at(7), BACKWARD)
+    for profile in (
+        with_backward([1, 180, 1]),
+        with_backward([70, 70, 70], *hooked),
+        with_backward([70, 70, 70], gpu_generation=8),
+    ):
+        assert (0, 5, 0.01) in shares(profile)
+        assert not any(line.in_backward for line in profile.lines)
 
 
 def on_gpu(*events, step_ms=10, **fields):
@@ -235,14 +298,14 @@ def test_64_ranks_fit_one_screen():
 
 
 def test_whatever_a_rank_sends_gives_a_bounded_and_harmless_profile():
-    chance = random.Random(0)
+    chance, node = random.Random(0), "autograd::engine::evaluate_function: \x1b[2J<b>"
 
     def numbers(most=2**31 - 1):
         pool = [0, 1, 2, -1, 1000, 5000, most, -most]
         return chance.choices(pool, k=chance.randrange(8))
 
     def wild():
-        names = ["\x1b[2J<b>\n" * 500, "", "<string>", NEXT.file]
+        names = ["\x1b[2J<b>\n" * 500, "", "<string>", NEXT.file, f"{TORCH}/autograd/backward"]
         return Timeline(
             frames=[Frame(file=n, function=n, line=-5) for n in chance.sample(names, 3)],
             sources=names,
@@ -260,8 +323,12 @@ def test_whatever_a_rank_sends_gives_a_bounded_and_harmless_profile():
                 loaders=[wild()],
                 steps_us=numbers(2**63 - 1),
                 sampled_until_us=chance.choice([-1, 10**6, 2**63 - 1]),
-                operations={"steps_us": numbers(), "names": ["\x1b[2J<b>", "ampere_sgemm"]}
+                operations={"steps_us": numbers(), "names": ["\x1b[2J<b>", "ampere_sgemm", node]}
                 | {key: numbers() for key in ("name", "lane", "start_ns", "duration_ns")},
+                backward_origins=[
+                    {"at": {"file": "\x1b[2J<b>"}, "node": "\x1b[2J<b>", "duration_ns": length}
+                    for length in numbers(2**63 - 1)
+                ],
                 reads=[{"call": "\x1b[2J<b>"}],
                 collections_us=numbers(),
                 collection_lasted_us=numbers(),

@@ -142,6 +142,40 @@ def page_of(lab, job):
     return (lab.muster.folder / "report.html").read_text()
 
 
+SLOW_BACKWARD = """
+import json
+
+def pick(rows):
+    for index in range(20):
+        yield rows[index]  # pick
+
+table = torch.nn.Parameter(torch.ones(4000, 500))
+small = torch.nn.Parameter(torch.ones(500))
+optimizer = torch.optim.SGD([small], lr=0.01)
+while True:
+    total = small * 2
+    for row in pick(table):
+        total = total + row
+    total.sum().backward()
+    optimizer.step()
+    Path("next").write_text(json.dumps([sys.gettrace(), sys._getframe().f_trace], default=str))
+    os.rename("next", "tracing")
+    mark("step")
+"""
+
+
+def test_a_line_is_named_for_what_it_costs_in_the_backward_pass_and_is_not_traced_after(muster):
+    run = muster.start_job(SLOW_BACKWARD, ranks=1)
+    take_steps(muster, 2)
+    first = muster("profile", "--steps", 3, "--json").json["lines"][0]
+    assert (first["source"], first["in_backward"]) == ("yield rows[index]  # pick", True)
+    assert first["callee"] == "SelectBackward0"
+    take_steps(muster, 2)
+    assert (muster.folder / "tracing").read_text() == "[null, null]"
+    muster("cancel", "r1")
+    assert not run.result().alarms
+
+
 # It does what the file "task" says, and tells what a profile could have left behind.
 HARMLESS = """
 import gc, itertools, json, random
@@ -167,7 +201,7 @@ def tell_state():
     state = {
         "switch_s": sys.getswitchinterval(),
         "callbacks": len(gc.callbacks),
-        "tracing": bool(sys.getprofile()),
+        "tracing": bool(sys.getprofile() or sys.gettrace()),
         "recording": torch.autograd._profiler_enabled(),
         "compilations": len(graphs),
         "variables": sorted(os.environ),

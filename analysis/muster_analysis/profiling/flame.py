@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from muster_analysis.findings.frames import is_library
-from muster_analysis.profiling.blame import LOADER_WORKERS, SLOWER_RANKS, Blame
+from muster_analysis.profiling.blame import BACKWARD_PASS, LOADER_WORKERS, SLOWER_RANKS, Blame
 from muster_analysis.profiling.recordings import Place
 from muster_proto.profile_pb2 import FlameBox
 
@@ -40,7 +40,7 @@ def _shown(places: Sequence[Place], callee: str) -> Iterator[Place]:
     """A library's frames stand for their functions, and not for each of their lines."""
     run = 0
     for place in places:
-        if place in (LOADER_WORKERS, SLOWER_RANKS) or not is_library(place.file):
+        if place in (LOADER_WORKERS, SLOWER_RANKS, BACKWARD_PASS) or not is_library(place.file):
             run = 0
             yield place
         elif place.function not in _WRAPPERS and (run := run + 1) <= LIBRARY_FRAMES:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from muster_analysis.findings import frames
-from muster_analysis.profiling.blame import LOADER_WORKERS, SLOWER_RANKS, Blame, Path
+from muster_analysis.profiling.blame import BACKWARD_PASS, LOADER_WORKERS, SLOWER_RANKS, Blame, Path
 from muster_analysis.profiling.recordings import Place, Recording
 from muster_proto.profile_pb2 import LineShare, RankDifference
 
@@ -34,6 +34,7 @@ class Line:
     place: Place
     share: float = 0.0
     in_loader: float = 0.0
+    in_backward: float = 0.0
     callees: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
     callers: dict[Place, float] = field(default_factory=lambda: collections.defaultdict(float))
 
@@ -48,6 +49,7 @@ class Line:
             source=place.source,
             callee=max(self.callees, key=self.callees.__getitem__),
             in_loader=self.in_loader > self.share / 2,
+            in_backward=self.in_backward > self.share / 2,
             caller=caller and caller.frame(),
         )
 
@@ -55,8 +57,8 @@ class Line:
 def lines_of(blame: Blame, wanted: Callable[[Path], bool] = lambda _: True) -> dict[Key, Line]:
     """Costliest first. The time in a library counts for the user's line that called it."""
     lines: dict[Key, Line] = {}
-    for path, share in blame.paths.items():
-        places, callee = path
+    for path, waited in blame.paths.items():
+        (places, callee), share = path, waited + blame.overlapped.get(path, 0.0)
         if share <= 0 or not places or places[-1] == SLOWER_RANKS or not wanted(path):
             continue
         own = _own_depths(places)
@@ -64,6 +66,7 @@ def lines_of(blame: Blame, wanted: Callable[[Path], bool] = lambda _: True) -> d
         line = lines.setdefault((place.file, place.line), Line(place))
         line.share += share
         line.in_loader += share * (LOADER_WORKERS in places)
+        line.in_backward += share * (BACKWARD_PASS in places)
         called = (p.function for p in places[own[-1] + 1 :] if p.function not in _WRAPPERS)
         line.callees[next(called, callee)] += share
         outer = [places[depth] for depth in own if places[depth][:2] != place[:2]]

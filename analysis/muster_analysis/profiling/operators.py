@@ -12,6 +12,7 @@ from muster_proto.profile_pb2 import GpuTime, Operator
 MAX_OPERATORS = 12
 LEAST_SHARE = 0.005
 SAMPLED_NS = 3_000_000
+BACKWARD_NODE = "autograd::engine::evaluate_function: "
 
 # Operators whose result, or its size, the host needs.
 _READS = {"aten::item", "aten::is_nonzero", "aten::nonzero", "aten::index", "aten::masked_select"}
@@ -126,4 +127,4 @@ def _short(name: str) -> str:
         name = re.split(r"[<(]", name[5:].replace("(anonymous namespace)::", ""))[0]
     if name.startswith("enumerate(DataLoader)#"):
         return "DataLoader"
-    return name.rpartition("#")[2].removeprefix("autograd::engine::evaluate_function: ")
+    return name.rpartition("#")[2].removeprefix(BACKWARD_NODE)

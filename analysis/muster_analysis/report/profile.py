@@ -41,7 +41,8 @@ def per_step(profile: Profile, share: float) -> str:
 def remarks(profile: Profile, line: LineShare) -> str:
     """Where a line runs, if that is not on every rank's training thread."""
     some = len(line.ranks) < len(profile.ranks)
-    return ", ".join([text.numbered("rank", line.ranks)] * some + ["loader"] * line.in_loader)
+    where = ["loader"] * line.in_loader + ["in backward"] * line.in_backward
+    return ", ".join([text.numbered("rank", line.ranks)] * some + where)
 
 
 def differences(profile: Profile) -> Iterator[str]:

@@ -83,6 +83,11 @@ class Recorder:
             "duration_ns": [min(-event[1], steps[-1] * 1000 - event[0]) for event in events],
         }
 
+    def first_step(self) -> list[Any]:
+        """Its events, as torch gives them. With only one step, `describe` has no later ones."""
+        end = self.steps_us[1] * 1000 if len(self.steps_us) > 2 else 0
+        return [one for one in self._profiler.kineto_results.events() if one.start_ns() < end]
+
     def _events(self) -> Iterator[tuple[int, int, int, str]]:
         """The start, minus the duration, the lane and the name, so that the outer sort first."""
         cpu, events = self._torch.autograd.DeviceType.CPU, []

@@ -19,7 +19,7 @@ class Pauses:
     def __init__(self) -> None:
         self._collections: list[tuple[int, int]] = []
         self._began = 0
-        self._compilations = _compilations()
+        self._compilations = compilations()
         hooks.skip_frame(Pauses._collecting.__code__)
         gc.callbacks.append(self._collecting)
 
@@ -37,7 +37,7 @@ class Pauses:
 
     def describe(self) -> dict[str, Any]:
         """Fields of RankRecording in profile.proto."""
-        collections, counts = self._collections[:MAX_COLLECTIONS], _compilations()
+        collections, counts = self._collections[:MAX_COLLECTIONS], compilations()
         again = (count - max(self._compilations.get(key, 0), 1) for key, count in counts.items())
         failures = vars(sys.modules.get("torch._dynamo.utils", sys)).get("guard_failures", {})
         most: list[Any] = max(list(failures.values()), key=len, default=[])
@@ -50,7 +50,7 @@ class Pauses:
         }
 
 
-def _compilations() -> dict[object, int]:
+def compilations() -> dict[object, int]:
     """How often each function has been compiled."""
     frames = sys.modules.get("torch._dynamo.convert_frame")
     return dict(getattr(frames, "FRAME_COMPILE_COUNTER", {}))

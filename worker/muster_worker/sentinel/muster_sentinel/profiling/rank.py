@@ -2,7 +2,8 @@
 
 First its stack is sampled, and nothing else disturbs it: the lines' shares come from these steps
 alone. Two more steps are inspected for their memory and their reads of tensors, and then a few run
-under torch's profiler. Those tools are worked from the audit's hooks, on the training thread.
+under torch's profiler, the first with its lines traced. Those tools are worked from the audit's
+hooks, on the training thread.
 """
 
 from __future__ import annotations
@@ -35,7 +36,8 @@ from . import (
 )
 from .interrupting import interrupt_main_thread, is_outside_torch
 from .memory import Memory
-from .pauses import Pauses
+from .origins import Origins
+from .pauses import Pauses, compilations
 from .reads import Reads
 from .waits import TrainingThread
 
@@ -101,6 +103,7 @@ class Session:
         self._training, self._timeline = TrainingThread(), sampler.Timeline()
         self._pauses, self._memory, self._reads = Pauses(), Memory(torch), Reads(torch)
         self._recorder: operators.Recorder | None = None
+        self._origins: Origins | None = None
         self._fields: dict[str, Any] = {}
         self._omissions: dict[str, str] = {}
         self._steps_us: list[int] = []
@@ -136,6 +139,8 @@ class Session:
         if recorder and not recorder.is_on and len(recorder.steps_us) > 1:
             with self._trying("operators"):
                 self._fields["operations"] = recorder.describe(self._order.max_events)
+                if self._origins:
+                    self._fields["backward_origins"] = self._origins.describe(recorder.first_step())
         elif len(self._steps_us) > 1:
             self._omit("operators", "the job took no more steps")
         return dict(
@@ -170,6 +175,7 @@ class Session:
         """Torch's profiler must not go on collecting, even if there is never another step."""
         self._phase, self._reads.is_wanted = Phase.OVER, False
         self._pauses.close()
+        self._stop_tracing()
         while self._recorder and self._recorder.is_on and self._training.thread.is_alive():
             time.sleep(4 * LOOK_S)
             if self._training.thread is threading.main_thread():
@@ -193,6 +199,7 @@ class Session:
 
     def _advance(self, optimizer: Any, now: int) -> None:
         self._steps_left -= 1
+        self._stop_tracing()
         if self._phase == Phase.SAMPLING:
             if not self._steps_us:
                 self._meet(optimizer)
@@ -242,6 +249,14 @@ class Session:
                 self._stepped_us = sampler.now_us()  # CUPTI takes seconds to start
         if "operators" in self._omissions:
             self._phase = Phase.OVER
+        elif not compilations():  # a compiled graph is one node, of no line
+            with self._trying("the backward pass's lines"):
+                self._origins = Origins(self._torch)
+                self._origins.start()
+
+    def _stop_tracing(self) -> None:
+        if self._origins:
+            self._origins.stop()
 
     def backward_begins(self, args: tuple[Any, ...]) -> None:
         if self._phase == Phase.INSPECTING and args and self._steps_left == 1:
@@ -260,6 +275,7 @@ class Session:
         with self._working:
             self.stop_recorder()
             self._reads.stop()
+            self._stop_tracing()
             self._phase = Phase.OVER
 
     def stop_recorder(self) -> None:
@@ -279,6 +295,7 @@ class Session:
         """In a forked child."""
         self._pauses.close()
         self._reads.stop()
+        self._stop_tracing()
         self._let_go()
 
     # On either.

@@ -115,7 +115,7 @@ class Timeline:
             news = {
                 "began_us": self.began_us,
                 "frames": [dict(zip(("file", "line", "function"), frame)) for frame in frames],
-                "sources": [_source(file, line) for file, line, _ in frames],
+                "sources": [source_of(file, line) for file, line, _ in frames],
                 "stacks": stacks,
                 "seen": self._seen,
                 "lasted_us": self._lasted_us,
@@ -136,7 +136,7 @@ class Timeline:
         return {"frames": numbers, "callee": callee, "wait": wait or "WAIT_NONE"}
 
 
-def _source(file: str, line: int) -> str:
+def source_of(file: str, line: int) -> str:
     return "" if is_installed(file) else clean(linecache.getline(file, line).strip()[:120])
 
 
