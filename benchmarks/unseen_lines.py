@@ -1,13 +1,15 @@
-"""`muster profile` on ten slow scripts that a model wrote without seeing the profiler.
+"""`muster profile` on twenty slow scripts that models wrote without seeing the profiler.
 
-Each has one planted line. Its true share is timed around it, during the very steps of the profile.
-Where its cost falls elsewhere, the truth is what `CURED=1` saves under plain torchrun, which the
-machine's drift makes rough. `python benchmarks/unseen_lines.py [NAME...]` runs some of them.
+Each has one planted line. Its true share is timed around it, during the very steps of a second
+profile, since the stopwatch could change which line comes first. Where its cost falls elsewhere,
+the truth is what `CURED=1` saves under plain torchrun, which the machine's drift makes rough.
+`python benchmarks/unseen_lines.py [NAME...]` runs some of them.
 """
 
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -19,10 +21,12 @@ SCRIPTS = Path(__file__).parent / "jobs" / "unseen"
 RANKS = {
     "tabular": 1, "ecg": 1, "ctr": 2, "vae": 2, "resmlp": 2,
     "text": 2, "dqn": 2, "simclr": 2, "rnn": 1, "longtail": 2,
+    "segment": 1, "keyword": 1, "citation": 1, "diffusion": 2, "spans": 1,
+    "jets": 2, "gesture": 2, "weather": 2, "pinn": 1, "triples": 2,
 }  # fmt: skip
 # In a loader worker, or in the backward pass.
-COSTS_ELSEWHERE = ("ecg", "ctr", "rnn")
-TIMED_STEPS = 80
+COSTS_ELSEWHERE = ("ecg", "ctr", "rnn", "keyword", "spans")
+TIMED_STEPS, PAIRS = 50, 3
 
 
 def step_ms(folder: Path, name: str, **env: str) -> float:
@@ -40,14 +44,19 @@ def step_ms(folder: Path, name: str, **env: str) -> float:
     return float(output.partition(b"step_ms")[2].split()[0])
 
 
-def profile(folder: Path, name: str) -> dict:
+def cured_share(folder: Path, name: str) -> float:
+    pairs = ((step_ms(folder, name, CURED="1"), step_ms(folder, name)) for _ in range(PAIRS))
+    return statistics.median(1 - cured / slow for cured, slow in pairs)
+
+
+def profile(folder: Path, name: str, *, stopwatch: bool) -> dict:
     def ask(*arguments: str) -> dict:
         env = os.environ | {"MUSTER_HOME": str(folder / "home")}
         return json.loads(subprocess.check_output([MUSTER, *arguments, "--json"], env=env))
 
     for source in SCRIPTS.glob("*.py"):
         text = source.read_text()
-        if name not in COSTS_ELSEWHERE:
+        if stopwatch:
             timed = r'\1with __import__("stopwatch").timed(): \2'
             text = re.sub(r"(?m)^( +)(\S.*# planted)$", timed, text)
         (folder / source.name).write_text(text)
@@ -74,19 +83,21 @@ def measure(names: list[str] | None = None) -> list[Row]:
     rows, right = [], 0
     for name in names or RANKS:
         with workplace() as folder:
-            found = profile(folder, name)
-            first = found["lines"][0]
-            source = Path(first["file"]).read_text().splitlines()[first["line"] - 1].strip()
+            first = profile(folder, name, stopwatch=False)["lines"][0]
+        share, source = 100 * first["share"], first["source"]
+        with workplace() as folder:
             if name in COSTS_ELSEWHERE:
-                truth = 100 * (1 - step_ms(folder, name, CURED="1") / step_ms(folder, name))
+                truth = 100 * cured_share(folder, name)
             else:
-                truth = 100 * timed_share(folder, found, first["rank"])
-        share = 100 * first["share"]
+                found = profile(folder, name, stopwatch=True)
+                planted = next(line for line in found["lines"] if "stopwatch" in line["source"])
+                share = 100 * planted["share"]
+                truth = 100 * timed_share(folder, found, planted["rank"])
         right += source.endswith("# planted") and abs(share - truth) <= 10
         note = f"the truth is {truth:.0f}%; rank {first['rank']}, `{source}`"
         rows.append(Row(f"The first line of {name}", None, single(share, "%", 0, note)))
-    total = single(right, "", 0, f"of {len(rows)}")
-    return [*rows, Row("Planted lines that come first, within 10 points", at_least(9, ""), total)]
+    total = single(100 * right / len(rows), "%", 0, f"{right} of {len(rows)}")
+    return [*rows, Row("Planted lines that come first, within 10 points", at_least(90, "%"), total)]
 
 
 if __name__ == "__main__":

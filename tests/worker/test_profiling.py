@@ -50,13 +50,67 @@ def searches():
     time.sleep(0.001)
 
 
+FEW = NUMBERS[:20_000]
+
+
+def is_known(number, known):
+    return number in known  # this
+
+
+def searches_in_a_last_line():
+    for number in range(-2, 0):
+        is_known(number, NUMBERS)
+
+
+class Sampling:
+    def negative(self, number):
+        found = number in FEW  # this
+        if found:
+            return self.negative(number - 1)
+        return number
+
+
+def searches_briefly_in_a_method():
+    sampling = Sampling()
+    return [sampling.negative(number) for number in range(-200, 0)]
+
+
+def searches_briefly_past_a_call_that_is_not_made():
+    kept = []
+    for number in range(-200, 0):
+        if number in FEW:  # this
+            print(number)
+        kept.append(number)
+
+
+def copies_after_a_cheap_search():
+    seen, kept = set(), []
+    for number in range(200):
+        if number not in seen:
+            kept = FEW + FEW  # this
+    return kept
+
+
 def hands_over():
     worker = threading.Thread(target=lambda: time.sleep(0.1))  # this
     worker.start()
     worker.join()
+    # This one takes the number that the next worker would have got.
+    threading.Timer(0.3, int).start()
 
 
-@pytest.mark.parametrize("work", [holds_the_gil, searches, hands_over])
+@pytest.mark.parametrize(
+    "work",
+    [
+        holds_the_gil,
+        searches,
+        searches_in_a_last_line,
+        searches_briefly_in_a_method,
+        searches_briefly_past_a_call_that_is_not_made,
+        copies_after_a_cheap_search,
+        hands_over,
+    ],
+)
 def test_the_time_goes_to_the_line_that_took_it(work):
     before = sys.getswitchinterval()
     assert costliest(work).endswith("# this")

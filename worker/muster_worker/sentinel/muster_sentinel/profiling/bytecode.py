@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dis
 import functools
-from types import CodeType
-from typing import Tuple
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, Iterator, Tuple
 
 from ..main_thread import native_call
 
@@ -17,8 +17,12 @@ _INSTANT = {
     "perf_counter", "perf_counter_ns", "monotonic", "time", "time_ns", "process_time", "len",
     "append", "range", "isinstance", "enumerate", "zip",
 }  # fmt: skip
-_OPERATORS = ("BINARY_", "INPLACE_", "CONTAINS_OP", "COMPARE_OP", "FORMAT_", "LIST_EXTEND")
+_OPERATORS = ("BINARY_", "INPLACE_", "CONTAINS_OP", "FORMAT_", "LIST_EXTEND")
 _ENTRIES = ("RESUME", "RETURN_GENERATOR", "COPY_FREE_VARS", "MAKE_CELL")
+_RETURNS = ("RETURN_VALUE", "RETURN_CONST")
+# The next instruction does not follow these.
+_LEAVING = (*_RETURNS, "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "RAISE_VARARGS", "RERAISE")
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,43 +49,89 @@ def _is_entry(place: Place) -> bool:
     return place[1] < 0 or dis.opname[place[0].co_code[place[1]]] in _ENTRIES
 
 
-def where_time_went(places: list[Place], held: bool) -> tuple[list[Place], str]:
+def where_time_went(
+    places: list[Place], held: bool, names: dict[str, Any]
+) -> tuple[list[Place], str]:
     """The stack to blame, innermost first, and the native function that it was in.
 
     Python gives the GIL up only on entering a function, after a native call and at the end of a
-    loop. So if an operator has `held` it, as `in` on a long list does, the sample comes at the next
-    of those, which may be lines later.
+    loop. So the sample for an operator such as `in` on a long list comes at the next of those,
+    which may be lines later, or in the caller. `held` says that the sampler was kept waiting, and
+    `names` are the globals of the frame that is at work.
     """
-    entering = len(places) > 1 and _is_entry(places[0])
+    entering = is_entering(places)
     # The collector's callback, or a finaliser, is no call that the bytecode shows.
-    held &= not (entering and places[0][0].co_name in ("_collecting", "__del__"))
+    unseen = entering and places[0][0].co_name in ("_collecting", "__del__")
     places = places[entering:]
     if not places:
         return places, ""
     owner, callee = native_call(*places[0])
     before = _up_to(places[0])
-    if held and before:
+    if before and not unseen:
         trivial = callee in _INSTANT and not entering
+        looping = before[-1].opcode in _JUMPS and before[-1].opname != "FOR_ITER"
         # Torch gives the GIL up while it works.
-        innocent = trivial or entering or not callee or owner == "torch"
-        culprit = _culprit(before, or_any=trivial) if innocent else None
-        if culprit is not None:
-            return [(places[0][0], culprit), *places[1:]], ""
+        if trivial or entering or looping or (held and (not callee or owner == "torch")):
+            work = list(_work_before(places[0][0], before, names))
+            # With no long hold to show for it, only a search that nothing follows is believed.
+            searches = (one for one in (work if held else work[:1]) if _is_search(one[0]))
+            if found := next(searches, None):
+                return [*found[1], *places[1:]], ""
+            if held and trivial and (nearest := _nearest_work(before)) is not None:
+                return [(places[0][0], nearest), *places[1:]], ""
     return places, "" if entering else callee
 
 
-def _culprit(before: list[dis.Instruction], or_any: bool) -> int | None:
-    """The offset of a search or a power since the last call, `or_any` of the nearest work at all.
+def is_entering(places: list[Place]) -> bool:
+    """Whether the innermost function has yet to do anything."""
+    return len(places) > 1 and _is_entry(places[0])
 
-    That may be the last call itself, since a function in Python keeps the GIL as it returns.
+
+def _is_search(one: dis.Instruction) -> bool:
+    """Or a power, which can take as long."""
+    return one.opname == "CONTAINS_OP" or "POWER" in one.opname or one.argrepr in ("**", "**=")
+
+
+def _nearest_work(before: list[dis.Instruction]) -> int | None:
+    """That may be the last call itself, since a function in Python keeps the GIL as it returns."""
+    working = (*_OPERATORS, "COMPARE_OP", "CALL", "FOR_ITER")
+    return next((one.offset for one in before[-2::-1] if one.opname.startswith(working)), None)
+
+
+def _work_before(
+    code: CodeType, before: list[dis.Instruction], names: dict[str, Any]
+) -> Iterator[tuple[dis.Instruction, list[Place]]]:
+    """The operators that can have run with no chance for a sample since, nearest first.
+
+    Each has its places, which are two if it is at the end of a function that has returned.
     """
-    nearest: int | None = None
-    for one in reversed(before[:-1]):
-        if one.opname == "CONTAINS_OP" or "POWER" in one.opname or one.argrepr in ("**", "**="):
-            return int(one.offset)
-        is_call = one.opname.startswith(("CALL", "FOR_ITER"))
-        if nearest is None and (is_call or one.opname.startswith(_OPERATORS)):
-            nearest = one.offset
-        if is_call:
-            break
-    return nearest if or_any else None
+    reached, falls_into = {before[-1].offset}, True
+    for one in before[-2::-1]:
+        jumps_in = one.opcode in _JUMPS and one.argval in reached
+        falls_into = jumps_in or (falls_into and not one.opname.startswith(_LEAVING))
+        if not falls_into:
+            continue
+        reached.add(one.offset)
+        if one.opname.startswith(_OPERATORS):
+            yield one, [(code, one.offset)]
+        elif one.opname == "FOR_ITER":
+            falls_into = False
+        elif one.opname.startswith("CALL"):
+            callee = native_call(code, one.offset)[1]
+            falls_into = callee in _INSTANT
+            if called := _function_named(callee, names):
+                for last in (one for one in _instructions(called) if one.opname in _RETURNS):
+                    for found, inner in _work_before(called, _up_to((called, last.offset)), {}):
+                        yield found, [*inner, (code, one.offset)]
+
+
+def _function_named(name: str, names: dict[str, Any]) -> CodeType | None:
+    """In a module, or in its classes and the modules it imports, if there is only one.
+
+    Types are compared and dictionaries read, so that none of the script's code runs.
+    """
+    values = list(names.values())
+    owners = [vars(v) for v in values if type(v) is ModuleType or issubclass(type(v), type)]
+    functions = (owner.get(name) for owner in (names, *owners))
+    codes = {function.__code__ for function in functions if type(function) is FunctionType}
+    return codes.pop() if len(codes) == 1 else None

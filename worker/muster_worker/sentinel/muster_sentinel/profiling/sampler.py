@@ -78,7 +78,7 @@ class Timeline:
         self._codes: dict[int, CodeType] = {}
         self._latest = 0
         # Since it was last taken.
-        self._new_stacks: list[tuple[list[bytecode.Place], str, bool]] = []
+        self._new_stacks: list[tuple[list[bytecode.Place], str, bool, dict[str, Any]]] = []
         self._seen: list[int] = []
         self._lasted_us: list[int] = []
 
@@ -94,7 +94,8 @@ class Timeline:
                 return self.number(outer, wait, held) if frames else self._latest
             self._stacks[key] = len(self._stacks)
             self._codes.update((id(code), code) for code, _ in places)
-            self._new_stacks.append((places, wait, held))
+            names = frames[bytecode.is_entering(places)].f_globals if frames else {}
+            self._new_stacks.append((places, wait, held, names))
         return self._stacks[key]
 
     def add(self, stack: int | None, until_us: int) -> None:
@@ -123,8 +124,10 @@ class Timeline:
             self._new_stacks, self._seen, self._lasted_us = [], [], []
         return {field: value for field, value in news.items() if value}
 
-    def _describe(self, places: list[bytecode.Place], wait: str, held: bool) -> dict[str, Any]:
-        places, callee = bytecode.where_time_went(places, held)
+    def _describe(
+        self, places: list[bytecode.Place], wait: str, held: bool, names: dict[str, Any]
+    ) -> dict[str, Any]:
+        places, callee = bytecode.where_time_went(places, held, names)
         if places and places[0][0].co_filename.startswith(_SENTINEL):
             callee = ""
         frames = [

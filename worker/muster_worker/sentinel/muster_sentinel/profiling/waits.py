@@ -45,11 +45,12 @@ class TrainingThread:
         """That of a thread which works for this one, as a prefetcher or a pool's does."""
         key, now = tuple((id(f.f_code), f.f_lasti) for f in frames[:8]), sampler.now_us()
         until, idents = self._awaited.get(key, (0, []))
-        if now >= until:
-            found = threads.awaited(frames[::-1], threads.others(_other_threads()))
+        innermost = _other_threads()
+        # A script may start a new thread in each step.
+        if now >= until or (idents and innermost.keys().isdisjoint(idents)):
+            found = threads.awaited(frames[::-1], threads.others(innermost))
             idents = [thread.ident or 0 for thread in found if thread is not self.thread]
             self._awaited[key] = now + AWAITED_FOR_US // (1 if idents else 10), idents
-        innermost = _other_threads()
         stacks = [sampler.walk(innermost.get(ident)) for ident in idents]
         working = [stack for stack in stacks if stack and not _is_resting(stack)]
         self._turn += 1
