@@ -284,7 +284,8 @@ def _host_holds(job, node, staying, ahead):
 
 def _check_no_theft(job, jobs, before, now):
     names = {node.name for node in job.attempts[-1].nodes}
-    for other in jobs:
+    # One that had nodes when the pass began, and lost them in it, was waiting for no room.
+    for other in (one for one in jobs if not before[one.info.id].parts):
         if not (job.spec.gpus.max and other.spec.gpus.max):
             # Cores and memory are given at once, so within a pass the job may have come first.
             asks = any(one.spec.cpus or one.spec.memory_bytes for one in (job, other))

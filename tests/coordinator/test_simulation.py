@@ -26,8 +26,9 @@ def test_no_schedule_of_faults_breaks_a_rule():
     # In 1533 a victim shares a GPU with an outsider, in 2653 an idle GPU is kept for another job,
     # and in 4718 a worker twice restarts while it is called. In 2839 a job starts just before room
     # is made beside it, in 3516 and 4511 a node that is split by GPU comes back without any, and in
-    # 4088 a share can join a GPU and leave the idle one to the job ahead.
-    endings = simulate([*range(200), 1533, 2653, 2839, 3516, 4088, 4511, 4718])
+    # 4088 a share can join a GPU and leave the idle one to the job ahead. In 7511 a job that was
+    # promised one node starts on another, and is preempted there.
+    endings = simulate([*range(200), 1533, 2653, 2839, 3516, 4088, 4511, 4718, 7511])
     assert min(endings[job_pb2.JOB_STATE_SUCCEEDED], endings[job_pb2.JOB_STATE_FAILED]) > 100
 
 
