@@ -28,7 +28,8 @@ INTERVAL_US = 2000
 # A long profile is sampled more thinly, so that its size grows only with the logarithm.
 DENSE_SAMPLES = 3000
 CHORE_US = 25_000
-SWITCH_S = 0.0002
+# Python code that ends within this is missed, if what follows gives the GIL up by itself.
+SWITCH_S = 0.00005
 # A sample that is this late was kept waiting.
 LATE_US = 1000
 # A thread that waits for the GIL wakes at each switch interval. One that waits for a core does not.
@@ -41,6 +42,7 @@ MAX_STACKS = 4000
 LOADER, PEERS, IDLE = "WAIT_LOADER", "WAIT_PEERS", "WAIT_IDLE"
 
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_PR_SET_TIMERSLACK = 29
 _GOLDEN = 0.6180339887498949
 _SENTINEL = os.path.dirname(os.path.dirname(__file__))
 EPOCH_NS = time.time_ns() - time.monotonic_ns()
@@ -165,6 +167,8 @@ class Sampler:
         """
         turns, chored = itertools.cycle(chores), self._due
         _ask_for_short_turns()
+        # Or each wait for the GIL would last 50 µs longer.
+        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1000), 0, 0, 0)
         Witness.sample = self._sample_if_overdue
         try:
             with _quick_switches():

@@ -24,7 +24,7 @@ class TrainingThread:
     def __init__(self) -> None:
         self.thread = threading.main_thread()
         self.on_gpu = False
-        self._awaited: dict[object, tuple[int, list[int]]] = {}
+        self._awaited: dict[object, tuple[int, list[threading.Thread]]] = {}
         self._may_block: dict[tuple[int, int, bool], bool] = {}
         self._turn = 0
 
@@ -44,14 +44,14 @@ class TrainingThread:
     def _awaited_stack(self, frames: list[FrameType]) -> list[FrameType]:
         """That of a thread which works for this one, as a prefetcher or a pool's does."""
         key, now = tuple((id(f.f_code), f.f_lasti) for f in frames[:8]), sampler.now_us()
-        until, idents = self._awaited.get(key, (0, []))
+        until, awaited = self._awaited.get(key, (0, []))
         innermost = _other_threads()
         # A script may start a new thread in each step.
-        if now >= until or (idents and innermost.keys().isdisjoint(idents)):
+        if now >= until or not set(awaited).issubset(threading.enumerate()):
             found = threads.awaited(frames[::-1], threads.others(innermost))
-            idents = [thread.ident or 0 for thread in found if thread is not self.thread]
-            self._awaited[key] = now + AWAITED_FOR_US // (1 if idents else 10), idents
-        stacks = [sampler.walk(innermost.get(ident)) for ident in idents]
+            awaited = [thread for thread in found if thread is not self.thread]
+            self._awaited[key] = now + AWAITED_FOR_US // (1 if awaited else 10), awaited
+        stacks = [sampler.walk(innermost.get(thread.ident or 0)) for thread in awaited]
         working = [stack for stack in stacks if stack and not _is_resting(stack)]
         self._turn += 1
         return working[self._turn % len(working)] if working else []
