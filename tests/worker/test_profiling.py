@@ -22,7 +22,7 @@ def costliest(work):
     """The text of the line that was seen most while `work` ran a few times."""
     timeline, watched, done = sampler.Timeline(), waits.TrainingThread(), []
     watched.thread = threading.current_thread()
-    run = sampler.Sampler(timeline, watched.look).run
+    run = sampler.Sampler(timeline, lambda: watched.thread, watched.look).run
     sampling = threading.Thread(target=run, args=[lambda: not done])
     sampling.start()
     for _ in range(4):

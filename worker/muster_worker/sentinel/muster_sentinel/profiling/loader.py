@@ -6,7 +6,6 @@ import contextlib
 import json
 import multiprocessing
 import os
-import sys
 import threading
 from types import FrameType
 
@@ -19,7 +18,7 @@ INTERVAL_US = 5000
 def record(order: Order) -> None:
     Witness.busy_until_ns = 0  # its parent may have forked it in the middle of a heartbeat
     rank = multiprocessing.parent_process()
-    stem, main = f"{order.stem}.{rank and rank.pid}", threading.main_thread().ident or 0
+    stem = f"{order.stem}.{rank and rank.pid}"
     timeline, was_idle, room = sampler.Timeline(), True, MAX_LOADER_BYTES
 
     def write() -> bool:
@@ -27,9 +26,9 @@ def record(order: Order) -> None:
         room -= file.write(json.dumps(timeline.take(), separators=(",", ":")).encode() + b"\n")
         return room > 0
 
-    def look() -> tuple[list[FrameType], str]:
+    def look(caught: list[FrameType]) -> tuple[list[FrameType], str]:
         nonlocal was_idle
-        frames = _within_loop(sampler.walk(sys._current_frames().get(main)))
+        frames = _within_loop(caught)
         idle = not frames or _is_awaiting_indices(frames[-1])
         if idle and not was_idle:
             write()  # that may have been its last batch
@@ -38,7 +37,7 @@ def record(order: Order) -> None:
 
     path = f"{stem}.{os.getpid()}{LOADER_SUFFIX}"
     with contextlib.suppress(OSError), open(path, "xb", buffering=0) as file:
-        sampler.Sampler(timeline, look, INTERVAL_US).run(
+        sampler.Sampler(timeline, threading.main_thread, look, INTERVAL_US).run(
             write, order.is_rung_for, write, order.is_latest
         )
 

@@ -123,7 +123,7 @@ class Session:
         cpu = time.pthread_getcpuclockid(self._training.thread.ident or 0)
         cpu_before = time.clock_gettime_ns(cpu)
         order, goes_on = self._order, self._goes_on
-        sampler.Sampler(self._timeline, self._look).run(
+        sampler.Sampler(self._timeline, lambda: self._training.thread, self._look).run(
             lambda: goes_on() and order.is_rung_for(), lambda: goes_on() and order.is_latest()
         )
         with self._working:
@@ -154,8 +154,8 @@ class Session:
             omissions=[f"{what}: {why}" for what, why in self._omissions.items()],
         )
 
-    def _look(self) -> Any:
-        frames, wait = self._training.look()
+    def _look(self, caught: Any) -> Any:
+        frames, wait = self._training.look(caught)
         # It may be on for only part of each step. torch.compile turns it on for itself.
         if self._anomalous < ANOMALOUS_SAMPLES and self._torch.is_anomaly_enabled():
             files = [frame.f_code.co_filename for frame in frames]

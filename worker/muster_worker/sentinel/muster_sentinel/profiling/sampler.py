@@ -19,7 +19,7 @@ import sys
 import threading
 import time
 from types import CodeType, FrameType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Dict, Iterator
 
 from ..main_thread import clean, is_installed
 from . import Witness, bytecode
@@ -30,6 +30,9 @@ DENSE_SAMPLES = 3000
 CHORE_US = 25_000
 # Python code that ends within this is missed, if what follows gives the GIL up by itself.
 SWITCH_S = 0.00005
+# A long hold empties the caches, and the sampler then needs longer before it is asked to let go.
+# It takes this once such holds are so much of the time.
+SLOW_SWITCH_S, HELD_SHARE = 0.0003, 0.1
 # A sample that is this late was kept waiting.
 LATE_US = 1000
 # A thread that waits for the GIL wakes at each switch interval. One that waits for a core does not.
@@ -40,6 +43,9 @@ MAX_DEPTH = 160
 MAX_STACKS = 4000
 
 LOADER, PEERS, IDLE = "WAIT_LOADER", "WAIT_PEERS", "WAIT_IDLE"
+
+# Where each frame of a stack was, innermost first.
+Offsets = Dict[FrameType, int]
 
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 _PR_SET_TIMERSLACK = 29
@@ -84,8 +90,8 @@ class Timeline:
         self._seen: list[int] = []
         self._lasted_us: list[int] = []
 
-    def number(self, frames: list[FrameType], wait: str, held: bool) -> int:
-        places = [(frame.f_code, frame.f_lasti) for frame in frames]
+    def number(self, frames: list[FrameType], wait: str, held: bool, offsets: Offsets) -> int:
+        places = [(frame.f_code, offsets.get(frame, frame.f_lasti)) for frame in frames]
         if len(places) > MAX_DEPTH:
             del places[MAX_DEPTH // 2 : -MAX_DEPTH // 2]
         key = wait, held, *[(id(code), offset) for code, offset in places]
@@ -93,7 +99,7 @@ class Timeline:
             if len(self._stacks) >= MAX_STACKS:
                 # A compiler's stacks are endless in their variety, but not the way into it.
                 outer = frames[len(frames) // 4 + 1 :]
-                return self.number(outer, wait, held) if frames else self._latest
+                return self.number(outer, wait, held, offsets) if frames else self._latest
             self._stacks[key] = len(self._stacks)
             self._codes.update((id(code), code) for code, _ in places)
             names = frames[bytecode.is_entering(places)].f_globals if frames else {}
@@ -149,13 +155,15 @@ class Sampler:
     def __init__(
         self,
         timeline: Timeline,
-        look: Callable[[], tuple[list[FrameType], str]],
+        thread: Callable[[], threading.Thread],
+        look: Callable[[list[FrameType]], tuple[list[FrameType], str]],
         interval_us: int = INTERVAL_US,
     ) -> None:
-        """`look` gives a stack and what it waits for."""
+        """From the thread's stack, `look` gives the one to blame and what it waits for."""
+        self._thread = thread
         self._timeline, self._look, self._interval_us = timeline, look, interval_us
         self._due = timeline.until_us
-        self._count = 0
+        self._count = self._held_us = 0
         # The stacks that were seen for certain to hold the GIL, and for how long they last did.
         self._holds: dict[int, int] = {}
 
@@ -177,8 +185,13 @@ class Sampler:
                     # If it lost the GIL since the last sample, it has only now got it back.
                     if (rest := self._due - now_us()) > 0:
                         time.sleep(rest / 1e6)
-                    self._sample(_switches() - switches - 1 if rest > 0 else HELD_WAITS)
+                    offsets = self._catch()
+                    self._sample(offsets, _switches() - switches - 1 if rest > 0 else HELD_WAITS)
+                    del offsets  # or the frames would keep the script's tensors alive
                     now = now_us()
+                    if _switches_are_ours():
+                        is_held = self._held_us > HELD_SHARE * (now - self._timeline.began_us)
+                        sys.setswitchinterval(SLOW_SWITCH_S if is_held else SWITCH_S)
                     waited = now - chored
                     if waited >= CHORE_US and (now < self._due or waited >= 10 * CHORE_US):
                         chored = now
@@ -190,19 +203,28 @@ class Sampler:
     def _sample_if_overdue(self) -> None:
         if now_us() - self._due > LATE_US and self._timeline.lock.acquire(blocking=False):
             with contextlib.suppress(Exception):  # the heartbeat must go on
-                self._sample(HELD_WAITS)
+                self._sample(self._catch(), HELD_WAITS)
             self._timeline.lock.release()
 
-    def _sample(self, waits: int) -> None:
+    def _catch(self) -> Offsets:
+        """This comes before all else, since the thread soon asks for the GIL back and moves on."""
+        frame, offsets = sys._current_frames().get(self._thread().ident or 0), {}
+        while frame is not None:
+            offsets[frame] = frame.f_lasti
+            frame = frame.f_back
+        return offsets
+
+    def _sample(self, offsets: Offsets, waits: int) -> None:
         """`waits` is how often this thread has blocked since it was due."""
         with self._timeline.lock:
             timeline, at = self._timeline, now_us()
             late = at - self._due > LATE_US
             held = late and waits >= HELD_WAITS
-            stack = timeline.number(*self._look(), held)
+            stack = timeline.number(*self._look(list(offsets)), held, offsets)
             if held:  # what held the GIL began before the sample was due
                 timeline.add(None, (timeline.until_us + self._due) // 2)
                 if at - self._due >= LONG_HOLD_US:
+                    self._held_us += at - self._due
                     stack = self._holder(stack, at - timeline.until_us)
             elif late and waits:
                 timeline.add(None, (timeline.until_us + at) // 2)
@@ -250,11 +272,16 @@ def _quick_switches() -> Iterator[None]:
         _restore_switches()
 
 
+def _switches_are_ours() -> bool:
+    """The script may have set an interval of its own."""
+    now = sys.getswitchinterval()
+    return bool(_switch_s) and min(abs(now - SWITCH_S), abs(now - SLOW_SWITCH_S)) < 2e-6
+
+
 def _restore_switches() -> None:
-    if _switch_s:
-        before = _switch_s.pop()
-        if abs(sys.getswitchinterval() - SWITCH_S) < 2e-6:  # or the script has set its own
-            sys.setswitchinterval(before + 5e-7)  # it is cut to whole microseconds
+    if _switches_are_ours():
+        sys.setswitchinterval(_switch_s.pop() + 5e-7)  # it is cut to whole microseconds
+    _switch_s.clear()
 
 
 os.register_at_fork(after_in_child=_restore_switches)

@@ -28,8 +28,7 @@ class TrainingThread:
         self._may_block: dict[tuple[int, int, bool], bool] = {}
         self._turn = 0
 
-    def look(self) -> tuple[list[FrameType], str]:
-        frames = sampler.walk(sys._current_frames().get(self.thread.ident or 0))
+    def look(self, frames: list[FrameType]) -> tuple[list[FrameType], str]:
         if not frames:
             return frames, ""
         if not _awaits_loader(frames) and threads.is_waiting_for_one(frames[:1]):
