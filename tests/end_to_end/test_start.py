@@ -150,3 +150,18 @@ def test_bad_input_leaves_nothing_of_the_head_start(muster):
     result = muster("run", "--gpus=0", "missing.py")
     assert (result.code, result.err.count("\n")) == (2, 1)
     assert not muster.processes()
+
+
+@pytest.mark.parametrize(("whole", "loaded"), [("", "False"), ("1", "True")])
+def test_preflight_leaves_out_the_meta_kernels_until_they_are_asked_for(whole, loaded):
+    source = """if True:
+        import sys
+        from muster_worker.programs import slim_torch
+        slim_torch.load_for_preflight()
+        import torch
+        print("torch._meta_registrations" in sys.modules, torch.ones(3).sum().item())
+        from torch._meta_registrations import register_meta
+        """
+    env = {"MUSTER_WHOLE_TORCH": whole}
+    said = subprocess.check_output([BIN / "python", "-c", source], env=env, text=True)
+    assert said.split() == [loaded, "3.0"]

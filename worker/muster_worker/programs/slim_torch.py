@@ -1,12 +1,13 @@
-"""Just as much of torch as torchrun uses, which loads in a quarter of the time.
+"""Just as much of torch as Muster's own programs use. Each rank is a new interpreter, with all.
 
 torchrun needs torch's native store and no tensors. So the native library and torchrun's own modules
-are the real ones, and the packages around them are entered without running their `__init__`. Only
-torchrun's process is affected: each rank is a new interpreter.
+are the real ones, and the packages around them are entered without running their `__init__`. That
+takes a quarter of the time. Probes and rehearsals need tensors, and leave out one module.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import importlib.util
@@ -14,6 +15,7 @@ import multiprocessing
 import os
 import runpy
 import sys
+from types import ModuleType
 from typing import Any
 
 # Set for a job whose torchrun needs the rest as well.
@@ -21,6 +23,7 @@ WHOLE_TORCH = "MUSTER_WHOLE_TORCH"
 # Another release may use more, and find that out only when its ranks are running.
 TESTED_RELEASES = ("2.13.",)
 
+_META_KERNELS = "torch._meta_registrations"
 _STORES = ("FileStore", "PrefixStore", "Store", "TCPStore")
 _SPAWNING = (
     "ProcessContext", "ProcessExitedException", "ProcessRaisedException", "start_processes",
@@ -60,6 +63,18 @@ def load() -> None:
     _enter("torch.utils")
     _enter("torch.utils.backend_registration")._get_custom_mod_func = None
     _import_rendezvous_without_plugins()
+
+
+def load_for_preflight() -> None:
+    """All but the shapes of results for the meta device, which are a third of the import."""
+    is_slim = False
+    with contextlib.suppress(OSError, ImportError):  # the usual import says what is wrong
+        is_slim = not os.environ.get(WHOLE_TORCH) and is_tested()
+    if is_slim:
+        sys.modules[_META_KERNELS] = ModuleType(_META_KERNELS)
+        torch = importlib.import_module("torch")
+        # Whoever asks for it later gets the real one.
+        del sys.modules[_META_KERNELS], torch._meta_registrations
 
 
 def _import_rendezvous_without_plugins() -> None:

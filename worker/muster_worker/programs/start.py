@@ -25,6 +25,8 @@ def main() -> None:
         os.setsid()
         channel.send({"event": "entered", "pid": os.getpid()})
     with importlib.import_module(".importing", spec.name).quickly():
+        if sys.argv[1] in ("probe", "rehearsal"):
+            importlib.import_module(".slim_torch", spec.name).load_for_preflight()
         program = importlib.import_module(f".{sys.argv[1]}", spec.name)
     code = program.main(channel)
     sys.stdout.flush()
