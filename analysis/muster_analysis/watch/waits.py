@@ -113,7 +113,10 @@ def _is_synced(rank: RankObservation) -> bool:
 
 
 def group_of(rank: RankObservation, name: str) -> Group | None:
-    return next((group for group in rank.heartbeat.groups if group.name == name), None)
+    for group in rank.heartbeat.groups:  # each rank asks it of every other, so no generator
+        if group.name == name:
+            return group
+    return None
 
 
 def _is_outside(group: Group, ranks: Ranks) -> bool:

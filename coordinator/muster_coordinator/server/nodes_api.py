@@ -10,6 +10,7 @@ from muster_coordinator.auth import credentials
 from muster_coordinator.auth.credentials import Identity
 from muster_coordinator.scheduling.admission import NotFound, Refused
 from muster_coordinator.server.coordinator import Context, Coordinator
+from muster_coordinator.server.newest_reports import hear_newest
 from muster_coordinator.storage.snapshots import Snapshots
 from muster_coordinator.storage.store import StoreError
 from muster_proto import service_pb2 as api
@@ -23,6 +24,7 @@ class NodesApi(service_pb2_grpc.NodesServicer):
         self._coordinator, self._cluster = coordinator, coordinator.cluster
         # Each node's newest call. An older one may linger after a partition.
         self._listeners: dict[str, asyncio.Task[None]] = {}
+        self._turn = asyncio.Lock()
 
     async def Join(self, request: api.JoinRequest, context: Context) -> api.JoinResponse:
         store, now = self._cluster.store, time.time()
@@ -56,20 +58,22 @@ class NodesApi(service_pb2_grpc.NodesServicer):
             cluster.hear(name, first, coordinator.now(), address)
         coordinator.settle()
 
-        async def listen() -> None:
-            machine: Machine | None = first.machine
-            async for request in requests:
-                if machine and not request.HasField("machine"):
-                    request.machine.CopyFrom(machine)  # it is sent once, and was not recorded
-                machine = request.machine if request.HasField("machine") else None
-                with coordinator.surviving():
-                    cluster.hear(name, request, coordinator.now(), address)
-                    machine = None
-                coordinator.settle()
+        machine: Machine | None = first.machine
+
+        def hear(request: api.SyncRequest) -> None:
+            nonlocal machine
+            if machine and not request.HasField("machine"):
+                request.machine.CopyFrom(machine)  # it is sent once, and was not recorded
+            machine = request.machine if request.HasField("machine") else None
+            with coordinator.surviving():
+                cluster.hear(name, request, coordinator.now(), address)
+                machine = None
+            coordinator.settle()
 
         if older := self._listeners.get(name):
             older.cancel()
-        listener = self._listeners[name] = asyncio.create_task(listen())
+        listener = asyncio.create_task(hear_newest(requests, self._turn, hear))
+        self._listeners[name] = listener
         listener.add_done_callback(lambda _: coordinator.wake(f"node {name}"))
 
         def read() -> api.SyncResponse | None:
