@@ -153,14 +153,12 @@ def test_bad_input_leaves_nothing_of_the_head_start(muster):
 
 
 @pytest.mark.parametrize(("whole", "loaded"), [("", "False"), ("1", "True")])
-def test_preflight_leaves_out_the_meta_kernels_until_they_are_asked_for(whole, loaded):
+def test_preflight_leaves_out_the_meta_kernels_and_the_rest_of_torch_still_loads(whole, loaded):
     source = """if True:
-        import sys
         from muster_worker.programs import slim_torch
         slim_torch.load_for_preflight()
-        import torch
-        print("torch._meta_registrations" in sys.modules, torch.ones(3).sum().item())
-        from torch._meta_registrations import register_meta
+        import torch, torch._decomp, torch._dynamo
+        print(hasattr(torch._meta_registrations, "register_meta"), torch.ones(3).sum().item())
         """
     env = {"MUSTER_WHOLE_TORCH": whole}
     said = subprocess.check_output([BIN / "python", "-c", source], env=env, text=True)

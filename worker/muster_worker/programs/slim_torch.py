@@ -71,10 +71,8 @@ def load_for_preflight() -> None:
     with contextlib.suppress(OSError, ImportError):  # the usual import says what is wrong
         is_slim = not os.environ.get(WHOLE_TORCH) and is_tested()
     if is_slim:
+        # It stays empty: the real one can be imported only before those that it imports.
         sys.modules[_META_KERNELS] = ModuleType(_META_KERNELS)
-        torch = importlib.import_module("torch")
-        # Whoever asks for it later gets the real one.
-        del sys.modules[_META_KERNELS], torch._meta_registrations
 
 
 def _import_rendezvous_without_plugins() -> None:
