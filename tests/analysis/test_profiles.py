@@ -99,6 +99,13 @@ def test_a_rare_slow_sample_has_the_wait_and_not_the_work_that_keeps_up():
     assert shares(profile) == [(0, 2, 0.8), (0, 50, 0.2)]
 
 
+def test_work_that_keeps_up_with_short_rests_has_no_part_in_an_earlier_wait():
+    steps = [[(500, LOADER, at(1), NEXT)], *[[(9, 0, at(2))]] * 250]
+    worker = timeline([(500, 0, at(50)), *[(4, 0, at(60)), (5, IDLE)] * 250])
+    profile = summary(recording(steps, loaders=[worker]), exact=True)
+    assert shares(profile) == [(0, 2, 0.82), (0, 50, 0.18)]
+
+
 def test_workers_that_keep_up_cost_nothing_and_a_wait_for_idle_ones_stays_on_the_loop():
     hidden = recording([[(10, 0, at(2))]] * 10, loaders=[timeline([(100, 0, at(50))])])
     assert shares(summary(hidden)) == [(0, 2, 1.0)]

@@ -7,6 +7,7 @@ import queue
 import sys
 import threading
 import time
+import types
 
 import pytest
 
@@ -91,6 +92,19 @@ def copies_after_a_cheap_search():
     return kept
 
 
+# As torch's does, it holds the GIL while it reads a list.
+torch = types.SimpleNamespace(tensor=sorted)
+
+
+def rate(step):
+    return 0.999**step
+
+
+def converts_after_a_cheap_power_and_search():
+    scale = rate(3) ** 2 in FEW[:2]
+    return scale, torch.tensor(NUMBERS)  # this
+
+
 def hands_over():
     worker = threading.Thread(target=lambda: time.sleep(0.1))  # this
     worker.start()
@@ -108,6 +122,7 @@ def hands_over():
         searches_briefly_in_a_method,
         searches_briefly_past_a_call_that_is_not_made,
         copies_after_a_cheap_search,
+        converts_after_a_cheap_power_and_search,
         hands_over,
     ],
 )

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 from muster_analysis.findings.frames import is_library
 from muster_analysis.profiling import backward
-from muster_analysis.profiling.intervals import Intervals
+from muster_analysis.profiling.intervals import Intervals, Span
 from muster_analysis.profiling.loader_work import LoaderWork
-from muster_analysis.profiling.recordings import Place, Recording, Sample, Stack
+from muster_analysis.profiling.recordings import Place, Recording, Stack
 from muster_proto.profile_pb2 import SampledStack
 
 # Frames of these names stand in the stacks for what has none.
@@ -21,7 +21,7 @@ LOADER_WORKERS = Place("<loader workers>", 0, "loader workers")
 SLOWER_RANKS = Place("<slower ranks>", 0, "waiting for slower ranks")
 BACKWARD_PASS = Place("<backward pass>", 0, "the backward pass of")
 # Different places at which one rank waits for its loaders.
-MAX_WAITS = 32
+MAX_WAITS = 8
 # A line's backward pass is usually twice its forward. Past these, it is the line's own cost.
 BACKWARD_FACTOR, BACKWARD_SHARE = 4, 0.1
 # With more Python than this under the backward pass, as in hooks, the samples say it better.
@@ -75,13 +75,12 @@ def _communicates(stack: Stack) -> bool:
 
 def _of_rank(recording: Recording, at_work: Intervals) -> Blame:
     blame, length = Blame(recording), recording.length
-    fed: dict[tuple[Place, ...], list[Sample]] = collections.defaultdict(list)
+    fed: dict[Stack, list[Span]] = collections.defaultdict(list)
     own: dict[Stack, int] = collections.defaultdict(int)
     behind: dict[Stack, int] = collections.defaultdict(int)
-    for sample in recording.in_span(recording.training):
-        began, ended, stack = sample
+    for began, ended, stack in recording.in_span(recording.training):
         if stack.wait == SampledStack.WAIT_LOADER:
-            fed[_up_to_loader(stack.places)].append(sample)
+            fed[stack].append((began, ended))
             continue
         own[stack] += ended - began
         if stack.wait == SampledStack.WAIT_PEERS:
@@ -98,11 +97,14 @@ def _of_rank(recording: Recording, at_work: Intervals) -> Blame:
     return blame
 
 
-def _blame_loaders(blame: Blame, fed: dict[tuple[Place, ...], list[Sample]]) -> None:
+def _blame_loaders(blame: Blame, fed: dict[Stack, list[Span]]) -> None:
     recording, length = blame.recording, blame.recording.length
     workers = [LoaderWork(recording.in_span(samples)) for samples in recording.loaders]
     any_busy = Intervals(span for worker in workers for span in worker.busy)
-    spans = {outer: Intervals(wait[:2] for wait in waits) for outer, waits in fed.items()}
+    by_loop: dict[tuple[Place, ...], list[Span]] = collections.defaultdict(list)
+    for waiting, moments in fed.items():
+        by_loop[_up_to_loader(waiting.places)] += moments
+    spans = {outer: Intervals(moments) for outer, moments in by_loop.items()}
     for number, outer in enumerate(sorted(spans, key=lambda outer: -spans[outer].total)):
         waits = spans[outer]
         costs = [cost for w in workers if number < MAX_WAITS for cost in w.costs(waits)]

@@ -17,6 +17,7 @@ _INSTANT = {
     "perf_counter", "perf_counter_ns", "monotonic", "time", "time_ns", "process_time", "len",
     "append", "range", "isinstance", "enumerate", "zip",
 }  # fmt: skip
+_READ_LISTS = ("tensor", "Tensor", "asarray", "stack", "cat", "save", "load")
 _OPERATORS = ("BINARY_", "INPLACE_", "CONTAINS_OP", "FORMAT_", "LIST_EXTEND")
 _ENTRIES = ("RESUME", "RETURN_GENERATOR", "COPY_FREE_VARS", "MAKE_CELL")
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
@@ -70,13 +71,16 @@ def where_time_went(
     if before and not unseen:
         trivial = callee in _INSTANT and not entering
         looping = before[-1].opcode in _JUMPS and before[-1].opname != "FOR_ITER"
-        # Torch gives the GIL up while it works.
-        if trivial or entering or looping or (held and (not callee or owner == "torch")):
-            work = list(_work_before(places[0][0], before, names))
+        # Torch gives the GIL up while it works, but not while it reads a list.
+        in_torch = not callee or (owner == "torch" and not callee.endswith(_READ_LISTS))
+        # So the time cannot have gone on this very instruction.
+        passed = trivial or entering or looping
+        if passed or (held and in_torch):
+            work = list(_work_before(places[0][0], before, names if passed else {}))
             # With no long hold to show for it, only a search that nothing follows is believed.
-            searches = (one for one in (work if held else work[:1]) if _is_search(one[0]))
-            if found := next(searches, None):
-                return [*found[1], *places[1:]], ""
+            for one, at in work if held else work[:1]:
+                if one.opname == "CONTAINS_OP" or (held and passed and _is_power(one)):
+                    return [*at, *places[1:]], ""
             if held and trivial and (nearest := _nearest_work(before)) is not None:
                 return [(places[0][0], nearest), *places[1:]], ""
     return places, "" if entering else callee
@@ -87,9 +91,8 @@ def is_entering(places: list[Place]) -> bool:
     return len(places) > 1 and _is_entry(places[0])
 
 
-def _is_search(one: dis.Instruction) -> bool:
-    """Or a power, which can take as long."""
-    return one.opname == "CONTAINS_OP" or "POWER" in one.opname or one.argrepr in ("**", "**=")
+def _is_power(one: dis.Instruction) -> bool:
+    return "POWER" in one.opname or one.argrepr in ("**", "**=")
 
 
 def _nearest_work(before: list[dis.Instruction]) -> int | None:
@@ -131,7 +134,8 @@ def _function_named(name: str, names: dict[str, Any]) -> CodeType | None:
     Types are compared and dictionaries read, so that none of the script's code runs.
     """
     values = list(names.values())
-    owners = [vars(v) for v in values if type(v) is ModuleType or issubclass(type(v), type)]
+    owners = [vars(value) for value in values if type(value) is ModuleType]
+    owners += [vars(type)["__dict__"].__get__(v) for v in values if issubclass(type(v), type)]
     functions = (owner.get(name) for owner in (names, *owners))
     codes = {function.__code__ for function in functions if type(function) is FunctionType}
     return codes.pop() if len(codes) == 1 else None

@@ -249,7 +249,8 @@ class Session:
                 self._stepped_us = sampler.now_us()  # CUPTI takes seconds to start
         if "operators" in self._omissions:
             self._phase = Phase.OVER
-        elif not compilations():  # a compiled graph is one node, of no line
+        # A compiled graph is one node, of no line. Older Pythons keep a traced function's tensors.
+        elif not compilations() and sys.version_info >= (3, 11):
             with self._trying("the backward pass's lines"):
                 self._origins = Origins(self._torch)
                 self._origins.start()
