@@ -2,6 +2,7 @@
 
 import _thread
 import collections
+import dis
 import os
 import queue
 import sys
@@ -14,7 +15,7 @@ import pytest
 from muster_proto.profile_pb2 import ProfileOrder, Timeline
 from muster_worker.observe.profiles import ProfileFiles
 from muster_worker.sentinel.muster_sentinel import profiling, start_thread, threads
-from muster_worker.sentinel.muster_sentinel.profiling import sampler, waits, window
+from muster_worker.sentinel.muster_sentinel.profiling import bytecode, sampler, waits, window
 
 NUMBERS = [n * 7919 % 1_000_003 for n in range(1_000_000)]
 
@@ -84,14 +85,6 @@ def searches_briefly_past_a_call_that_is_not_made():
         kept.append(number)
 
 
-def copies_after_a_cheap_search():
-    seen, kept = set(), []
-    for number in range(200):
-        if number not in seen:
-            kept = FEW + FEW  # this
-    return kept
-
-
 # As torch's does, it holds the GIL while it reads a list.
 torch = types.SimpleNamespace(tensor=sorted)
 
@@ -121,7 +114,6 @@ def hands_over():
         searches_in_a_last_line,
         searches_briefly_in_a_method,
         searches_briefly_past_a_call_that_is_not_made,
-        copies_after_a_cheap_search,
         converts_after_a_cheap_power_and_search,
         hands_over,
     ],
@@ -130,6 +122,13 @@ def test_the_time_goes_to_the_line_that_took_it(work):
     before = sys.getswitchinterval()
     assert costliest(work).endswith("# this")
     assert sys.getswitchinterval() == before
+
+
+def test_a_search_that_other_work_follows_is_blamed_only_for_a_long_hold():
+    code = compile("for x in xs:\n  y = x in seen\n  kept = kept + more\n", "train.py", "exec")
+    jump = max(one.offset for one in dis.get_instructions(code) if one.opname.startswith("JUMP"))
+    blamed = (bytecode.where_time_went([(code, jump)], held, {})[0][0] for held in (False, True))
+    assert [bytecode.line_of(*place) for place in blamed] == [3, 2]
 
 
 def test_the_sentinels_own_threads_are_not_taken_for_autograds():
