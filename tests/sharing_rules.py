@@ -155,7 +155,8 @@ class SharingRules:
             if key in cluster.jobs
             and (not cluster.jobs[key].parts or cluster.jobs[key].attempts[-1].outcome)
         }
-        victims = {key for key in left if _gave_way_to(cluster.jobs[key], going[key], job)}
+        promised = [one for key, one in cluster.jobs.items() if one.promises > before[key].promises]
+        victims = {k for k in left if _gave_way_to(cluster.jobs[k], going[k], job, promised)}
         for victim in (going[key] for key in victims):
             owners = [old for old in before.values() if old.info.owner == victim.info.owner]
             beyond = sum(gpus_held(old, undecided=old.granted.max) for old in owners)
@@ -235,11 +236,13 @@ def _may_preempt(jobs):
     return matters and not all(job.parts for job in jobs)
 
 
-def _gave_way_to(victim, old, job):
+def _gave_way_to(victim, old, job, promised):
     if victim.parts:
         return victim.attempts[-1].preempted_by == job.info.id
-    # One in preflight leaves no record.
-    return any(node.name in job.promised_nodes for node in old.attempts[-1].nodes)
+    # One in preflight leaves no record. Of those that were promised its nodes, the first took it.
+    names = {node.name for node in old.attempts[-1].nodes}
+    takers = [one for one in promised if names & set(one.promised_nodes)]
+    return job in takers and job.spec.priority == max(one.spec.priority for one in takers)
 
 
 def _free(job, node, staying, everyone):

@@ -27,8 +27,12 @@ def test_no_schedule_of_faults_breaks_a_rule():
     # and in 4718 a worker twice restarts while it is called. In 2839 a job starts just before room
     # is made beside it, in 3516 and 4511 a node that is split by GPU comes back without any, and in
     # 4088 a share can join a GPU and leave the idle one to the job ahead. In 7511 a job that was
-    # promised one node starts on another, and is preempted there.
-    endings = simulate([*range(200), 1533, 2653, 2839, 3516, 4088, 4511, 4718, 7511])
+    # promised one node starts on another, and is preempted there. In 41576 a CPU job starts on a
+    # node whose cores are overdrawn, in 53711 two jobs are promised a victim's nodes, and in 71216
+    # a range would need a victim only for its most.
+    endings = simulate(
+        [*range(200), 1533, 2653, 2839, 3516, 4088, 4511, 4718, 7511, 41576, 53711, 71216]
+    )
     assert min(endings[job_pb2.JOB_STATE_SUCCEEDED], endings[job_pb2.JOB_STATE_FAILED]) > 100
 
 

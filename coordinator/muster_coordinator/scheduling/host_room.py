@@ -40,11 +40,10 @@ class HostRoom(NamedTuple):
         return _within(self.share(asked, gpus), self.free)
 
     def most_gpus(self, asked: HostShare) -> float:
-        """How many GPUs' default shares are left."""
+        """How many GPUs' default shares are left. A look for a cause can overdraw a node."""
         amounts = zip(asked, self.per_gpu, self.free, strict=True)
-        return min(
-            (free // each for own, each, free in amounts if each and not own), default=math.inf
-        )
+        shares = (free // each for own, each, free in amounts if each and not own)
+        return max(min(shares, default=math.inf), 0)
 
     def may_pass(self, asked: HostShare, gpus: float, ahead: HostShare, its_gpus: float) -> bool:
         """Whether a job can start and take nothing that the job `ahead` is waiting for."""

@@ -43,8 +43,8 @@ def plan(
     candidates = {t.id: t for room in able for t in room.tenants if gives_way(t, job, borrowed)}
     spans = collections.Counter(tenant.id for room in able for tenant in room.tenants)
 
-    def fits(room: Room, gone: set[str]) -> bool:
-        return reservations.fits(job, without(room, gone), reserved, now)
+    def fits(room: Room, gone: set[str], wanting: Waiting = job) -> bool:
+        return reservations.fits(wanting, without(room, gone), reserved, now)
 
     def cost(ids: set[str]) -> tuple[float, float]:
         """Of room on one node. A job on several makes room on each, and is stopped once."""
@@ -78,6 +78,10 @@ def plan(
     for job_id in sorted(victims, key=lambda job_id: (candidates[job_id].since, job_id)):
         if all(fits(room, victims - {job_id}) for room in chosen):
             victims.remove(job_id)
+    # Beside room that is kept for another, a range counts as its most. Nobody stops just for that.
+    least = job._replace(need=need._replace(max_gpus=need.min_gpus or need.max_gpus))
+    if any(all(fits(room, victims - {one}, least) for room in chosen) for one in victims):
+        return None
     # Until a preflight has picked its GPUs, what is left of a node is not known.
     if not victims or (need.max_gpus and any(room.preparing for room in chosen)):
         return None
