@@ -9,11 +9,10 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from muster_analysis.findings.frames import is_library
 from muster_analysis.profiling import backward
 from muster_analysis.profiling.intervals import Intervals, Span
 from muster_analysis.profiling.loader_work import LoaderWork
-from muster_analysis.profiling.recordings import Place, Recording, Stack
+from muster_analysis.profiling.recordings import Place, Recording, Stack, own_place
 from muster_proto.profile_pb2 import SampledStack
 
 # Frames of these names stand in the stacks for what has none.
@@ -126,9 +125,8 @@ def _blame_forward_lines(blame: Blame) -> None:
             engine[places, callee] = share
         elif any(map(_is_backward, places)):
             hooks += share * (places[-1] != SLOWER_RANKS)
-        else:
-            own = (place[:2] for place in reversed(places) if not is_library(place.file))
-            forward[next(own, ("", 0))] += share
+        elif own := own_place(places):
+            forward[own[:2]] += share
     if hooks > HOOKS_SHARE or not (whole := sum(engine.values())):
         return
     for place, (cost, node) in backward.costs(blame.recording, whole).items():

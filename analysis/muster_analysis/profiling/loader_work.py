@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from muster_analysis.findings.frames import is_library
 from muster_analysis.profiling.intervals import Intervals
-from muster_analysis.profiling.recordings import Place, Sample, Stack
+from muster_analysis.profiling.recordings import Place, Sample, Stack, own_place
 from muster_proto.profile_pb2 import SampledStack
 
 # A worker that never catches up is still seen idle now and then, as it takes its next indices.
@@ -47,8 +46,7 @@ class LoaderWork:
                 rested = 0
             rested = max(rested - UNAVOIDABLE_REST * (ended - began), 0)
             if stack not in self._lines:
-                own = (place for place in reversed(stack.places) if not is_library(place.file))
-                self._lines[stack] = next(own, None)
+                self._lines[stack] = own_place(stack.places)
             stretch = self._stretches[-1]
             stretch.ended = ended
             stretch.stacks[stack] += ended - began

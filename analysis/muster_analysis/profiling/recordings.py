@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from muster_analysis.findings.frames import is_library
 from muster_proto.finding_pb2 import Frame
 from muster_proto.profile_pb2 import Operations, RankRecording, Timeline
 from muster_proto.util import text
@@ -61,6 +62,11 @@ def words(untrusted: str, most: int = 200) -> str:
 def place_of(frame: Frame, source: str = "") -> Place:
     file = text.printable(frame.file[-400:])
     return Place(file, max(frame.line, 0), words(frame.function, 100), words(source, 120))
+
+
+def own_place(places: Sequence[Place]) -> Place | None:
+    """The innermost that is in no library."""
+    return next((place for place in reversed(places) if not is_library(place.file)), None)
 
 
 def samples_of(timeline: Timeline, offset_us: int) -> list[Sample]:

@@ -1,7 +1,7 @@
 """Hearing workers one at a time, so that a flood of reports makes nobody else wait.
 
 A report says all that is so on its node. One that waits for its turn is therefore replaced by the
-next, and a coordinator that cannot keep up hears each node less often, and never late.
+next, and a coordinator that cannot keep up hears each node less often, with no backlog.
 """
 
 import asyncio

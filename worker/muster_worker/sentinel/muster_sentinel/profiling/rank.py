@@ -1,7 +1,7 @@
 """Recording a rank.
 
-First its stack is sampled, and nothing else disturbs it: the lines' shares come from these steps
-alone. Two more steps are inspected for their memory and their reads of tensors, and then a few run
+First its stack is sampled, and nothing else disturbs it: the thread's time is taken from these
+steps. Two more steps are inspected for their memory and their reads of tensors, and then a few run
 under torch's profiler, the first with its lines traced. Those tools are worked from the audit's
 hooks, on the training thread.
 """
