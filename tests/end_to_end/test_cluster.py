@@ -1,6 +1,7 @@
 """A real coordinator and real workers on loopback."""
 
 import signal
+import sys
 import time
 
 import psutil
@@ -81,6 +82,27 @@ def test_a_rehearsal_that_hangs_holds_up_only_its_own_gpus(lab, muster):
     others = [lab.hold("--gpus", 1) for _ in range(2)]
     assert sorted(lab.started(job)[1] for job in others) == ["2", "3"]
     assert lab.info(stuck)["state"] == "preflight"
+
+
+def test_jobs_on_one_gpu_each_import_torch_once_for_all_their_rehearsals(lab, muster):
+    lab.start_worker("a", muster.machine(3, p2p="none"))
+    python = muster.write(
+        "python",
+        f"""\
+        #!/bin/sh
+        [ "$3" = rehearsal ] && echo >> imports && until [ -e go ]; do sleep 0.05; done
+        exec {sys.executable} "$@"
+        """,
+    )
+    python.chmod(0o755)
+    options = {"exec": True, "gpus": 1, "python": str(python), "workdir": muster.folder}
+    jobs = [lab.client.submit("true", **options) for _ in range(3)]
+    wait_for(lambda: all("rehearsing" in lab.info(job).get("activity", "") for job in jobs))
+    lab.release()
+    attempts = [lab.wait(job).report["attempts"][0] for job in jobs]
+    rehearsed = [(each["gpus"], each["outcome"]) for a in attempts for each in a["rehearsals"]]
+    assert sorted(rehearsed) == [([gpu], "passed") for gpu in range(3)]
+    assert (muster.folder / "imports").read_text() == "\n"
 
 
 def test_the_python_client_follows_a_hang_across_two_nodes(lab, muster, monkeypatch):

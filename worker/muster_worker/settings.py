@@ -9,6 +9,7 @@ from pathlib import Path
 from muster_worker.hardware import Hardware
 from muster_worker.hardware.visibility import Allotment
 from muster_worker.isolation import Isolator
+from muster_worker.rehearsal_line import RehearsalLine
 from muster_worker.shim_process import Context, Standby
 
 
@@ -28,10 +29,7 @@ class Settings:
     standby: Standby = field(default_factory=Standby)
     # The line of its attempts that wait for the machine's turn to probe.
     line: asyncio.Lock = field(default_factory=asyncio.Lock)
-    # A rehearsal keeps a core busy, so with more at once none would end sooner and most later.
-    rehearsals: asyncio.Semaphore = field(
-        default_factory=lambda: asyncio.Semaphore(len(os.sched_getaffinity(0)))
-    )
+    rehearsals: RehearsalLine = field(default_factory=RehearsalLine)
 
     def own_context(self, scratch: Path) -> Context:
         """A service probes with its own interpreter, since the results are everyone's."""

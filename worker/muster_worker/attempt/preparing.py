@@ -1,7 +1,7 @@
 """An attempt's orders before its launch: survey, probe, reach and rehearse."""
 
 import asyncio
-import contextlib
+import functools
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto import job_pb2
@@ -111,13 +111,10 @@ class Preparation:
         attempt.status.rehearsals.append(result)
 
     async def _rehearse(self, order: RehearseOrder) -> hw.Rehearsal:
-        spec = short_lived("rehearsal", self._workspace.confined_to(order.placement.gpus))
-        # One across nodes waits for no core, since the others' deadlines are running.
-        core = contextlib.nullcontext() if order.rendezvous.nodes else self._settings.rehearsals
-        async with core:
-            return await rehearse(
-                self.machine, order, self._settings.hardware, lambda: self._rehearsal.take(spec)
-            )
+        context = self._workspace.confined_to(order.placement.gpus)
+        start = functools.partial(self._rehearsal.take, short_lived("rehearsal", context))
+        run = functools.partial(rehearse, self.machine, order, self._settings.hardware, start)
+        return await self._settings.rehearsals.run(order, context, run)
 
     def claim(self, placement: Placement) -> bool:
         self._attempt.status.claim_lost = not self._held.claim(self.machine, placement)

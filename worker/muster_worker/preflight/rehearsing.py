@@ -9,7 +9,7 @@ from typing import cast
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto.links import ends, nominal_host_gbps
-from muster_proto.node_pb2 import RehearseOrder
+from muster_proto.node_pb2 import Placement, RehearseOrder
 from muster_proto.specs import placement_env
 from muster_proto.util import text
 from muster_worker.hardware import Hardware, program_order
@@ -70,30 +70,24 @@ def _logs_in(folder: Path) -> list[str]:
 
 
 async def rehearse(
-    machine: hw.Machine, order: RehearseOrder, hardware: Hardware, start: Callable[[], ShimProcess]
+    machine: hw.Machine,
+    order: RehearseOrder,
+    hardware: Hardware,
+    start: Callable[[], ShimProcess],
+    guests: Callable[[], list[int]],
 ) -> hw.Rehearsal:
-    placement, meeting = order.placement, order.rendezvous
-    gpus = [gpu for gpu in machine.gpus if gpu.index in placement.gpus]
-    links = [link for link in machine.links if set(ends(link)) <= set(placement.gpus)]
-    speeds = [link.host_gbps or nominal_host_gbps(link) for link in links]
-    result = hw.Rehearsal(gpus=placement.gpus, env=placement.env)
-    if meeting.nodes:
-        speeds.append(SLOWEST_NETWORK_GBPS)
-    ranks = max(len(gpus), 1)  # a CPU job's network is rehearsed too
+    """`guests` are other jobs' GPUs, which are asked for once the program has imported torch."""
+    gpus, meeting = order.placement.gpus, order.rendezvous
+    result = hw.Rehearsal(gpus=gpus, env=order.placement.env)
     program = Supervised.of(start())
+
+    def begin() -> int:
+        asked = _program_order(machine, order, hardware, guests(), program.work)
+        program.order(asked)
+        return max(len(asked["gpus"]), 1)
+
     try:
-        program.order(
-            RehearsalOrder(
-                **program_order(hardware, gpus),
-                env={**placement_env(placement), **_logging_to(program.work)},
-                store=str(program.work / "store"),
-                address=(meeting.address, meeting.port) if meeting.nodes else None,
-                first_rank=order.first_rank or meeting.node_rank * ranks,
-                world_size=order.world_size or max(meeting.nodes, 1) * ranks,
-                slowest_gbps=max(min(speeds, default=10.0), 0.01),
-            )
-        )
-        detail = await _await_outcome(program, ranks, result)
+        detail = await _await_outcome(program, begin, result)
     finally:
         await program.close()
     log = "\n".join([*_logs_in(program.work), program.output()])
@@ -107,8 +101,34 @@ async def rehearse(
     return result
 
 
-async def _await_outcome(program: Supervised, ranks: int, result: hw.Rehearsal) -> str:
+def _program_order(
+    machine: hw.Machine, order: RehearseOrder, hardware: Hardware, guests: list[int], work: Path
+) -> RehearsalOrder:
+    own, meeting = order.placement, order.rendezvous
+    placement = Placement(gpus=sorted({*own.gpus, *guests}), env=own.env) if guests else own
+    links = [link for link in machine.links if set(ends(link)) <= set(own.gpus)]
+    speeds = [link.host_gbps or nominal_host_gbps(link) for link in links]
+    if meeting.nodes:
+        speeds.append(SLOWEST_NETWORK_GBPS)
+    ranks = max(len(own.gpus), 1)  # a CPU job's network is rehearsed too
+    return RehearsalOrder(
+        **program_order(hardware, [gpu for gpu in machine.gpus if gpu.index in placement.gpus]),
+        env={**placement_env(placement), **_logging_to(work)},
+        store=str(work / "store"),
+        address=(meeting.address, meeting.port) if meeting.nodes else None,
+        first_rank=order.first_rank or meeting.node_rank * ranks,
+        world_size=order.world_size or max(meeting.nodes, 1) * ranks,
+        slowest_gbps=max(min(speeds, default=10.0), 0.01),
+        each_alone=bool(guests),
+    )
+
+
+async def _await_outcome(
+    program: Supervised, begin: Callable[[], int], result: hw.Rehearsal
+) -> str:
+    """`begin` gives the order, and says how many ranks will answer."""
     speeds: list[float] = []
+    ranks = None
     async with contextlib.aclosing(timed_events(program)) as events:
         async for event in events:
             if event["event"] == "overdue":
@@ -117,6 +137,8 @@ async def _await_outcome(program: Supervised, ranks: int, result: hw.Rehearsal) 
                     hw.REHEARSAL_OUTCOME_NOT_STARTED if starting else hw.REHEARSAL_OUTCOME_HUNG
                 )
                 return f"'{event['phase']}' did not finish in {text.duration(event['after_s'])}"
+            if event["event"] == "loaded" and ranks is None:
+                ranks = begin()
             if event["event"] == "result":
                 said = cast(RehearsalResult, event)
                 if said["outcome"] != "passed":

@@ -73,6 +73,8 @@ class RehearsalOrder(Order, DeviceOrder):
     first_rank: int
     world_size: int
     slowest_gbps: float
+    # Each GPU is a world of its own, and sees no other.
+    each_alone: bool
 
 
 class _Started(TypedDict):
@@ -109,6 +111,12 @@ class Phase(TypedDict):
     name: str
     # None is start-up, which gets the long deadline.
     allow_s: float | None
+
+
+class Loaded(TypedDict):
+    """A rehearsal has imported torch, and waits for its order."""
+
+    event: Literal["loaded"]
 
 
 class Began(TypedDict):
@@ -161,4 +169,4 @@ class RehearsalResult(Result, total=False):
     bus_gbps: float
 
 
-ProgramEvent = Union[Started, Exited, Entered, Phase, Began, Opening, Result]
+ProgramEvent = Union[Started, Exited, Entered, Phase, Loaded, Began, Opening, Result]

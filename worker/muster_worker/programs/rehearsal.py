@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .channel import Channel, begin_phase, take_order
 from .devices import Devices, devices_for
-from .messages import RehearsalResult
+from .messages import Loaded, RehearsalResult
 from .system import die_with_parent
 
 COLLECTIVE_S = 15.0
@@ -34,8 +34,10 @@ class _Failed(Exception):
 
 
 class _Rank:
-    def __init__(self, channel: Channel, order: dict[str, Any], gpu: int) -> None:
-        self._channel, self._order, self._gpu = channel, order, gpu
+    def __init__(self, channel: Channel, order: dict[str, Any], place: int) -> None:
+        """`place` is among the order's GPUs."""
+        order, gpu = (_alone(order, place), 0) if order["each_alone"] else (order, place)
+        self._channel, self._order, self._gpu, self._place = channel, order, gpu, place
         self._devices: Devices = devices_for(order)
         self._rank, self._world = int(order["first_rank"]) + gpu, int(order["world_size"])
         self._meetings = 0
@@ -71,7 +73,7 @@ class _Rank:
         self._all_gather(SMALL)
         self._all_to_all(MEDIUM)  # rings and trees use only some of the pairs
         seconds = self._all_reduce(LARGE)
-        if self._all_agree(seconds < 0.1):
+        if self._world > 1 and self._all_agree(seconds < 0.1):
             seconds = self._time_all_reduce(LARGE)
         self._part()
         return {"bus_gbps": LARGE / seconds / 1e9 * 2 * (self._world - 1) / self._world}
@@ -168,7 +170,13 @@ class _Rank:
         self._store.wait([f"met{self._meetings}"])
 
     def _begin(self, phase: str, allow_s: float | None) -> None:
-        begin_phase(self._channel, phase, allow_s, self._gpu)
+        begin_phase(self._channel, phase, allow_s, self._place)
+
+
+def _alone(order: dict[str, Any], place: int) -> dict[str, Any]:
+    """Hide the other GPUs from this process, as they will be from the job."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[place]
+    return dict(order, gpus=[order["gpus"][place]], store=f"{order['store']}{place}")
 
 
 def _run_rank(channel: Channel, order: dict[str, Any], gpu: int) -> int:
@@ -193,6 +201,7 @@ def _run_rank(channel: Channel, order: dict[str, Any], gpu: int) -> int:
 
 
 def main(channel: Channel) -> int:
+    channel.send(Loaded(event="loaded"))
     order = take_order(channel)
     # Forking saves an import for each rank. It is safe because nothing has touched CUDA yet.
     for gpu in range(max(len(order["gpus"]), 1)):
