@@ -11,6 +11,7 @@ from muster_worker.hardware.visibility import Allotment
 from muster_worker.isolation import Isolator
 from muster_worker.rehearsal_line import RehearsalLine
 from muster_worker.shim_process import Context, Standby
+from muster_worker.start_line import StartLine
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Settings:
     standby: Standby = field(default_factory=Standby)
     # The line of its attempts that wait for the machine's turn to probe.
     line: asyncio.Lock = field(default_factory=asyncio.Lock)
+    starts: StartLine = field(default_factory=StartLine)
     rehearsals: RehearsalLine = field(default_factory=RehearsalLine)
 
     def own_context(self, scratch: Path) -> Context:

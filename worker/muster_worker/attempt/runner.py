@@ -142,9 +142,10 @@ class AttemptRunner:
             assignment = self.attempt.assignment
             spec = assignment.spec
             await self._workspace.set_up(assignment)
-            if spec.purpose == job_pb2.PURPOSE_RUN and self._workspace.may_stand_by(spec):
-                self._stand_by()
-            await self._workspace.check(assignment, self._shim)
+            async with self._settings.starts.turn():
+                if spec.purpose == job_pb2.PURPOSE_RUN and self._workspace.may_stand_by(spec):
+                    self._stand_by()
+                await self._workspace.check(assignment, self._shim)
             self._is_set_up = True
         await self._preparation.survey()
 

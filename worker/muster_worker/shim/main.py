@@ -20,11 +20,10 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from muster_worker.programs import system
 from muster_worker.programs.channel import Channel
-from muster_worker.programs.messages import LaunchOrder
 from muster_worker.sentinel.muster_sentinel import record
 from muster_worker.shim import (
     CANNOT_ENTER,
@@ -45,6 +44,9 @@ from muster_worker.shim.messages import Ended, Event, Lost, Request, Start, Stop
 from muster_worker.shim.output import Relay
 from muster_worker.shim.signals import Signals
 from muster_worker.shim.teardown import Teardown, descendants, rank_processes
+
+if TYPE_CHECKING:
+    from muster_worker.programs.messages import LaunchOrder
 
 RESERVED_BYTES = 128 << 10
 MAX_EVENT_BYTES = 16 << 20
@@ -269,7 +271,7 @@ class Shim:
         if (message := self._worker.take()) is None:
             return
         self._ordered, self._claims = not message.get("is_question"), message["fds"]
-        order = cast(LaunchOrder, message)  # other orders have nothing for the shim
+        order = cast("LaunchOrder", message)  # other orders have nothing for the shim
         self._rescue = order.get("rescue", "")
         if order.get("beacon"):
             beacon = socket.socket(fileno=self._claims.pop())

@@ -4,9 +4,10 @@ Either may be of an earlier release than the other. So no key changes its meanin
 optional.
 """
 
-from typing import Literal, TypedDict, final
+from typing import TYPE_CHECKING, Literal, TypedDict, Union, final
 
-from muster_worker.programs.messages import ProgramEvent
+if TYPE_CHECKING:  # making these types would be a tenth of a shim's start
+    from muster_worker.programs.messages import ProgramEvent
 
 
 class Account(TypedDict):
@@ -136,4 +137,4 @@ class Ended(_Ended, total=False):
     warnings: list[str]
 
 
-Event = ProgramEvent | Stopping | Ended
+Event = Union["ProgramEvent", Stopping, Ended]
