@@ -7,7 +7,9 @@ the queue. Those jobs are finite, so every job's turn comes.
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Iterable
 
 from muster_coordinator.scheduling.host_room import HostRoom
 from muster_coordinator.scheduling.needs import ALL, Need, Waiting, count_matching
@@ -29,17 +31,18 @@ Reserved = dict[tuple[str, bool], Waiting]
 def reserve(job: Waiting, able: list[Room], reserved: Reserved) -> list[str]:
     """Nodes that would fit the job once the queue's own jobs had left them."""
     need = job.need
-    hopeful = [
+    unkept = [room for room in able if room.open and _lane(need, room) not in reserved]
+    unkept.sort(key=lambda room: (-free_gpus(need, room), room.cpus_taken, room.name))
+    hopeful: Iterable[Room] = (
         room
-        for room in able
-        if room.open
-        and _lane(need, room) not in reserved
-        and free_gpus(need, room) + sum(tenant.gpus for tenant in room.tenants)
+        for room in unkept
+        if free_gpus(need, room) + sum(tenant.gpus for tenant in room.tenants)
         >= fewest_gpus(need, room)
-    ]
-    hopeful = alike(need, hopeful)
-    hopeful.sort(key=lambda room: (-free_gpus(need, room), room.cpus_taken, room.name))
-    kept = hopeful[: need.min_nodes] if len(hopeful) >= need.min_nodes else []
+    )
+    if need.min_gpus == ALL:
+        hopeful = alike(need, list(hopeful))
+    nearest = list(itertools.islice(hopeful, need.min_nodes))
+    kept = nearest if len(nearest) == need.min_nodes else []
     reserved.update({_lane(need, room): job for room in kept})
     return [room.name for room in kept]
 
