@@ -47,6 +47,18 @@ def test_other_work_goes_between_any_two_reports_and_every_node_is_heard():
     assert places == sorted(places) and {order[place - 1] for place in places} == {"user"}
 
 
+def test_reports_that_are_handed_over_one_in_a_round_leave_no_backlog_behind():
+    heard = []
+
+    async def trickle():
+        for sample in range(100):
+            yield SyncRequest(attempts=[{"sample": sample}])
+            await asyncio.sleep(0)
+
+    asyncio.run(hear_newest(trickle(), asyncio.Lock(), heard.append))
+    assert len(heard) < 25 and heard[-1].attempts[0].sample == 99
+
+
 def test_a_failure_ends_its_own_call_and_gives_up_the_turn():
     def fail(_):
         raise ValueError("a decision failed")

@@ -94,6 +94,8 @@ async def serving(options: Options) -> AsyncIterator["asyncio.Task[None]"]:
         database.save_setting("addresses", encoded)
     # A full collection would walk every imported module, and hold up each call for 0.1 s.
     gc.freeze()
+    # Reports renew much of what is kept, so even a young collection is slow, and finds little.
+    gc.set_threshold(10_000)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(let_calls_end)

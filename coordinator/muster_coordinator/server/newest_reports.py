@@ -9,6 +9,10 @@ from collections.abc import AsyncIterator, Callable
 
 from muster_proto.service_pb2 import SyncRequest
 
+# gRPC hands over one event in each round of a busy event loop. With one round for each report, the
+# backlog would stay in gRPC's own queue, where nothing is replaced and users wait behind it.
+ROUNDS_BETWEEN_REPORTS = 6
+
 
 async def hear_newest(
     requests: AsyncIterator[SyncRequest], turn: asyncio.Lock, hear: Callable[[SyncRequest], None]
@@ -31,7 +35,8 @@ async def hear_newest(
                 stirred.clear()
                 if waiting:
                     hear(waiting.pop())
-                await asyncio.sleep(0)  # every other call goes before the next report
+                for _ in range(ROUNDS_BETWEEN_REPORTS):
+                    await asyncio.sleep(0)
         await reader
     finally:
         reader.cancel()
