@@ -114,3 +114,38 @@ def test_stalls_on_many_nodes_at_once_cannot_flood_the_coordinator():
         for name in lab.nodes:
             lab.cluster.hear(name, request, lab.now)
         assert lab.cluster.orders("n0").gaps.stall_s == stall_s
+
+
+def test_a_node_is_told_of_new_gaps_when_it_is_next_heard():
+    lab = ModelLab(*[0] * 256)
+    stalled = SyncRequest(attempts=[{"ranks": [{"heartbeat": {"still": True}}]}])
+    for name in lab.nodes:
+        lab.cluster.orders(name)
+    lab.cluster.changes.nodes.clear()
+    for name in list(lab.nodes)[:130]:
+        lab.cluster.hear(name, stalled, lab.now)
+    assert lab.cluster.changes.nodes == {"n128", "n129"}
+
+
+@pytest.mark.parametrize(("op", "stall_s"), [("all_reduce", 0.25), ("broadcast", 0)])
+def test_a_node_need_not_leave_a_gap_before_the_sample_that_would_prove_a_mismatch(op, stall_s):
+    lab = ModelLab(2, *[0] * 255)
+    lab.start(2)
+    report = lab.nodes["n0"].report(with_machine=False)
+    status = report.attempts[0]
+    for number, entered in enumerate(("all_reduce", op)):
+        beat = status.ranks.add(rank=number, pid=10 + number).heartbeat
+        beat.still = beat.call.communicates = True
+        beat.groups.add(name="0", ranks=[0, 1], entered=5)
+        beat.collectives.add(group="0", sequence=5, op=entered, pending=True)
+    status.sample += 1
+    lab.cluster.hear("n0", report, lab.now)
+    assert lab.cluster.orders("n0").gaps.stall_s == stall_s
+    assert ("n0" in lab.cluster.changes.nodes) == (stall_s == 0)
+    assert lab.cluster.orders("n1").gaps.stall_s == 0.25
+
+    went_on = SyncRequest(attempts=[status])
+    went_on.attempts[0].sample += 1
+    went_on.attempts[0].ranks[1].heartbeat.still = False
+    lab.cluster.hear("n0", went_on, lab.now + 1)
+    assert lab.cluster.orders("n0").gaps.stall_s == 0.25

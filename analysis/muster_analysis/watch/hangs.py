@@ -56,6 +56,8 @@ class Watch:
         self._said: set[tuple[str, str]] = set()
         # The longest recent stall, for when PyTorch's own timeout ends it first.
         self.last_stall: Stall | None = None
+        # Whether the next sample may prove a hang, and so should not be put off.
+        self.needs_next_sample = False
         self.audit = Audit()
 
     def observe(self, observations: Sequence[RankObservation], now: float) -> Assessment:
@@ -70,6 +72,7 @@ class Watch:
         self._count(ranks, step)
         self._standstill.count(live, min(self._frozen[number] for number in ranks))
         stall = find_stall(ranks, self._waited, self._frozen)
+        self.needs_next_sample = stall is not None and stall.nearly_proven
         if stall is None:
             return Assessment([*self._standstill.warnings(live), *self._idle_job(live)])
         if self.last_stall is None or len(live) == len(observations):
@@ -85,6 +88,7 @@ class Watch:
     def pause(self) -> None:
         """Start every stopwatch again, as after a time when nothing could be known."""
         self._progress.clear()
+        self.needs_next_sample = False
 
     def all_blocked_for(self, observations: Sequence[RankObservation]) -> float:
         """For how long every remaining rank has waited in communication."""

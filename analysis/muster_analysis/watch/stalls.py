@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from muster_analysis.watch import operations
 from muster_analysis.watch.waits import (
@@ -47,6 +47,8 @@ class Stall:
     idle_s: float = 0
     # In a mismatch, what each rank entered.
     entries: Mapping[int, Collective] = field(default_factory=dict)
+    # Ranks have entered different collectives, and need only stand a little longer to prove it.
+    nearly_proven: bool = False
 
 
 def find_stall(
@@ -59,12 +61,14 @@ def find_stall(
     waits = {rank: waits_of(ranks[rank], ranks, waiting, groups) for rank in waited}
     settled = {rank for rank, seconds in waited.items() if seconds >= PROOF_S}
     heard_twice = {n for n, s in waited.items() if s >= MISMATCH_S and ranks[n].silent_s < s}
-    return (
-        _mismatch(ranks, waits, settled | heard_twice, waited, groups)
+    in_time = _mismatch(ranks, waits, waiting, dict.fromkeys(waited, math.inf), groups)
+    stall = (
+        (in_time and _mismatch(ranks, waits, settled | heard_twice, waited, groups))
         or _deserted(ranks, waits, settled)
         or _cycle(ranks, waits, settled)
         or _unproven(ranks, waits, waited, frozen)
     )
+    return replace(stall, nearly_proven=True) if in_time and not stall.proven else stall
 
 
 def _mismatch(

@@ -143,12 +143,20 @@ class Groups:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._known: dict[str, tuple[bool, bool]] = {}
+        self._absent: dict[tuple[str, int, frozenset[int]], frozenset[int]] = {}
 
     def is_outside(self, group: Group) -> bool:
         return group.outside or self._facts(group)[0]
 
     def can_prove(self, group: Group) -> bool:
         return not self.is_outside(group) and self._facts(group)[1]
+
+    def yet_to_enter(self, entry: Collective, members: frozenset[int]) -> frozenset[int]:
+        if (key := (entry.group, entry.sequence, members)) not in self._absent:
+            self._absent[key] = frozenset(
+                r for r in members if _entered(self._ranks[r], entry.group) < entry.sequence
+            )
+        return self._absent[key]
 
     def _facts(self, group: Group) -> tuple[bool, bool]:
         if group.name not in self._known:
@@ -191,14 +199,16 @@ def _wait_in(
     group = group_of(rank, entry.group)
     if group and groups.is_outside(group):
         return Wait(entry.op, frozenset(), group.timeout_s, outside=True)
-    members = entry.peers or (group.ranks if group else ranks)
-    others = {r for r in members if r != rank.rank and r in ranks}
+    members = frozenset(ranks.keys() & (entry.peers or (group.ranks if group else ranks)))
+    others = members - {rank.rank}
     if group and not entry.p2p and groups.can_prove(group) and not operations.is_unknown(entry):
-        absent = {r for r in others if _entered(ranks[r], entry.group) < entry.sequence}
-        # Gloo's count can include sends, so a member with no entry to show may not have come.
-        unsure = {r for r in others if r not in waiting or not _shows(ranks[r], entry)}
-        certain = entry if absent or not unsure else None
-        return Wait(entry.op, frozenset(absent or unsure), group.timeout_s, certain)
+        if absent := others & groups.yet_to_enter(entry, members):
+            return Wait(entry.op, absent, group.timeout_s, entry)
+        unsure = others - waiting
+        if not entry.nccl:
+            # Gloo's count can include sends, so a member with no entry to show may not have come.
+            unsure |= {r for r in others if not _shows(ranks[r], entry)}
+        return Wait(entry.op, unsure, group.timeout_s, None if unsure else entry)
     on = {r for r in others if r not in waiting or not _meets(ranks[r], entry, rank.rank)}
     return Wait(entry.op, frozenset(on), group.timeout_s if group else 0)
 
@@ -209,7 +219,7 @@ def _entered(rank: RankObservation, name: str) -> int:
 
 
 def _shows(rank: RankObservation, entry: Collective) -> bool:
-    return entry.nccl or any(own.group == entry.group for own in rank.heartbeat.collectives)
+    return any(own.group == entry.group for own in rank.heartbeat.collectives)
 
 
 def _behind_in_graphs(rank: RankObservation, ranks: Ranks) -> set[int]:

@@ -178,14 +178,20 @@ class SharedQueue(Cluster):
     def orders(self, name: str) -> SyncResponse:
         orders = super().orders(name)
         orders.wants_readings = self.nodes.readings_wanted is not None
-        if gaps := worker_sync.report_gaps(self.nodes):
-            orders.gaps.CopyFrom(gaps)
+        node = self.nodes[name]
+        node.told_gaps = worker_sync.report_gaps(self.nodes)
+        urgent = any(self.jobs.placed[job_id].watch.needs_next_sample for job_id in node.jobs)
+        if node.told_gaps and not urgent:
+            orders.gaps.CopyFrom(node.told_gaps)
         return orders
 
     def hear(self, name: str, request: SyncRequest, now: float, address: str = "") -> None:
         had_gpus = self.nodes.have_gpus
         try:
             super().hear(name, request, now, address)
+            # Each learns of new gaps as it is heard, since telling all at once would be a pause.
+            if self.nodes[name].told_gaps != worker_sync.report_gaps(self.nodes):
+                self.changes.nodes.add(name)
         finally:
             # A job that did not say how many GPUs it wants now wants one.
             for job_id in list(self._queue.entries) if self.nodes.have_gpus != had_gpus else ():
@@ -257,7 +263,11 @@ class SharedQueue(Cluster):
     def _hear_job(self, job: Job, node: LiveNode, now: float) -> None:
         if (status := node.statuses[job.attempts[-1].id]).HasField("machine"):
             node.offer(status.machine, job, need_of(job.spec, (), self.nodes.have_gpus))
+        placed = self.jobs.placed[job.info.id]
+        was_urgent = placed.watch.needs_next_sample
         super()._hear_job(job, node, now)
+        if placed.watch.needs_next_sample != was_urgent:
+            self.changes.nodes.update(placed.nodes)
 
     def _index(self, job: Job) -> None:
         self._quotas[job.info.owner].count(job, self.jobs.environments.size_of(job))

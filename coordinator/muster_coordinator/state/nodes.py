@@ -15,7 +15,7 @@ from muster_proto import hardware_pb2 as hw
 from muster_proto.host_share import share_of
 from muster_proto.job_pb2 import AttemptNode
 from muster_proto.node_pb2 import AttemptStatus
-from muster_proto.service_pb2 import NodeInfo
+from muster_proto.service_pb2 import NodeInfo, ReportGaps
 from muster_proto.state_pb2 import Job, Node
 from muster_proto.util import text
 
@@ -29,6 +29,8 @@ class LiveNode:
     heard_at: float
     connected: bool = False
     prepares_together: bool = False
+    # The whole cluster's, as of its latest orders.
+    told_gaps: ReportGaps | None = None
     statuses: dict[str, AttemptStatus] = field(default_factory=dict)
     # By attempt id: when its latest new sample came.
     sampled_at: dict[str, float] = field(default_factory=dict)
