@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import faulthandler
 import importlib
+import math
 import os
 import sys
 import threading
@@ -17,7 +18,7 @@ from typing import Any
 
 from . import DUMP_SIGNAL, WANT_STACKS, main_thread, record, start_thread, threads
 from .graphs import GRAPHS
-from .profiling import witnessing
+from .profiling import Witness
 from .recorder import Recorder
 
 TICK_S = 0.25
@@ -150,18 +151,28 @@ class Sentinel:
 
     def _run(self) -> None:
         self._lasting["sentinel_thread"] = _thread.get_native_id()
-        while True:
+        while not self._over:
             time.sleep(SECOND_LOOK_S if self._looks_again else TICK_S)
-            with self._ticking, contextlib.suppress(Exception), witnessing():
-                if self._over:
-                    return
+            # Caches are cold by now, so even contextlib's helpers would show in the cost.
+            with self._ticking:
                 try:
-                    self._tick()
-                    self._failures = 0
-                except Exception as error:
-                    self._fail(error)
-                if self._measures:
-                    self._measures.tick()
+                    if not self._over:
+                        self._wake()
+                except Exception:
+                    pass
+                Witness.busy_until_ns = time.monotonic_ns()
+
+    def _wake(self) -> None:
+        if sample := Witness.sample:
+            sample()
+        Witness.busy_until_ns = math.inf
+        try:
+            self._tick()
+            self._failures = 0
+        except Exception as error:
+            self._fail(error)
+        if self._measures:
+            self._measures.tick()
 
     def _fail(self, error: Exception) -> None:
         """The stack is all that is left, and the rank may be waiting in it for all one knows."""

@@ -14,7 +14,7 @@ import importlib
 import json
 import os
 import time
-from typing import Any, BinaryIO, Callable, Iterator
+from typing import Any, BinaryIO, Callable
 
 from .. import FOLDER, hide_from_warnings, start_thread
 
@@ -60,18 +60,6 @@ class Witness:
     sample: Callable[[], None] | None = None
     # By the monotonic clock. In the middle of its work, that thread takes none.
     busy_until_ns = 0.0
-
-
-@contextlib.contextmanager
-def witnessing() -> Iterator[None]:
-    """Around the work of the heartbeat's thread, as soon as it has woken."""
-    if sample := Witness.sample:
-        sample()
-    Witness.busy_until_ns = float("inf")
-    try:
-        yield
-    finally:
-        Witness.busy_until_ns = time.monotonic_ns()
 
 
 class ScriptsProfiler:
