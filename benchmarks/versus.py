@@ -1,6 +1,6 @@
 """Muster beside plain torchrun, in alternation, on the same script.
 
-`python benchmarks/versus.py PART [RUNS]` runs one of start, rate, steps, restarts and commands.
+`python benchmarks/versus.py PART [RUNS]` runs start, rate, steps, recovery, restarts or commands.
 """
 
 import contextlib
@@ -60,6 +60,11 @@ class Run:
     def times(self, event: str) -> list[float]:
         return [entry["at"] for entry in self.events if entry["event"] == event]
 
+    def start_after(self, moment: float) -> tuple[float, float]:
+        """When the next two ranks had both begun, and when the first of them ended a step."""
+        ranks = [entry for entry in self.events if "began" in entry and entry["at"] > moment][:2]
+        return max(rank["began"] for rank in ranks), min(rank["at"] for rank in ranks)
+
     @property
     def steps(self) -> list[tuple[float, float]]:
         """When each of one rank's began and ended, on the monotonic clock."""
@@ -71,7 +76,7 @@ class Run:
 
 
 def measure() -> list[Row]:
-    return [*start(), *rate(), *steps(), *restarts(), *commands()]
+    return [*start(), *rate(), *steps(), *recovery(), *restarts(), *commands()]
 
 
 def start(runs: int = 15) -> list[Row]:
@@ -161,6 +166,28 @@ def steps(runs: int = 3, count: int = 1000) -> list[Row]:
     ]
 
 
+def recovery(runs: int = 3) -> list[Row]:
+    """Once the ranks have begun, the time is the script's, as a start under torchrun shows."""
+    hangs = [f"{step}:hang" for step in (30, 60, 110)]
+    whole, ours, script, plain = [], [], [], []
+    with workplace() as folder:
+        for _ in range(runs):
+            result = run(folder, [*MUSTER_RUN, "--max-restarts=3"], 120, *hangs)
+            for fault in result.times("fault"):
+                began, stepped = result.start_after(fault)
+                whole.append(stepped - fault)
+                ours.append(began - fault)
+                script.append(stepped - began)
+            began, stepped = run(folder, TORCHRUN, 1).start_after(0)
+            plain.append(stepped - began)
+    return [
+        Row("A proven hang to the restarted job's first step", at_most(3.5), spread(whole)),
+        Row("Of that, until both ranks are at their first line", None, spread(ours)),
+        Row("From there to the first step", None, spread(script)),
+        Row("The same, in a start under torchrun", None, spread(plain)),
+    ]
+
+
 def restarts(runs: int = 1) -> list[Row]:
     with workplace() as folder:
         undisturbed = run(folder, TORCHRUN, 600).weights
@@ -169,16 +196,9 @@ def restarts(runs: int = 1) -> list[Row]:
             runs,
             lambda launcher: run(folder, [*launcher, "--max-restarts=5"], 600, *FAULTS),
         )
-    recoveries = [
-        min(at for at in result.times("first step") if at > fault) - fault
-        for result in ours
-        for fault, planted in zip(result.times("fault"), FAULTS, strict=True)
-        if planted.endswith("hang")
-    ]
     changed = sum(result.weights != undisturbed for result in ours)
     took = ([result.ended - result.began for result in side] for side in (ours, theirs))
     return [
-        Row("A proven hang to the restarted job's first step", at_most(3.5), spread(recoveries)),
         Row("A job with three hangs and two crashes", at_most(0.333, "times"), ratio(*took)),
         Row("Its runs whose final weights differ", at_most(0, ""), single(changed, "", 0)),
     ]
@@ -270,4 +290,4 @@ def _own_megabytes(process: psutil.Process) -> float:
 
 
 if __name__ == "__main__":
-    run_part(start, rate, steps, restarts, commands)
+    run_part(start, rate, steps, recovery, restarts, commands)

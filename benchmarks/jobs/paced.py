@@ -11,6 +11,9 @@ import sys
 import time
 from pathlib import Path
 
+FIRST_LINE_AT = time.time()
+
+# ruff: noqa: E402
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
@@ -64,7 +67,7 @@ for step, (batch,) in enumerate(batches, first):
     optimizer.step()
     ends.append(time.perf_counter())
     if step == first:
-        note("first step")
+        note("first step", began=FIRST_LINE_AT)
     if faults and rank == 0 and (step + 1) % SAVE_EVERY == 0:
         torch.save((step + 1, model.state_dict(), optimizer.state_dict()), "checkpoint.new")
         os.replace("checkpoint.new", "checkpoint")
