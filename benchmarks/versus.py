@@ -1,6 +1,7 @@
 """Muster beside plain torchrun, in alternation, on the same script.
 
-`python benchmarks/versus.py PART [RUNS]` runs start, rate, steps, recovery, restarts or commands.
+`python benchmarks/versus.py PART [RUNS]` runs one of start, rate, controls, steps, recovery,
+restarts and commands.
 """
 
 import contextlib
@@ -92,17 +93,32 @@ def start(runs: int = 15) -> list[Row]:
 
 
 def rate(rounds: int = 8, count: int = 1200) -> list[Row]:
+    figure = _rate_of(MUSTER_RUN, rounds, count)
+    return [Row("Steps each second, past the first 128", at_least(0.998, "times"), figure)]
+
+
+def controls(rounds: int = 8, count: int = 1200) -> list[Row]:
+    """For `rate`: how much of it is the audit's, and what the method gives for no difference."""
+    return [
+        Row(f"Steps each second, {name}", None, _rate_of(launcher, rounds, count))
+        for name, launcher in (
+            ("with --no-audit", [*MUSTER_RUN, "--no-audit"]),
+            ("of torchrun beside itself", TORCHRUN),
+        )
+    ]
+
+
+def _rate_of(launcher: Sequence[str], rounds: int, count: int) -> Figure:
     """A machine's speed drifts by more than the difference, so two live jobs take short turns."""
     ratios = []
     with workplace() as folder:
         for number in range(rounds):
             order = slice(None, None, 1 if number % 2 else -1)
-            ours, theirs = _take_turns(folder, launchers()[order], count)[order]
+            ours, theirs = _take_turns(folder, (launcher, TORCHRUN)[order], count)[order]
             ratios.append(theirs / ours)
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     note = f"standard error {error:.4f}, over {rounds} pairs of jobs"
-    figure = single(statistics.mean(ratios), "times", 4, note)
-    return [Row("Steps each second, past the first 128", at_least(0.998, "times"), figure)]
+    return single(statistics.mean(ratios), "times", 4, note)
 
 
 def _take_turns(folder: Path, pair: Sequence[Sequence[str]], count: int) -> list[float]:
@@ -290,4 +306,4 @@ def _own_megabytes(process: psutil.Process) -> float:
 
 
 if __name__ == "__main__":
-    run_part(start, rate, steps, recovery, restarts, commands)
+    run_part(start, rate, controls, steps, recovery, restarts, commands)
