@@ -5,6 +5,7 @@ import sys
 import time
 
 import psutil
+import pytest
 
 from harness import wait_for
 from lab import is_alive, kill, kill_node
@@ -84,7 +85,8 @@ def test_a_rehearsal_that_hangs_holds_up_only_its_own_gpus(lab, muster):
     assert lab.info(stuck)["state"] == "preflight"
 
 
-def test_jobs_on_one_gpu_each_import_torch_once_for_all_their_rehearsals(lab, muster):
+@pytest.mark.parametrize("swept", [False, True])
+def test_jobs_on_one_gpu_each_import_torch_once_for_all_their_rehearsals(lab, muster, swept):
     lab.start_worker("a", muster.machine(3, p2p="none"))
     python = muster.write(
         "python",
@@ -96,7 +98,9 @@ def test_jobs_on_one_gpu_each_import_torch_once_for_all_their_rehearsals(lab, mu
     )
     python.chmod(0o755)
     options = {"exec": True, "gpus": 1, "python": str(python), "workdir": muster.folder}
-    jobs = [lab.client.submit("true", **options) for _ in range(3)]
+    for extra in [{"sweep": {"n": [1, 2, 3]}}] if swept else [{}] * 3:
+        lab.client.submit("true", "{n}", **options, **extra)
+    jobs = [job.id for job in lab.client.jobs()]
     wait_for(lambda: all("rehearsing" in lab.info(job).get("activity", "") for job in jobs))
     lab.release()
     attempts = [lab.wait(job).report["attempts"][0] for job in jobs]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from muster_proto import hardware_pb2 as hw
 from muster_proto.node_pb2 import RehearseOrder
+from muster_worker.sentinel.muster_sentinel.frozen import SNAPSHOT
 from muster_worker.shim_process import Context
 
 # Starts a program. Once that has loaded, it asks which further GPUs to rehearse on, each alone.
@@ -45,7 +46,7 @@ class RehearsalLine:
         self, order: RehearseOrder, context: Context, rehearse: Rehearse
     ) -> hw.Rehearsal | None:
         """None if it must be run again alone, since it is not known whose failure that was."""
-        context, env = dataclasses.replace(context, scratch=Path()), dict(order.placement.env)
+        context, env = _without_attempt(context), dict(order.placement.env)
         shared = next((s for s in self._importing if (s.context, s.env) == (context, env)), None)
         if shared:
             shared.guests += order.placement.gpus
@@ -79,3 +80,9 @@ class RehearsalLine:
     async def _on_a_core(self, rehearse: Rehearse, guests: Callable[[], list[int]]) -> hw.Rehearsal:
         async with self._cores:
             return await rehearse(guests)
+
+
+def _without_attempt(context: Context) -> Context:
+    """A rehearsal runs none of the job's code, so whose copy of it is named does not matter."""
+    env = {name: value for name, value in context.env.items() if name != SNAPSHOT}
+    return dataclasses.replace(context, scratch=Path(), env=env)
