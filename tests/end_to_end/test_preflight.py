@@ -117,6 +117,10 @@ def test_a_job_on_one_gpu_is_only_warned_when_nccl_fails(muster):
     machine = muster.machine(1, [{"kind": "collective-error", "min_gpus": 1}])
     result = start(muster, machine, "--gpus", 1).result()
     assert (result.code, result.alarms) == (0, ["rehearsal-failed"])
+    assert result.node["reason"].startswith("its rehearsal failed")
+    assert "last ran" not in result.finding("rehearsal-failed")["summary"]
+    again = start(muster, machine, "--gpus", 1, "--dry-run").result()
+    assert "failed on GPU 0 when it last ran" in again.finding("rehearsal-failed")["summary"]
 
 
 def test_the_rehearsal_checks_results_when_the_user_leaves_a_corrupt_pair_on(muster):

@@ -19,6 +19,7 @@ SURVEY_AGAIN_S = 2.0
 # How long a restart waits for the driver to clear the killed ranks' contexts.
 CONTEXTS_CLEAR_S = 60.0
 
+_RETEST = "`muster doctor --retest`, or on a cluster `muster resume NODE`, has it tested afresh."
 _OUTCOMES = {
     hw.REHEARSAL_OUTCOME_PASSED: "passed",
     hw.REHEARSAL_OUTCOME_ERROR: "failed",
@@ -88,7 +89,7 @@ def will_launch(job: Job) -> bool:
 def _rehearse(job: Job, index: int, plan: Plan, now: float) -> Next | Ready | Unable:
     attempt, part = job.attempts[-1], job.parts[index]
     node = attempt.nodes[index]
-    env, findings = plan.env, list(plan.findings)
+    env, findings, reason = plan.env, list(plan.findings), plan.reason
     shared = any(gpu.holders for gpu in node.machine.gpus if gpu.index in plan.gpus)
     if plan.gpus and not shared and not job.spec.skip_preflight:
         users_env = users_settings(job.spec, node.machine)
@@ -99,7 +100,8 @@ def _rehearse(job: Job, index: int, plan: Plan, now: float) -> Next | Ready | Un
         ):
             return _after_failed_search(job, index, plan, search.trials, now)
         if search.env is None:
-            findings.append(rehearsal_finding(search.trials, WARNING))
+            findings.append(_warning_for_one_gpu(search.trials))
+            reason = "its rehearsal failed, but a job on one GPU may never use NCCL"
         env = plan.env if search.env is None else search.env
         if not search.over:
             activity = f"rehearsing collectives on {text.numbered('GPU', plan.gpus)}"
@@ -114,7 +116,7 @@ def _rehearse(job: Job, index: int, plan: Plan, now: float) -> Next | Ready | Un
         larger = [trial for trial in attempt.rehearsals if len(trial.gpus) == len(plan.gpus) + 1]
         findings += [rehearsal_finding(larger, WARNING)] if larger else []
 
-    node.gpus[:], node.ranks, node.reason = plan.gpus, plan.ranks, plan.reason
+    node.gpus[:], node.ranks, node.reason = plan.gpus, plan.ranks, reason
     node.env.update(env)
     if job.spec.gpu_share_bytes:
         node.share_bytes = share_bytes(job.spec)
@@ -130,6 +132,13 @@ def _may_not_need_nccl(plan: Plan, trials: list[hw.Rehearsal]) -> bool:
     return (
         len(plan.gpus) == 1 and in_nccl and "gpu-ecc" not in recognising.recognise(trials[0].detail)
     )
+
+
+def _warning_for_one_gpu(trials: list[hw.Rehearsal]) -> Finding:
+    warning = rehearsal_finding(trials, WARNING)
+    if warning.code == "rehearsal-failed":
+        warning.remedy = f"Read the evidence if the job fails in NCCL. {_RETEST}"
+    return warning
 
 
 def _after_failed_search(
@@ -168,6 +177,8 @@ def rehearsal_finding(
     where = where or f"on {text.numbered('GPU', first.gpus)}"
     code = next(iter(recognising.recognise(first.detail)), "rehearsal-failed")
     summary = f"the rehearsal {_OUTCOMES[first.outcome]} {where}"
+    if first.cached:
+        summary += " when it last ran"
     remedy = ""
     if code != "rehearsal-failed":
         summary += f", because {CODES[code].meaning}"
@@ -175,7 +186,7 @@ def rehearsal_finding(
         summary += f": {first.detail.strip().splitlines()[-1]}"
         remedy = "Use an interpreter whose torch works on these GPUs (--python), or --gpus 0."
     elif cure is not None:
-        remedy = f"Muster sets {text.settings(cure)}. `muster doctor --retest` tests it afresh."
+        remedy = f"Muster sets {text.settings(cure)}. {_RETEST}"
     if cure is not None:
         summary += f"; it passes with {text.settings(cure)}"
     evidence = first.detail.splitlines()[-8:] + [
