@@ -1,7 +1,7 @@
 """Muster beside plain torchrun, in alternation, on the same script.
 
-`python benchmarks/versus.py PART [RUNS]` runs one of start, rate, controls, steps, recovery,
-restarts and commands.
+`python benchmarks/versus.py PART [RUNS]` runs one of start, young_rate, lasting_rate, controls,
+steps, recovery, restarts and commands.
 """
 
 import contextlib
@@ -34,8 +34,9 @@ from common import (
 
 JOB = str(Path(__file__).with_name("jobs") / "paced.py")
 MACHINE = str(Path(__file__).parents[1] / "examples/four-1080ti.yaml")
-# The audit looks at every step at first, and at few later.
-DENSE_STEPS = 128
+# The audit looks at every step at first, then at ever fewer, and in the end at one in 64.
+DENSE_STEPS, FADED_STEPS = 128, 2048
+STEP_S = 0.02
 TURN_S = 2.0
 FAULTS = ["80:hang", "180:crash", "280:hang", "380:crash", "480:hang"]
 
@@ -92,46 +93,58 @@ def start(runs: int = 15) -> list[Row]:
     return [*rows, Row("Last step to exit", at_most(0.3, "s more"), difference(*last))]
 
 
-def rate(rounds: int = 8, count: int = 1200) -> list[Row]:
-    figure = _rate_of(MUSTER_RUN, rounds, count)
+def rate(rounds: int = 8) -> list[Row]:
+    return [*young_rate(rounds), *lasting_rate(rounds)]
+
+
+def young_rate(rounds: int = 8) -> list[Row]:
+    figure = _rate_of(MUSTER_RUN, rounds, range(DENSE_STEPS, 1200))
     return [Row("Steps each second, past the first 128", at_least(0.998, "times"), figure)]
 
 
-def controls(rounds: int = 8, count: int = 1200) -> list[Row]:
+def lasting_rate(rounds: int = 8) -> list[Row]:
+    figure = _rate_of(MUSTER_RUN, rounds, range(FADED_STEPS, 3600))
+    return [Row("Steps each second, past the first 2,048", at_least(0.998, "times"), figure)]
+
+
+def controls(rounds: int = 8) -> list[Row]:
     """For `rate`: how much of it is the audit's, and what the method gives for no difference."""
     return [
-        Row(f"Steps each second, {name}", None, _rate_of(launcher, rounds, count))
-        for name, launcher in (
+        Row(f"Steps each second, {name}", None, _rate_of(command, rounds, range(DENSE_STEPS, 1200)))
+        for name, command in (
             ("with --no-audit", [*MUSTER_RUN, "--no-audit"]),
             ("of torchrun beside itself", TORCHRUN),
         )
     ]
 
 
-def _rate_of(launcher: Sequence[str], rounds: int, count: int) -> Figure:
+def _rate_of(launcher: Sequence[str], rounds: int, counted: range) -> Figure:
     """A machine's speed drifts by more than the difference, so two live jobs take short turns."""
     ratios = []
     with workplace() as folder:
         for number in range(rounds):
             order = slice(None, None, 1 if number % 2 else -1)
-            ours, theirs = _take_turns(folder, (launcher, TORCHRUN)[order], count)[order]
+            ours, theirs = _take_turns(folder, (launcher, TORCHRUN)[order], counted)[order]
             ratios.append(theirs / ours)
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     note = f"standard error {error:.4f}, over {rounds} pairs of jobs"
     return single(statistics.mean(ratios), "times", 4, note)
 
 
-def _take_turns(folder: Path, pair: Sequence[Sequence[str]], count: int) -> list[float]:
+def _take_turns(folder: Path, pair: Sequence[Sequence[str]], counted: range) -> list[float]:
     """Each job's mean step. All of one's processes are stopped while the other has its turn."""
     jobs = []
     for number, launcher in enumerate(pair):
         (own := folder / str(number)).mkdir(exist_ok=True)
-        process, began = _launch(own, launcher, [count])
+        process, began = _launch(own, launcher, [counted.stop])
         _wait_for_steps(own, process)
-        time.sleep(DENSE_STEPS * 0.03)
         family = [process, *process.children(recursive=True)]
         _signal(family, signal.SIGSTOP)
         jobs.append((own, began, family, []))
+    everyone = [process for _, _, family, _ in jobs for process in family]
+    _signal(everyone[::-1], signal.SIGCONT)
+    time.sleep(counted.start * STEP_S)  # steps that do not count need no turns
+    _signal(everyone, signal.SIGSTOP)
     while not any("last step" in (own / "events").read_text() for own, *_ in jobs):
         for _, _, family, turns in jobs:
             _signal(family[::-1], signal.SIGCONT)
@@ -142,7 +155,7 @@ def _take_turns(folder: Path, pair: Sequence[Sequence[str]], count: int) -> list
     means = []
     for own, began, family, turns in jobs:
         _signal(family[::-1], signal.SIGCONT)
-        steps = _finish(own, family[0], began).steps
+        steps = _finish(own, family[0], began).steps[counted.start :]
         whole = [b - a for a, b in steps for on, off in turns[:-1] if on < a and b < off]
         means.append(statistics.mean(whole))
     return means
@@ -306,4 +319,4 @@ def _own_megabytes(process: psutil.Process) -> float:
 
 
 if __name__ == "__main__":
-    run_part(start, rate, controls, steps, recovery, restarts, commands)
+    run_part(start, young_rate, lasting_rate, controls, steps, recovery, restarts, commands)
